@@ -1,4 +1,5 @@
-//! The caches and indexes that the four controllers share.
+//! The caches and indexes that the four controllers share. A "set" is a CollaSet, a "decoration" is
+//! a PodDecoration, a "rule" is a PodTransitionRule, and a "context" is a ResourceContext.
 
 use std::sync::Arc;
 
@@ -44,12 +45,9 @@ pub(crate) struct Caches {
 impl Caches {
     pub(crate) fn watch(manager: &mut Manager) -> Self {
         fn by_controller<V: View>(cache: &Cache<V>) -> Index<V> {
-            cache.index(|object| {
-                Some(
-                    object
-                        .controller()
-                        .map_or(NO_CONTROLLER, |owner| &owner.uid),
-                )
+            cache.index(|object| match object.controller() {
+                Some(owner) => Some(&owner.uid),
+                None => Some(NO_CONTROLLER),
             })
         }
         let (sets, decorations) = (manager.watch(Watch::all()), manager.watch(Watch::all()));
@@ -77,19 +75,16 @@ impl Caches {
         }
     }
 
-    /// The sets in the namespace of `neighbour`, with their contexts and active pods.
-    pub(crate) fn sets_with_pods(&self, neighbour: &impl Resource) -> Vec<SetWithPods> {
+    /// The sets in the namespace of `object`, with their ResourceContexts and active pods.
+    pub(crate) fn sets_with_pods(&self, object: &impl Resource) -> Vec<SetWithPods> {
         let with_pods = |set: Arc<CollaSet>| {
             let mut pods = self.pods_by_controller.get(&*set, set.uid_str());
             pods.retain(|pod| pod.is_active());
             let context = self.contexts.get(&Key::beside(&*set, set.context_name()));
             SetWithPods { set, context, pods }
         };
-        self.sets_by_namespace
-            .all(neighbour)
-            .into_iter()
-            .map(with_pods)
-            .collect()
+        let sets = self.sets_by_namespace.all(object);
+        sets.into_iter().map(with_pods).collect()
     }
 
     /// The revisions that `owner` controls or could adopt, and those with the given `names`.
@@ -113,8 +108,5 @@ impl Caches {
 
 /// The keys of `objects`, for a watch to enqueue.
 pub(crate) fn keys_of<V: View>(objects: impl IntoIterator<Item = Arc<V>>) -> Vec<Key> {
-    objects
-        .into_iter()
-        .map(|object| Key::of(&*object))
-        .collect()
+    Vec::from_iter(objects.into_iter().map(|object| Key::of(&*object)))
 }

@@ -1,5 +1,6 @@
-//! The controllers for CollaSet, a set of pods that are updated in place where they can be, and for the
-//! kinds that go with it.
+//! The controllers for CollaSet and the kinds that go with it. A CollaSet ("set" for short) is a set of
+//! pods that are updated in place where that is possible. The API is that of KusionStack, a Go project
+//! whose controllers these can replace.
 //!
 //! ```text
 //! CollaSet ──controls──▶ ControllerRevision, Pod, PersistentVolumeClaim
@@ -9,8 +10,8 @@
 //! ```
 //!
 //! `set`, `decoration`, `transition_rule` and `pod_lifecycle` are the four controllers. They share
-//! `model`, and never import each other. Only one controller writes to each pod: the pod's set, or
-//! `pod_lifecycle` if the pod has the control label but no set.
+//! `model`, and never import each other. Only one controller writes to each pod: `set`, or
+//! `pod_lifecycle` if the pod has the label `kusionstack.io/control` but belongs to no set.
 
 mod caches;
 mod compat;

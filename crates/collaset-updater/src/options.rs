@@ -6,8 +6,8 @@ use clap::Args;
 use drover_runtime::{parse_duration, spec::IntOrPercent};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-/// Defaults for the fields that a CollaSet leaves unset. KusionStack's CRD lacks two of those
-/// fields.
+/// Defaults for the fields that a CollaSet leaves unset. They also apply on the CRD of KusionStack,
+/// the Go project that defines this API, which lacks two of those fields.
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "CollaSets")]
 pub struct Options {

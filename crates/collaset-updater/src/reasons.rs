@@ -1,4 +1,5 @@
-//! The types and reasons of conditions, and the reasons of events.
+//! The types and reasons of conditions, and the reasons of events. Users and tools match on these
+//! strings, so they must not change.
 
 // Condition types. `Paused` and `Terminating` are reasons too.
 pub(crate) const PAUSED: &str = "Paused";

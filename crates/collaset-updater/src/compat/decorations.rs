@@ -1,4 +1,5 @@
-//! What KusionStack's webhook and controller store for PodDecorations.
+//! What KusionStack, the Go project that defines this API, stores for PodDecorations in its webhook
+//! and its controller.
 
 use drover_api::schema::RawObject;
 use drover_runtime::template::text;
@@ -14,17 +15,16 @@ pub(crate) const AFTER: &str = "AfterPrimaryContainer";
 /// Fills in the default policies, as KusionStack's webhook does. They are part of a revision's
 /// hash.
 pub(crate) fn with_defaults(mut template: DecorationTemplate) -> DecorationTemplate {
-    let fill = |policy: &mut String, default: &str| {
-        policy.push_str(if policy.is_empty() { default } else { "" })
-    };
-    template
-        .metadata
-        .iter_mut()
-        .for_each(|patch| fill(&mut patch.patch_policy, "Retain"));
-    template
-        .primary_containers
-        .iter_mut()
-        .for_each(|patch| fill(&mut patch.target_policy, "All"));
+    for patch in &mut template.metadata {
+        if patch.patch_policy.is_empty() {
+            patch.patch_policy = "Retain".into();
+        }
+    }
+    for patch in &mut template.primary_containers {
+        if patch.target_policy.is_empty() {
+            patch.target_policy = "All".into();
+        }
+    }
     for container in &mut template.containers {
         let mut fields = container.to_map();
         if text(&fields, INJECT_POLICY).is_empty() {

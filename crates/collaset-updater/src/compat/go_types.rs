@@ -1,5 +1,6 @@
-//! Rewrites templates into the form that KusionStack's Go types give them, because KusionStack
-//! hashes that form. Unlike the Go types, this code keeps unknown fields.
+//! Rewrites templates into the form that they have after a round trip through Kubernetes' Go types.
+//! KusionStack, the Go project that defines this API, hashes that form to name revisions, and
+//! Drover has to arrive at the same names. Unlike the Go types, this code keeps unknown fields.
 
 use drover_core::quantity;
 use drover_runtime::{json::as_go_prints, template::Object};
@@ -7,7 +8,7 @@ use serde_json::{Value, json};
 
 /// Fields that hold a quantity for each resource.
 pub(crate) const QUANTITY_MAPS: [&str; 3] = ["limits", "requests", "overhead"];
-/// Fields whose keys are the user's.
+/// Fields that hold a map of strings, whose keys the user chooses.
 pub(crate) const TEXT_MAPS: [&str; 6] = [
     "labels",
     "annotations",
@@ -16,6 +17,7 @@ pub(crate) const TEXT_MAPS: [&str; 6] = [
     "options",
     "volumeAttributes",
 ];
+/// Fields that hold one quantity.
 pub(crate) const QUANTITIES: [&str; 2] = ["sizeLimit", "divisor"];
 
 /// Scalars that Go omits when they are false, 0 or empty, whatever their parent is.
@@ -31,34 +33,10 @@ const OMITTED_IF_ZERO: &str = "apiVersion audience chapAuthDiscovery chapAuthSes
     timeoutSeconds tty user volumeName volumeNamespace workingDir";
 
 /// The order of the fields of a PersistentVolumeClaim, at any depth.
-const PVC_FIELDS: [&str; 26] = [
-    "apiGroup",
-    "kind",
-    "apiVersion",
-    "metadata",
-    "spec",
-    "status",
-    "name",
-    "generateName",
-    "namespace",
-    "creationTimestamp",
-    "labels",
-    "annotations",
-    "finalizers",
-    "accessModes",
-    "selector",
-    "resources",
-    "volumeName",
-    "storageClassName",
-    "volumeMode",
-    "dataSource",
-    "dataSourceRef",
-    "matchLabels",
-    "matchExpressions",
-    "key",
-    "operator",
-    "values",
-];
+const PVC_FIELDS: &str = "apiGroup kind apiVersion metadata spec status \
+    name generateName namespace creationTimestamp labels annotations finalizers \
+    accessModes selector resources volumeName storageClassName volumeMode dataSource dataSourceRef \
+    matchLabels matchExpressions key operator values";
 
 /// Rewrites `object`, which is the value of the field `name`, without changing its effect.
 pub(crate) fn rewrite(name: &str, object: &mut Object) {
@@ -77,10 +55,9 @@ pub(crate) fn rewrite(name: &str, object: &mut Object) {
                 true
             }
             Value::Array(items) => {
-                items
-                    .iter_mut()
-                    .filter_map(Value::as_object_mut)
-                    .for_each(|item| rewrite(key, item));
+                for item in items.iter_mut().filter_map(Value::as_object_mut) {
+                    rewrite(key, item);
+                }
                 !items.is_empty()
             }
             _ if QUANTITIES.contains(&key) => {
@@ -90,6 +67,7 @@ pub(crate) fn rewrite(name: &str, object: &mut Object) {
             _ => !((*value == false || *value == 0 || *value == "") && omits_zero(name, key)),
         }
     });
+    // Go prints these fields even if they are unset.
     let always: &[_] = match name {
         "containers" | "initContainers" => &[("resources", json!({}))],
         "httpHeaders" => &[("value", json!(""))],
@@ -126,6 +104,7 @@ fn canonicalize(quantity: &mut Value) {
         return;
     };
     let text = quantity.as_str().unwrap_or_default();
+    // This divides by `base` while that is exact, and counts the divisions.
     let reduce = |mut amount: i128, base: i128, most: usize| {
         let mut power = 0;
         while amount != 0 && amount % base == 0 && power < most {
@@ -135,27 +114,20 @@ fn canonicalize(quantity: &mut Value) {
     };
     const ONE: i128 = 1_000_000_000;
     let (decimal, power) = reduce(nanos, 1000, 9);
-    *quantity = if nanos == 0 {
-        "0".into()
+    let has_exponent = text.contains(['e', 'E']) && text.ends_with(|c: char| c.is_ascii_digit());
+    let canonical = if nanos == 0 {
+        "0".to_owned()
     } else if text.ends_with('i') && nanos % ONE == 0 && nanos.abs() >= 1024 * ONE {
         let (amount, power) = reduce(nanos / ONE, 1024, 6);
-        format!(
-            "{amount}{}",
-            ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power]
-        )
-        .into()
-    } else if text.contains(['e', 'E'])
-        && text.ends_with(|c: char| c.is_ascii_digit())
-        && power != 3
-    {
-        format!("{decimal}e{}", power as i32 * 3 - 9).into()
+        let suffix = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power];
+        format!("{amount}{suffix}")
+    } else if has_exponent && power != 3 {
+        format!("{decimal}e{}", power as i32 * 3 - 9)
     } else {
-        format!(
-            "{decimal}{}",
-            ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"][power]
-        )
-        .into()
+        let suffix = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"][power];
+        format!("{decimal}{suffix}")
     };
+    *quantity = canonical.into();
 }
 
 /// A PVC template as Go prints it: fields in the order of their declaration, and maps sorted.
@@ -163,33 +135,20 @@ pub(crate) fn print_pvc(value: &Value) -> String {
     match value {
         Value::Object(fields) => {
             let mut fields: Vec<_> = fields.iter().collect();
-            fields.sort_by_key(|(key, _)| {
-                PVC_FIELDS
-                    .iter()
-                    .position(|known| known == key)
-                    .unwrap_or(usize::MAX)
-            });
+            let position = |key: &str| PVC_FIELDS.split(' ').position(|known| known == key);
+            fields.sort_by_key(|(key, _)| position(key).unwrap_or(usize::MAX));
             let print = |(key, value): (&String, &Value)| {
-                let is_map = TEXT_MAPS.contains(&&**key);
-                format!(
-                    "{}:{}",
-                    json!(key),
-                    if is_map {
-                        as_go_prints(value)
-                    } else {
-                        print_pvc(value)
-                    }
-                )
+                let is_map = TEXT_MAPS.contains(&key.as_str());
+                let print_value = if is_map { as_go_prints } else { print_pvc };
+                format!("{}:{}", json!(key), print_value(value))
             };
-            format!(
-                "{{{}}}",
-                fields.into_iter().map(print).collect::<Vec<_>>().join(",")
-            )
+            let printed: Vec<_> = fields.into_iter().map(print).collect();
+            format!("{{{}}}", printed.join(","))
         }
-        Value::Array(items) => format!(
-            "[{}]",
-            items.iter().map(print_pvc).collect::<Vec<_>>().join(",")
-        ),
+        Value::Array(items) => {
+            let printed: Vec<_> = items.iter().map(print_pvc).collect();
+            format!("[{}]", printed.join(","))
+        }
         scalar => as_go_prints(scalar),
     }
 }

@@ -1,11 +1,9 @@
-//! KusionStack's record of an in-place update, which holds image IDs.
+//! The pod annotation in which KusionStack, the Go project that defines this API, records an
+//! in-place update. It holds the image ID that each container had before the update.
 
 use std::collections::BTreeMap;
 
-use drover_core::{
-    meta::MetaExt,
-    pod::{Container, PodView},
-};
+use drover_core::{meta::MetaExt, pod::PodView};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -29,24 +27,19 @@ struct LastState {
 
 /// The value of the annotation for an update that gives containers the new `images`.
 pub(crate) fn render(pod: &PodView, images: &BTreeMap<String, String>) -> String {
-    let state = |container: &Container| {
-        let (image, status) = (
-            images.get(&container.name),
-            pod.container_status(&container.name),
-        );
-        let last_image_id = image
-            .and(status)
-            .map(|status| status.image_id.clone())
-            .unwrap_or_default();
-        (
-            container.name.clone(),
-            LastState {
-                latest_image: image.unwrap_or(&container.image).clone(),
-                last_image_id,
-            },
-        )
-    };
-    let container_states = pod.spec.containers.iter().map(state).collect();
+    let mut container_states = BTreeMap::new();
+    for container in &pod.spec.containers {
+        let new_image = images.get(&container.name);
+        let last_image_id = match (new_image, pod.container_status(&container.name)) {
+            (Some(_), Some(status)) => status.image_id.clone(),
+            _ => String::new(),
+        };
+        let state = LastState {
+            latest_image: new_image.unwrap_or(&container.image).clone(),
+            last_image_id,
+        };
+        container_states.insert(container.name.clone(), state);
+    }
     json!(LastStatus { container_states }).to_string()
 }
 
@@ -65,9 +58,6 @@ pub(crate) fn old_container_ids(
             && allowed_since.is_none_or(|allowed| started < Some(allowed.as_second()));
         is_old.then(|| (name, status.container_id.clone()))
     };
-    record
-        .container_states
-        .into_iter()
-        .filter_map(old_id)
-        .collect()
+    let states = record.container_states.into_iter();
+    states.filter_map(old_id).collect()
 }

@@ -1,4 +1,5 @@
-//! Code that exists only so that Drover and KusionStack can take over from each other.
+//! Code that exists only so that Drover and KusionStack, the Go project that defines this API, can
+//! take over objects from each other.
 
 pub(crate) mod decorations;
 pub(crate) mod go_types;

@@ -1,4 +1,5 @@
-//! Decides which revisions a decoration needs, and what state it is in.
+//! Decides which ControllerRevisions a PodDecoration needs, and what state it is in. A
+//! PodDecoration adds containers, volumes and other parts to the pods of CollaSets.
 
 use drover_core::{
     conditions::{Cause, Readiness},
@@ -6,7 +7,6 @@ use drover_core::{
 };
 use drover_runtime::{Failure, FieldValidation, Write};
 use jiff::Timestamp;
-use kube::ResourceExt;
 
 use super::{
     counts,
@@ -14,9 +14,9 @@ use super::{
     spec::{self, ValidatedSpec},
 };
 use crate::{
-    api::{CollaSet, PodDecorationStatus, keys},
+    api::{CollaSet, PodDecorationStatus, keys::PROTECTED_FINALIZER},
     model::{
-        decoration::{Rollout, latest_revisions},
+        decoration::{Rollout, SetWithPods, latest_revisions},
         pod::Pod,
         pod_template::RenderedTemplate,
         revision::{History, Variant},
@@ -29,81 +29,70 @@ pub(super) struct Decision {
     pub(super) writes: Vec<Write>,
     pub(super) warning: Option<Cause>,
     /// The new generation, revisions and counts. The conditions are still the stored ones.
-    pub(super) progress: PodDecorationStatus,
+    pub(super) status: PodDecorationStatus,
     pub(super) readiness: Readiness,
 }
 
 pub(super) fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) -> Decision {
     let decoration = &*observed.decoration;
-    let mut progress = decoration.status.clone().unwrap_or_default();
+    let is_terminating = decoration.is_terminating();
+    let mut status = decoration.status.clone().unwrap_or_default();
     let history = History::of(decoration, &observed.revisions);
     let spec = spec::validate(decoration);
-    let updated = spec
-        .as_ref()
-        .ok()
-        .and_then(|spec| history.find(&spec.content, &progress.updated_revision));
-    let rollout = Rollout::new(
-        observed.decoration.clone(),
-        updated.map(|revision| revision.name()),
-        &observed.sets,
-    );
+    let updated = match &spec {
+        Ok(spec) => history.find(&spec.content, &status.updated_revision),
+        Err(_) => None,
+    };
+    let updated_name = updated.map(|revision| revision.name());
+    let rollout = Rollout::new(observed.decoration.clone(), updated_name, &observed.sets);
     let first_pod = decorated_pods(observed).next();
 
-    // The finalizer keeps the revisions while a pod has one. Without them, it could only be
-    // recreated.
+    // The finalizer keeps the revisions while a pod has one. Without its revision, the pod could only
+    // be recreated.
     let writes = match (&spec, updated) {
-        _ if decoration.is_terminating() && first_pod.is_some() => Vec::new(),
-        _ if decoration.is_terminating() => Vec::from_iter(Write::remove_finalizer(
-            decoration,
-            keys::PROTECTED_FINALIZER,
-        )),
-        (Err(_), _) => Vec::new(),
-        _ if !decoration.has_finalizer(keys::PROTECTED_FINALIZER) => {
-            Vec::from_iter(Write::add_finalizer(decoration, keys::PROTECTED_FINALIZER))
+        _ if is_terminating && first_pod.is_some() => Vec::new(),
+        _ if is_terminating => {
+            Vec::from_iter(Write::remove_finalizer(decoration, PROTECTED_FINALIZER))
         }
+        (Err(_), _) => Vec::new(),
+        _ if let Some(write) = Write::add_finalizer(decoration, PROTECTED_FINALIZER) => vec![write],
         (Ok(spec), None) => store_revision(observed, spec, &history, &rollout, failures),
-        (Ok(_), Some(updated)) => history.renumber_and_truncate(
-            updated,
-            decoration.spec.history_limit,
-            revisions_in_use(observed),
-        ),
+        (Ok(_), Some(updated)) => {
+            let limit = decoration.spec.history_limit;
+            history.renumber_and_truncate(updated, limit, revisions_in_use(observed))
+        }
     };
 
     // New pods wait for a new decoration until its spec has been stored as a revision, or refused.
     let is_refused = spec.is_err() || failures.iter().any(|failure| failure.reason.is_refusal());
-    if decoration.is_terminating() || is_refused || updated.is_some() {
-        progress.observed_generation = decoration.metadata.generation;
+    if is_terminating || is_refused || updated.is_some() {
+        status.observed_generation = decoration.metadata.generation;
     }
     if let Some(updated) = updated {
-        updated.name().clone_into(&mut progress.updated_revision);
-        progress.collision_count = progress.collision_count.max(updated.collision_count());
+        updated.name().clone_into(&mut status.updated_revision);
+        status.collision_count = status.collision_count.max(updated.collision_count());
     }
-    counts::count(observed, &rollout, &mut progress);
+    counts::count(observed, &rollout, &mut status);
 
-    let readiness = Failure::readiness(failures).unwrap_or_else(|| match (&spec, updated) {
-        _ if decoration.is_terminating() => Readiness::working(
-            reasons::TERMINATING,
-            first_pod.map_or("no pod has it".into(), |(set, pod)| {
-                counts::describe(set, pod, "still has it")
-            }),
-        ),
+    let readiness = match (&spec, first_pod) {
+        _ if let Some(readiness) = Failure::readiness(failures) => readiness,
+        (_, Some((set, pod))) if is_terminating => {
+            let message = counts::describe(set, pod, "still has it");
+            Readiness::working(reasons::TERMINATING, message)
+        }
+        _ if is_terminating => Readiness::working(reasons::TERMINATING, "no pod has it"),
         (Err(cause), _) => Readiness::Stalled(cause.clone()),
-        (Ok(_), None) => Readiness::working(
+        _ if updated.is_some() => counts::readiness(observed, &rollout, &status),
+        _ => Readiness::working(
             reasons::UPDATING,
             "the template is not stored as a revision yet",
         ),
-        (Ok(_), Some(_)) => counts::readiness(observed, &rollout, &progress),
-    });
-    let warning = if decoration.is_terminating() {
-        None
-    } else {
-        spec.err()
     };
     Decision {
         now,
         writes,
-        warning,
-        progress,
+        warning: if is_terminating { None } else { spec.err() },
+        status,
         readiness,
     }
 }
@@ -122,23 +111,14 @@ fn store_revision(
     if !adoptions.is_empty() {
         return adoptions;
     }
-    let collisions = decoration
-        .status
-        .as_ref()
-        .map_or(0, |status| status.collision_count);
-    let mut create = history.create(
-        decoration,
-        selector,
-        spec.fields.clone(),
-        collisions,
-        failures,
-    );
+    let status = decoration.status.as_ref();
+    let collisions = status.map_or(0, |status| status.collision_count);
+    let fields = spec.fields.clone();
+    let mut create = history.create(decoration, selector, fields, collisions, failures);
     // A revision that the API server refuses in a pod would keep lost pods from being recreated.
-    for set in &observed.sets {
-        let is_affected = rollout.matches(&set.set.template_labels())
-            || set.pods.iter().any(|pod| rollout.matches(pod.labels()));
-        if is_affected && let Some(rendered) = render_draft(observed, spec, &set.set) {
-            create = rendered.guard(&set.set, create, FieldValidation::Strict);
+    for SetWithPods { set, .. } in observed.sets.iter().filter(|set| rollout.affects(set)) {
+        if let Some(rendered) = render_draft(observed, spec, set) {
+            create = rendered.guard(set, create, FieldValidation::Strict);
         }
     }
     vec![create]
@@ -152,47 +132,30 @@ fn render_draft(
     set: &CollaSet,
 ) -> Option<RenderedTemplate> {
     let name = observed.decoration.name();
-    let templates = observed
-        .revisions
-        .get(set.updated_revision())?
-        .set_templates()?;
-    let others = latest_revisions(&observed.all, &templates.pod.labels)
-        .into_iter()
-        .filter(|other| other.name != name);
+    let revision = observed.revisions.get(set.updated_revision())?;
+    let templates = revision.set_templates()?;
+    let mut others = latest_revisions(&observed.all, &templates.pod.labels);
+    others.retain(|other| other.name != name);
     let variant = Variant::new(set.updated_revision().into(), others);
-    RenderedTemplate::new(
-        templates,
-        &variant,
-        Some((name, spec.content.decoration()?)),
-        &observed.revisions,
-    )
-    .ok()
+    let draft = (name, spec.content.decoration()?);
+    RenderedTemplate::new(templates, &variant, Some(draft), &observed.revisions).ok()
 }
 
 /// The pods that have any revision of the decoration.
 fn decorated_pods(observed: &Observed) -> impl Iterator<Item = (&CollaSet, &Pod)> {
-    let pods = observed
-        .sets
-        .iter()
-        .flat_map(|set| set.pods.iter().map(|pod| (&*set.set, &**pod)));
-    pods.filter(|(_, pod)| pod.variant.decoration(observed.decoration.name()).is_some())
+    let sets = observed.sets.iter();
+    sets.flat_map(|set| set.pods.iter().map(|pod| (&*set.set, &**pod)))
+        .filter(|(_, pod)| pod.variant.decoration(observed.decoration.name()).is_some())
 }
 
+/// The revisions of the decoration that a pod, a ResourceContext or the status refers to.
 fn revisions_in_use(observed: &Observed) -> impl Iterator<Item = &str> {
-    let entries = observed
-        .sets
-        .iter()
-        .flat_map(|set| &set.context)
-        .flat_map(|context| context.entries());
-    let variants = decorated_pods(observed)
+    let contexts = observed.sets.iter().flat_map(|set| &set.context);
+    let entries = contexts.flat_map(|context| context.entries());
+    let status = observed.decoration.status.iter();
+    decorated_pods(observed)
         .map(|(_, pod)| &pod.variant)
-        .chain(entries.map(|(_, entry)| &entry.variant));
-    let in_status = observed
-        .decoration
-        .status
-        .iter()
-        .flat_map(|status| [&*status.current_revision, &status.updated_revision]);
-    variants
+        .chain(entries.map(|(_, entry)| &entry.variant))
         .filter_map(|variant| variant.decoration(observed.decoration.name()))
-        .chain(in_status)
+        .chain(status.flat_map(|status| [&*status.current_revision, &status.updated_revision]))
 }

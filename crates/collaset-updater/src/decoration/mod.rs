@@ -1,4 +1,6 @@
-//! The controller for PodDecorations. It keeps their revisions and status, and sets apply them.
+//! The controller for PodDecorations, which add containers, volumes and other parts to the pods of
+//! CollaSets. It keeps their ControllerRevisions and their status. The controller for CollaSets
+//! applies them to pods.
 
 mod counts;
 mod decide;

@@ -1,4 +1,4 @@
-//! Reads what a decoration's revisions and status depend on.
+//! Reads what the ControllerRevisions and the status of a PodDecoration depend on.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ pub(super) struct Observed {
     /// All decorations of the namespace.
     pub(super) all: Vec<Arc<PodDecoration>>,
     pub(super) sets: Vec<SetWithPods>,
-    /// The decoration's revisions, and the updated revisions of all sets and decorations.
+    /// The decoration's revisions, and the updated revisions of all CollaSets and decorations.
     pub(super) revisions: Revisions,
 }
 

@@ -1,4 +1,4 @@
-//! The writes and the warning of a decoration.
+//! The writes and the warning of a PodDecoration.
 
 use drover_runtime::Plan;
 

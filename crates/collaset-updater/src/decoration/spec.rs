@@ -1,4 +1,4 @@
-//! Validates a decoration's spec.
+//! Validates the spec of a PodDecoration.
 
 use drover_core::conditions::Cause;
 use serde_json::Value;

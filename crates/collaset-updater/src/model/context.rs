@@ -1,4 +1,9 @@
-//! A ResourceContext, which stores the instance ids of sets and the state of each instance.
+//! A cached ResourceContext, which is the object in which CollaSets store the state of their
+//! instances.
+//!
+//! An instance is one replica of a set. It has a numeric id, and outlives its pods. Its stored
+//! state is called its entry. Several sets can share one ResourceContext, so that their ids are
+//! distinct.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,6 +22,7 @@ use crate::{
     model::revision::Variant,
 };
 
+// The keys of a stored entry.
 const OWNER: &str = "Owner";
 const REVISION: &str = "Revision";
 const DECORATIONS: &str = "PodDecorationRevisions";
@@ -59,10 +65,12 @@ struct Stored {
     spec: ResourceContextSpec,
 }
 
+/// The stored state of one instance.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Entry {
     /// The set's name.
     pub(crate) owner: Arc<str>,
+    /// The revisions from which the instance's pod is rendered.
     pub(crate) variant: Variant,
     /// The instance has not had a pod yet.
     pub(crate) is_new: bool,
@@ -74,13 +82,14 @@ pub(crate) struct Entry {
     pub(crate) replacement: Option<i64>,
     /// The id of the instance that this one replaces.
     pub(crate) origin: Option<i64>,
-    /// The suffix of the next pod's name. It is stored first, so a repeated create makes one pod.
+    /// The suffix of the next pod's name. It is stored before the pod is created, so that a
+    /// repeated create makes only one pod.
     pub(crate) suffix: Option<Arc<str>>,
     /// The UID of the pod that `podToDelete` refers to, if all pods of the instance have one name.
     pub(crate) uid_to_delete: Option<Arc<str>>,
 }
 
-/// New entries by id; `None` frees the id.
+/// The new entries by id. `None` removes an entry.
 pub(crate) type Changes = BTreeMap<i64, Option<Entry>>;
 
 impl From<Stored> for Context {
@@ -104,15 +113,11 @@ impl Entry {
         let text = |key| data.get(key).map(|value| Arc::<str>::from(&**value));
         let flag = |key| data.get(key).is_some_and(|value| value == "true");
         let id = |key| data.get(key)?.parse().ok();
-        let decorations: Option<Vec<_>> = data
-            .get(DECORATIONS)
-            .and_then(|json| serde_json::from_str(json).ok());
+        let decorations = data.get(DECORATIONS).map_or("", String::as_str);
+        let decorations: Vec<_> = serde_json::from_str(decorations).unwrap_or_default();
         Self {
             owner: text(OWNER).unwrap_or_default(),
-            variant: Variant::new(
-                text(REVISION).unwrap_or_default(),
-                decorations.unwrap_or_default(),
-            ),
+            variant: Variant::new(text(REVISION).unwrap_or_default(), decorations),
             is_new: flag(NEW),
             is_recreating: flag(RECREATING),
             is_scaling_in: flag(SCALING_IN),
@@ -128,24 +133,20 @@ impl Entry {
     /// Writes the entry into `data`, keeping the keys that other controllers have added.
     fn merged_into(&self, mut data: Data) -> Data {
         let flag = |flag: bool| flag.then(|| "true".to_owned());
+        let text = |text: &Option<Arc<str>>| text.as_deref().map(str::to_owned);
         let is_decorated = !self.variant.decorations().is_empty();
+        let decorations = is_decorated.then(|| self.variant.decorations_as_json());
         let values = [
             (OWNER, Some(self.owner.to_string())),
             (REVISION, Some(self.variant.revision.to_string())),
-            (
-                DECORATIONS,
-                is_decorated.then(|| self.variant.decorations_as_json()),
-            ),
+            (DECORATIONS, decorations),
             (NEW, flag(self.is_new)),
             (RECREATING, flag(self.is_recreating)),
             (SCALING_IN, flag(self.is_scaling_in)),
             (REPLACEMENT, self.replacement.map(|id| id.to_string())),
             (ORIGIN, self.origin.map(|id| id.to_string())),
-            (SUFFIX, self.suffix.as_deref().map(str::to_owned)),
-            (
-                UID_TO_DELETE,
-                self.uid_to_delete.as_deref().map(str::to_owned),
-            ),
+            (SUFFIX, text(&self.suffix)),
+            (UID_TO_DELETE, text(&self.uid_to_delete)),
         ];
         for (key, value) in values {
             data.remove(key);
@@ -184,10 +185,8 @@ pub(crate) fn write(stored: Option<&Context>, name: &str, changes: &Changes) -> 
     if all.is_empty() {
         return stored.map(Write::delete);
     }
-    let contexts = Value::from_iter(
-        all.into_iter()
-            .map(|(id, data)| json!({"id": id, "data": data})),
-    );
+    let item = |(id, data)| json!({"id": id, "data": data});
+    let contexts = Value::from_iter(all.into_iter().map(item));
     let body = Value::from_iter([("spec", Value::from_iter([("contexts", contexts)]))]);
     Some(match stored {
         Some(context) => Write::patch(context, body),
@@ -197,38 +196,36 @@ pub(crate) fn write(stored: Option<&Context>, name: &str, changes: &Changes) -> 
 
 /// The size of the whole context after `changes`, in bytes. It includes the entries of all sets.
 pub(crate) fn size_after(stored: Option<&Context>, changes: &Changes) -> usize {
-    let growth = changes
-        .iter()
-        .map(|(id, entry)| growth(stored, *id, entry.as_ref()))
-        .sum();
-    stored
-        .map_or(EMPTY_SIZE, |context| context.size)
-        .saturating_add_signed(growth)
+    let mut size = stored.map_or(EMPTY_SIZE, |context| context.size);
+    for (id, entry) in changes {
+        size = size.saturating_add_signed(growth(stored, *id, entry.as_ref()));
+    }
+    size
 }
 
 /// The `changes` for which the context has room. The others have to wait until entries shrink.
 pub(crate) fn changes_that_fit(stored: Option<&Context>, changes: &Changes) -> Changes {
     let is_stored = |id: i64| stored.is_some_and(|context| context.get(id).is_some());
-    let may_use_reserve = |id: i64| {
-        let entry = changes.get(&id).and_then(Option::as_ref);
-        is_stored(id)
-            && entry.is_some_and(|it| {
-                it.suffix.is_some() || it.is_scaling_in || it.uid_to_delete.is_some()
-            })
+    let may_use_reserve = |id: i64| match changes.get(&id) {
+        Some(Some(new)) if is_stored(id) => {
+            new.suffix.is_some() || new.is_scaling_in || new.uid_to_delete.is_some()
+        }
+        _ => false,
     };
-    // A new replacement is stored together with its origin's change. Otherwise the changes of many origins
-    // could take all the room, and no replacement could start.
+    // The entry of a new replacement is stored together with the change to the entry that it replaces.
+    // Otherwise many of the latter changes could take all the room, and no replacement could start.
     let mut groups = BTreeMap::<i64, (isize, Changes)>::new();
     for (&id, entry) in changes {
-        let origin = entry.as_ref().and_then(|entry| entry.origin);
-        let first = origin
-            .filter(|origin| !is_stored(id) && !may_use_reserve(*origin))
-            .unwrap_or(id);
-        let (bytes, group) = groups.entry(first).or_default();
+        let group_id = match entry.as_ref().and_then(|entry| entry.origin) {
+            Some(origin) if !is_stored(id) && !may_use_reserve(origin) => origin,
+            _ => id,
+        };
+        let (bytes, group) = groups.entry(group_id).or_default();
         *bytes += growth(stored, id, entry.as_ref());
         group.insert(id, entry.clone());
     }
     let mut groups = Vec::from_iter(groups);
+    // Changes that free room go first, and then those that may use the reserve.
     groups.sort_by_key(|(id, (bytes, _))| (*bytes > 0, !may_use_reserve(*id)));
     let mut size = stored.map_or(EMPTY_SIZE, |context| context.size);
     let mut fitting = Changes::new();
@@ -249,9 +246,7 @@ pub(crate) fn changes_that_fit(stored: Option<&Context>, changes: &Changes) -> C
 /// The number of bytes by which the context grows if `id` gets the entry `new`.
 fn growth(stored: Option<&Context>, id: i64, new: Option<&Entry>) -> isize {
     let size = |data: &Data| r#"{"id":,"data":},"#.len() + json_size(&id) + json_size(data);
-    let old = stored
-        .and_then(|context| context.entries.get(&id))
-        .map(|(_, data)| data);
+    let old = stored.and_then(|context| Some(&context.entries.get(&id)?.1));
     let new = new.map(|entry| entry.merged_into(old.cloned().unwrap_or_default()));
     new.as_ref().map_or(0, size) as isize - old.map_or(0, size) as isize
 }

@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 
 use crate::{Options, api::CollaSet};
 
-/// The delays of one set. The default value is for pods without a set, which do not wait.
+/// The delays of one CollaSet. The default value is for pods without a set, which do not wait.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct DrainDelays {
     update: Option<SignedDuration>,
@@ -27,9 +27,8 @@ pub(crate) enum Purpose {
 impl DrainDelays {
     pub(crate) fn of(set: &CollaSet, options: &Options) -> Self {
         let delay = |seconds: Option<i32>| {
-            seconds
-                .filter(|seconds| *seconds >= 0)
-                .map(|seconds| SignedDuration::from_secs(seconds.into()))
+            let delay = SignedDuration::from_secs(seconds?.into());
+            (!delay.is_negative()).then_some(delay)
         };
         Self {
             update: delay(set.spec.update_strategy.operation_delay_seconds),

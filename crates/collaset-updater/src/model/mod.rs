@@ -1,10 +1,12 @@
-//! The views of cached objects, and the logic that several controllers share.
+//! The cached forms of objects, which hold only the fields that are read, and the logic that
+//! several controllers share.
 
 pub(crate) mod context;
 pub(crate) mod decoration;
 pub(crate) mod drain_delay;
 pub(crate) mod failures;
 pub(crate) mod in_place;
+mod json;
 pub(crate) mod lifecycle;
 pub(crate) mod operation;
 pub(crate) mod pod;

@@ -1,4 +1,10 @@
-//! Computes the next write to one pod, which carries the controller's intent through the lifecycle.
+//! Computes the next write to one pod.
+//!
+//! An operation is an update or a deletion for which a pod is first drained, that is, taken out of
+//! service until its traffic has ended. The pod's labels record each step of an operation, as
+//! [`Lifecycle`] describes. Given what the controller wants to do ([`Intent`]), this module begins
+//! or ends the operation, takes the steps that are due, and updates or deletes the pod once that is
+//! allowed.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -30,7 +36,8 @@ use crate::{
 /// What the controller wants to do to a pod.
 #[derive(Clone, Copy, Default)]
 pub(crate) enum Intent<'a> {
-    /// An update that has been written is finished, and any other operation of the set is undone.
+    /// The controller wants nothing new. It finishes an update that has been written to the pod, and
+    /// undoes any other operation of the pod's CollaSet.
     #[default]
     None,
     InPlace {
@@ -40,10 +47,12 @@ pub(crate) enum Intent<'a> {
     Recreate {
         why: &'a str,
     },
-    /// The pod is deleted only once the ResourceContext records that its instance is scaled in.
+    /// The pod is deleted only once the ResourceContext records that its replica is scaled in.
     ScaleIn {
         is_recorded: bool,
     },
+    /// The pod has the label `to-delete`, which overrides any other intent.
+    Delete,
 }
 
 /// Labels to set. `None` removes a label.
@@ -90,17 +99,13 @@ impl<'a> Operations<'a> {
         lifecycle: &Lifecycle,
         purpose: Purpose,
     ) -> Option<Timestamp> {
-        let since = lifecycle.allowed_since(if matches!(purpose, Purpose::Deletion) {
-            DELETE_OPERATION
-        } else {
-            SET_OPERATION
+        let since = lifecycle.allowed_since(match purpose {
+            Purpose::Deletion => DELETE_OPERATION,
+            Purpose::Update | Purpose::ScaleIn => SET_OPERATION,
         })?;
-        let delay = self.delays.get(
-            purpose,
-            self.services
-                .iter()
-                .any(|service| service.selects(&pod.view)),
-        );
+        let selects_pod = |service: &Arc<Service>| service.selects(&pod.view);
+        let has_service = self.services.iter().any(selects_pod);
+        let delay = self.delays.get(purpose, has_service);
         // Without a delay, the clock of the process that wrote the label must not matter.
         if delay.is_zero() {
             Some(Timestamp::MIN)
@@ -109,7 +114,7 @@ impl<'a> Operations<'a> {
         }
     }
 
-    /// Whether a transition rule keeps the set's update of `pod` from taking it out of service.
+    /// Whether a PodTransitionRule keeps `pod` from being taken out of service for an update.
     pub(crate) fn is_held_by_rule(&self, pod: &Pod) -> bool {
         let mut requests = pod.lifecycle.requests(Stage::PreCheck);
         requests.any(|request| {
@@ -122,33 +127,19 @@ impl<'a> Operations<'a> {
     pub(crate) fn next_step(
         &self,
         pod: &Pod,
-        intent: Intent<'_>,
+        mut intent: Intent<'_>,
         mut labels: LabelChanges,
     ) -> NextStep {
         let now = self.now;
         if !pod.is_active() {
             return NextStep::default();
         }
-        let timestamp = lifecycle::timestamp(now);
-        let is_marked_for_deletion =
-            pod.has_label(keys::TO_DELETE) || labels.contains_key(keys::TO_DELETE);
-        let intent = if is_marked_for_deletion {
-            Intent::None
-        } else {
-            intent
-        };
-        let mut lifecycle = pod.lifecycle.clone();
-        declare_operations(
-            &mut lifecycle,
-            pod,
-            intent,
-            is_marked_for_deletion,
-            now,
-            &timestamp,
-        );
+        if pod.has_label(keys::TO_DELETE) || labels.contains_key(keys::TO_DELETE) {
+            intent = Intent::Delete;
+        }
+        let mut lifecycle = lifecycle_for(pod, intent, now);
 
-        let is_drained = (lifecycle.is_out_of_service()
-            || lifecycle.all_running().next().is_some())
+        let is_drained = (lifecycle.is_out_of_service() || lifecycle.has_running_operation())
             && traffic::drain_blocker(&pod.view, now).is_none();
         let state = PodState {
             is_drained,
@@ -158,27 +149,17 @@ impl<'a> Operations<'a> {
                 && traffic::missing_finalizer(&pod.view, self.services).is_none(),
             passes: &|request| self.rules.blocker(pod, request).is_none(),
         };
-        lifecycle.advance(&state, &timestamp);
+        lifecycle.advance(&state, &lifecycle::timestamp(now));
 
         let purpose = match intent {
-            _ if is_marked_for_deletion => Some(Purpose::Deletion),
+            Intent::Delete => Some(Purpose::Deletion),
             Intent::InPlace { .. } | Intent::Recreate { .. } => Some(Purpose::Update),
             Intent::ScaleIn { .. } => Some(Purpose::ScaleIn),
             Intent::None => None,
         };
         let due = purpose.and_then(|purpose| self.delay_end(pod, &lifecycle, purpose));
         let may_act = is_drained && due.is_some_and(|due| due <= now);
-        let deadlines = [
-            due,
-            traffic::unready_deadline(&pod.view),
-            pod.progress.as_ref().and_then(|p| p.deadline()),
-        ];
-        let requeue_at = deadlines
-            .into_iter()
-            .flatten()
-            .filter(|deadline| *deadline > now)
-            .min();
-        if may_act && let Some(deletion) = deletion(pod, intent, is_marked_for_deletion) {
+        if may_act && let Some(deletion) = deletion(pod, intent) {
             return NextStep {
                 write: Some(deletion),
                 ..NextStep::default()
@@ -192,10 +173,12 @@ impl<'a> Operations<'a> {
             }
             _ => (self.lifecycle_write(pod, &lifecycle, intent, labels), false),
         };
+        let resize_deadline = pod.progress.as_deref().and_then(Progress::deadline);
+        let deadlines = [due, traffic::unready_deadline(&pod.view), resize_deadline];
         NextStep {
             write,
             is_update,
-            requeue_at,
+            requeue_at: deadlines.into_iter().flatten().filter(|at| *at > now).min(),
         }
     }
 
@@ -210,7 +193,7 @@ impl<'a> Operations<'a> {
         let gate = gate_patch(pod, lifecycle, self.now);
         let has_stale_owners = !owner_reference_removals(pod).is_empty();
         let mut body = json!({});
-        if matches!(intent, Intent::None)
+        if matches!(intent, Intent::None | Intent::Delete)
             && pod.progress.as_deref().is_some_and(Progress::is_complete)
         {
             labels.insert(keys::UPDATE_INCLUDED.into(), None);
@@ -231,8 +214,8 @@ impl<'a> Operations<'a> {
     /// The recorded resize if it has not been applied, or the write that records why it failed.
     fn resize(&self, pod: &Pod) -> Option<Write> {
         let progress = pod.progress.as_ref()?;
-        let resize = Write::strategic_patch(pod, progress.pending_resize()?.clone())
-            .to_subresource("resize");
+        let patch = progress.pending_resize()?.clone();
+        let resize = Write::strategic_patch(pod, patch).to_subresource("resize");
         let Some(failure) = resize.failure(self.failures) else {
             return Some(resize);
         };
@@ -240,7 +223,7 @@ impl<'a> Operations<'a> {
             // A webhook has adjusted the amounts, so the update waits for the stored amounts.
             FailureReason::NoEffect => in_place::adjusted_resize_patch(&pod.view),
             // A pod in service can wait for room in a quota. A drained pod must not wait.
-            FailureReason::QuotaExceeded if !progress.resize_restarts() => return Some(resize),
+            FailureReason::QuotaExceeded if !progress.resize_restarts => return Some(resize),
             reason if reason.is_refusal() => in_place::refused_resize_patch(&failure.cause.message),
             _ => return Some(resize),
         };
@@ -250,90 +233,81 @@ impl<'a> Operations<'a> {
     /// What an active pod waits for, unless it is available and has no operation in progress.
     pub(crate) fn waiting_for(&self, pod: &Pod) -> Option<String> {
         let lifecycle = &pod.lifecycle;
-        let blocker = |stage| {
-            lifecycle
-                .requests(stage)
-                .find_map(|request| self.rules.blocker(pod, request))
+        let rule_blocker = |stage| {
+            let mut requests = lifecycle.requests(stage);
+            requests.find_map(|request| self.rules.blocker(pod, request))
         };
+        if let Some(why) = pod.progress.as_deref().and_then(Progress::waiting_for) {
+            return Some(why);
+        }
         let is_draining =
             lifecycle.is_preparing() || lifecycle.allowed_since(SET_OPERATION).is_some();
-        let unready = || health::of_pod(&pod.view, Lifetime::LongRunning).message;
-        (pod.progress.as_deref().and_then(Progress::waiting_for))
-            .or_else(|| {
-                if is_draining {
-                    traffic::drain_blocker(&pod.view, self.now)
-                } else {
-                    None
-                }
-            })
-            .or_else(|| blocker(Stage::PreCheck))
-            .or_else(|| {
-                match lifecycle
-                    .all_running()
-                    .min_by_key(|id| *id == SET_OPERATION)?
-                {
-                    SET_OPERATION | DELETE_OPERATION => {
-                        Some("it is waiting for operationDelaySeconds".into())
-                    }
-                    id => Some(format!("the operation {id:?} is in progress")),
-                }
-            })
-            .or_else(|| blocker(Stage::PostCheck))
-            .or_else(|| {
-                let why = match traffic::missing_finalizer(&pod.view, self.services) {
-                    _ if pod.is_available() => return None,
-                    _ if lifecycle.stays_offline() => "it is labelled stay-offline".into(),
-                    _ if !pod.view.is_serving() => unready(),
-                    Some(expectation) => expectation,
-                    None => "it is going into service".into(),
-                };
-                Some(why)
-            })
+        if is_draining && let Some(why) = traffic::drain_blocker(&pod.view, self.now) {
+            return Some(why);
+        }
+        // Any other operation explains more than that of the pod's set.
+        let running = lifecycle
+            .all_running()
+            .min_by_key(|id| *id == SET_OPERATION);
+        let operation = running.map(|id| match id {
+            SET_OPERATION | DELETE_OPERATION => "it is waiting for operationDelaySeconds".into(),
+            id => format!("the operation {id:?} is in progress"),
+        });
+        rule_blocker(Stage::PreCheck)
+            .or(operation)
+            .or_else(|| rule_blocker(Stage::PostCheck))
+            .or_else(|| self.why_unavailable(pod))
+    }
+
+    fn why_unavailable(&self, pod: &Pod) -> Option<String> {
+        if pod.is_available() {
+            None
+        } else if pod.lifecycle.stays_offline() {
+            Some("it is labelled stay-offline".into())
+        } else if !pod.view.is_serving() {
+            Some(health::of_pod(&pod.view, Lifetime::LongRunning).message)
+        } else {
+            traffic::missing_finalizer(&pod.view, self.services)
+                .or_else(|| Some("it is going into service".into()))
+        }
     }
 }
 
-/// Begins, finishes or undoes the controller's operations, as any user of the lifecycle does.
-fn declare_operations(
-    lifecycle: &mut Lifecycle,
-    pod: &Pod,
-    intent: Intent<'_>,
-    is_marked_for_deletion: bool,
-    now: Timestamp,
-    timestamp: &str,
-) {
-    let had_operation = [SET_OPERATION, DELETE_OPERATION]
-        .iter()
-        .any(|id| lifecycle.running(id).is_some());
+/// The lifecycle of `pod` after the controller has begun, finished or undone its operations, as `intent`
+/// requires.
+fn lifecycle_for(pod: &Pod, intent: Intent<'_>, now: Timestamp) -> Lifecycle {
+    let timestamp = &lifecycle::timestamp(now);
+    let was_running = |id| pod.lifecycle.running(id).is_some();
+    let mut lifecycle = pod.lifecycle.clone();
+    let is_update_allowed = lifecycle.allowed_since(SET_OPERATION).is_some();
     match intent {
         Intent::InPlace { change, .. } if change.restarts() => {
             lifecycle.begin(SET_OPERATION, UPDATE, timestamp)
         }
         Intent::Recreate { .. } => lifecycle.begin(SET_OPERATION, UPDATE, timestamp),
         Intent::ScaleIn { .. } => lifecycle.begin(SET_OPERATION, SCALE_IN, timestamp),
-        Intent::None | Intent::InPlace { .. } if lifecycle.running(SET_OPERATION).is_some() => {
-            match (&pod.progress, lifecycle.allowed_since(SET_OPERATION)) {
-                (Some(progress), Some(_)) if progress.are_restarts_done(now) => {
-                    lifecycle.finish(SET_OPERATION)
-                }
-                (Some(_), Some(_)) => lifecycle.begin(SET_OPERATION, UPDATE, timestamp),
-                _ => lifecycle.undo(SET_OPERATION),
+        _ if !was_running(SET_OPERATION) => {}
+        _ => match &pod.progress {
+            Some(progress) if is_update_allowed && progress.are_restarts_done(now) => {
+                lifecycle.finish(SET_OPERATION)
             }
-        }
-        Intent::None | Intent::InPlace { .. } => {}
+            Some(_) if is_update_allowed => lifecycle.begin(SET_OPERATION, UPDATE, timestamp),
+            _ => lifecycle.undo(SET_OPERATION),
+        },
     }
-    if is_marked_for_deletion {
+    if matches!(intent, Intent::Delete) {
         lifecycle.begin(DELETE_OPERATION, "delete", timestamp);
-    } else if lifecycle.running(DELETE_OPERATION).is_some() {
+    } else if was_running(DELETE_OPERATION) {
         lifecycle.undo(DELETE_OPERATION);
     }
 
-    let has_no_other_operation = lifecycle.all_running().all(|id| id == SET_OPERATION);
-    if is_marked_for_deletion || matches!(intent, Intent::Recreate { .. } | Intent::ScaleIn { .. })
-    {
+    let had_operation = was_running(SET_OPERATION) || was_running(DELETE_OPERATION);
+    if let Intent::Delete | Intent::Recreate { .. } | Intent::ScaleIn { .. } = intent {
         lifecycle.set_preparing_to_delete(Some(timestamp));
-    } else if had_operation && has_no_other_operation {
+    } else if had_operation && lifecycle.all_running().all(|id| id == SET_OPERATION) {
         lifecycle.set_preparing_to_delete(None);
     }
+    lifecycle
 }
 
 fn in_place_update(pod: &Pod, change: &InPlaceChange, to: &Variant, labels: LabelChanges) -> Write {
@@ -341,25 +315,22 @@ fn in_place_update(pod: &Pod, change: &InPlaceChange, to: &Variant, labels: Labe
     if pod.has_label(keys::UPDATE_INCLUDED) && change.is_metadata_only() && pod.progress.is_none() {
         update["metadata"]["labels"][keys::UPDATE_INCLUDED] = Value::Null;
     }
-    let message = format!(
-        "Updating pod {} from {} to {to} in place",
-        pod.name(),
-        pod.variant
-    );
+    let (name, from) = (pod.name(), &pod.variant);
+    let message = format!("Updating pod {name} from {from} to {to} in place");
     patch(pod, update, labels).with_event(reasons::UPDATE_TARGET, message)
 }
 
-fn deletion(pod: &Pod, intent: Intent<'_>, is_marked_for_deletion: bool) -> Option<Write> {
+fn deletion(pod: &Pod, intent: Intent<'_>) -> Option<Write> {
     let name = pod.name();
     let (reason, message) = match intent {
-        _ if is_marked_for_deletion => (reasons::POD_DELETED, format!("Deleted pod {name}")),
-        Intent::Recreate { why, .. } => (
+        Intent::Delete => (reasons::POD_DELETED, format!("Deleted pod {name}")),
+        Intent::Recreate { why } => (
             reasons::UPDATE_TARGET,
             format!("Deleted pod {name} to update it: {why}"),
         ),
-        Intent::ScaleIn {
-            is_recorded: true, ..
-        } => (reasons::SCALE_IN, format!("Deleted pod {name} to scale in")),
+        Intent::ScaleIn { is_recorded: true } => {
+            (reasons::SCALE_IN, format!("Deleted pod {name} to scale in"))
+        }
         _ => return None,
     };
     Some(Write::delete(pod).with_event(reason, message))
@@ -371,6 +342,7 @@ fn gate_patch(pod: &Pod, lifecycle: &Lifecycle, now: Timestamp) -> Option<Value>
     (traffic::is_gate_open(&pod.view)? != desired).then(|| traffic::gate_patch(desired, now))
 }
 
+/// Adds `labels` to `patch`, and the removal of any owner references to PodDecorations.
 fn patch(pod: &Pod, mut patch: Value, labels: LabelChanges) -> Write {
     for (key, value) in labels {
         patch["metadata"]["labels"][key] = json!(value);

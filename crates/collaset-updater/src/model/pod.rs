@@ -1,4 +1,5 @@
-//! A pod with the control label, and the state that its labels and annotations hold.
+//! A cached pod, with the state that its labels and annotations hold. Only pods with the label
+//! `kusionstack.io/control` are cached.
 
 use std::sync::Arc;
 
@@ -13,8 +14,11 @@ use crate::api::{CollaSet, keys};
 #[serde(from = "PodView")]
 pub(crate) struct Pod {
     pub(crate) view: Arc<PodView>,
+    /// The number of the replica of a CollaSet that the pod runs.
     pub(crate) instance_id: Option<i64>,
+    /// The revisions from which the pod was rendered.
     pub(crate) variant: Variant,
+    /// The operations, such as updates, that are in progress on the pod.
     pub(crate) lifecycle: Lifecycle,
     /// The progress of an in-place update that has been written to the pod.
     pub(crate) progress: Option<Box<Progress>>,
@@ -43,11 +47,12 @@ impl Pod {
         !self.is_terminating() && !self.view.is_finished()
     }
 
+    /// Whether the pod is ready and has the label `service-available`.
     pub(crate) fn is_available(&self) -> bool {
         self.lifecycle.is_available() && self.view.is_serving()
     }
 
-    /// The name of the set that controls the pod.
+    /// The name of the CollaSet that controls the pod.
     pub(crate) fn set_name(&self) -> Option<&str> {
         let owner = self.controller()?;
         (owner.kind == CollaSet::kind(&()) && owner.api_version == CollaSet::api_version(&()))
@@ -55,11 +60,8 @@ impl Pod {
     }
 }
 
-/// The id in the label of a pod or a PVC.
+/// The number of the replica to which a pod or a PVC belongs.
 pub(crate) fn instance_id(object: &impl Resource) -> Option<i64> {
-    object
-        .label(keys::INSTANCE_ID)?
-        .parse()
-        .ok()
-        .filter(|id| *id >= 0)
+    let id: i64 = object.label(keys::INSTANCE_ID)?.parse().ok()?;
+    (id >= 0).then_some(id)
 }

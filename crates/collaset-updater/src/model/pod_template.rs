@@ -1,4 +1,5 @@
-//! Renders pods from the revisions of a set and of its decorations.
+//! Renders pods from the template of a CollaSet, and from the PodDecorations that add to that
+//! template. A [`Variant`] names the revision of each.
 
 use std::sync::Arc;
 
@@ -43,7 +44,7 @@ pub(crate) fn is_managed_label(key: &String) -> bool {
         || Lifecycle::manages_label(key)
 }
 
-/// What all pods of a variant have in common.
+/// The pod template of one [`Variant`], with its decorations applied.
 pub(crate) struct RenderedTemplate {
     pub(crate) template: PodTemplate,
     /// The templates of the set's revision.
@@ -61,51 +62,43 @@ impl RenderedTemplate {
     ) -> Result<Self, Cause> {
         let mut decorations = Vec::from_iter(draft);
         for applied in variant.decorations() {
-            let content = revisions
-                .get(&applied.revision)
-                .filter(|revision| {
-                    revision
-                        .controller()
-                        .is_some_and(|owner| owner.name == applied.name)
-                })
-                .and_then(|revision| revision.decoration())
-                .ok_or_else(|| revision_not_found(&applied.revision))?;
-            decorations.push((&applied.name, content));
+            let not_found = || revision_not_found(&applied.revision);
+            let revision = revisions.get(&applied.revision).ok_or_else(not_found)?;
+            match (revision.controller(), revision.decoration()) {
+                (Some(owner), Some(content)) if owner.name == applied.name => {
+                    decorations.push((&applied.name, content));
+                }
+                _ => return Err(not_found()),
+            }
         }
         decorations.sort_by_key(|(name, decoration)| (decoration.weight.unwrap_or(0), *name));
 
         let mut template = templates.pod.clone();
         for (name, decoration) in decorations {
-            decoration::apply(&decoration.template, &mut template).map_err(|why| {
-                Cause::new(
-                    INVALID_TEMPLATE,
-                    format!("PodDecoration {name} does not apply: {why}"),
-                )
-            })?;
+            if let Err(why) = decoration::apply(&decoration.template, &mut template) {
+                let message = format!("PodDecoration {name} does not apply: {why}");
+                return Err(Cause::new(INVALID_TEMPLATE, message));
+            }
         }
-        template.labels.retain(|key, _| !is_managed_label(key));
-        template
-            .annotations
-            .retain(|key, _| !in_place::ANNOTATIONS.contains(&&**key));
-        let labels = variant.decorations().iter().map(|applied| {
-            (
-                format!("{}{}", keys::DECORATION_PREFIX, applied.name),
-                applied.revision.clone(),
-            )
-        });
-        template.labels.extend(labels);
-        template
-            .annotations
-            .insert(keys::DECORATIONS.into(), variant.decorations_as_json());
-        let template =
-            template.with_labels([(keys::CONTROL, "true"), (keys::REVISION, &variant.revision)]);
-        Ok(RenderedTemplate {
+
+        let (labels, annotations) = (&mut template.labels, &mut template.annotations);
+        labels.retain(|key, _| !is_managed_label(key));
+        labels.insert(keys::CONTROL.into(), "true".into());
+        labels.insert(keys::REVISION.into(), variant.revision.to_string());
+        for applied in variant.decorations() {
+            let key = format!("{}{}", keys::DECORATION_PREFIX, applied.name);
+            labels.insert(key, applied.revision.clone());
+        }
+        annotations.retain(|key, _| !in_place::ANNOTATIONS.contains(&key.as_str()));
+        annotations.insert(keys::DECORATIONS.into(), variant.decorations_as_json());
+        Ok(Self {
             template,
             source: templates.clone(),
         })
     }
 
-    /// The pod of instance `id`. `pvcs` has the name of one PVC for each PVC template.
+    /// The pod of the replica with the number `id`. `pvcs` has the name of one PVC for each PVC
+    /// template.
     pub(crate) fn pod(
         &self,
         set: &CollaSet,
@@ -114,30 +107,18 @@ impl RenderedTemplate {
         pvcs: &[&str],
     ) -> Value {
         let id = id.to_string();
-        let mut template = self
-            .template
-            .clone()
-            .with_labels(labels.iter().copied().chain([(keys::INSTANCE_ID, &*id)]));
-        let mut put = |list: &str, item: Value, merge_key: &str| {
-            decoration::upsert(&mut template.spec, list, item, &[merge_key])
-        };
-        put(
-            "readinessGates",
-            json!({"conditionType": traffic::GATE}),
-            "conditionType",
-        );
+        let labels = labels.iter().copied().chain([(keys::INSTANCE_ID, &*id)]);
+        let mut template = self.template.clone().with_labels(labels);
+        let spec = &mut template.spec;
+        let gate = json!({"conditionType": traffic::GATE});
+        decoration::upsert(spec, "readinessGates", gate, &["conditionType"]);
         for (PvcTemplate { name, .. }, pvc) in self.source.pvcs.iter().zip(pvcs) {
-            put(
-                "volumes",
-                json!({"name": name, "persistentVolumeClaim": {"claimName": pvc}}),
-                "name",
-            );
+            let volume = json!({"name": name, "persistentVolumeClaim": {"claimName": pvc}});
+            decoration::upsert(spec, "volumes", volume, &["name"]);
         }
         if set.has_sequence_names() {
-            template.spec.insert(
-                "hostname".into(),
-                names::join(&set.name().replace('.', "-"), &id).into(),
-            );
+            let hostname = names::join(&set.name().replace('.', "-"), &id);
+            spec.insert("hostname".into(), hostname.into());
         }
         let mut pod = template.into_pod(set);
         if !set.has_sequence_names() {
@@ -146,17 +127,15 @@ impl RenderedTemplate {
         pod
     }
 
-    /// The creation of such a pod, for a dry run.
+    /// The create request for a pod from this template, to be sent as a dry run.
     pub(crate) fn dry_run(&self, set: &CollaSet) -> Write {
         let name = dry_run_name(set);
-        Write::create::<Pod>(
-            &name,
-            self.pod(set, 0, &[], &vec![&*name; self.source.pvcs.len()]),
-        )
+        let pvcs = vec![name.as_str(); self.source.pvcs.len()];
+        Write::create::<Pod>(&name, self.pod(set, 0, &[], &pvcs))
     }
 
-    /// Makes `write` depend on the API server accepting such a pod. Fields are validated strictly
-    /// when a template becomes a revision, and not after that.
+    /// Makes `write` conditional on a successful dry run of a pod from this template. Fields are
+    /// validated strictly when a template becomes a revision, and not after that.
     pub(crate) fn guard(&self, set: &CollaSet, write: Write, fields: FieldValidation) -> Write {
         write.if_accepted(self.dry_run(set).with_field_validation(fields))
     }

@@ -1,7 +1,7 @@
-//! A PersistentVolumeClaim with the control label, and how it compares with a PVC template.
+//! A cached PersistentVolumeClaim (PVC), and how it compares with a PVC template of a CollaSet.
+//! Only PVCs with the label `kusionstack.io/control` are cached.
 
 use drover_core::{meta::MetaExt, quantity};
-use drover_runtime::template::Object;
 use k8s_openapi::{
     api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
@@ -9,13 +9,16 @@ use kube::Resource;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::model::revision::{History, PvcTemplate};
+use super::{
+    json::items,
+    revision::{History, PvcTemplate},
+};
 
 pub(crate) const TEMPLATE_NAME: &str = "collaset.kusionstack.io/pvc-template-name";
 pub(crate) const TEMPLATE_HASH: &str = "collaset.kusionstack.io/pvc-template-hash";
 /// An annotation with the UID of a set that retains its PVCs. It replaces the owner reference,
 /// because a foreground deletion of the set would delete the PVC before the controller could remove
-/// that.
+/// the reference.
 pub(crate) const KEPT_BY: &str = "drover.dev/kept-by";
 /// An annotation on a retained PVC whose pod now mounts another PVC of the same template.
 pub(crate) const SUPERSEDED: &str = "drover.dev/superseded";
@@ -36,8 +39,8 @@ pub(crate) struct Pvc {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Status {
-    capacity: Object,
-    allocated_resource_statuses: Object,
+    capacity: Value,
+    allocated_resource_statuses: Value,
 }
 
 /// How a PVC compares with the template of its name.
@@ -59,24 +62,17 @@ pub(crate) fn requested_size(spec: &Value) -> i128 {
 impl Pvc {
     /// The UID of the set that owns the PVC, or that owned it until the set was deleted.
     pub(crate) fn owner_uid(&self) -> Option<&str> {
-        self.controller()
-            .map(|owner| &*owner.uid)
-            .or_else(|| self.annotation(KEPT_BY))
+        let controller = self.controller().map(|owner| &*owner.uid);
+        controller.or_else(|| self.annotation(KEPT_BY))
     }
 
     /// The name of the PVC's template. Older PVCs have it only in their name,
     /// `<set>-<template>-<suffix>`.
     pub(crate) fn template_name(&self, set: &str) -> Option<&str> {
-        let in_name = || {
-            Some(
-                self.name()
-                    .strip_prefix(set)?
-                    .strip_prefix('-')?
-                    .rsplit_once('-')?
-                    .0,
-            )
-        };
-        self.label(TEMPLATE_NAME).or_else(in_name)
+        self.label(TEMPLATE_NAME).or_else(|| {
+            let rest = self.name().strip_prefix(set)?.strip_prefix('-')?;
+            rest.rsplit_once('-').map(|(template, _suffix)| template)
+        })
     }
 
     pub(crate) fn size(&self) -> i128 {
@@ -99,8 +95,9 @@ impl Pvc {
             .find(|template| template.hash == hash)
     }
 
-    /// `updated_is_current` says that `template` is the one that all pods last had, as in a
-    /// rollback. A PVC that has grown meanwhile then stays as large as it is.
+    /// Compares the PVC with `template`. `updated_is_current` says that `template` is the one that
+    /// all pods last had, as in a rollback. A PVC that has grown meanwhile then stays as large as
+    /// it is.
     pub(crate) fn compare(
         &self,
         template: &PvcTemplate,
@@ -108,33 +105,28 @@ impl Pvc {
         updated_is_current: bool,
     ) -> TemplateMatch {
         let desired = &template.written["spec"];
-        if self.is_expansion_infeasible(requested_size(desired)) {
+        let size = requested_size(desired);
+        if self.is_expansion_infeasible(size) {
             return TemplateMatch::Incompatible("cannot be expanded by its storage driver".into());
         }
         let cannot_change =
             |field: &str| TemplateMatch::Incompatible(format!("cannot change its {field}"));
         let Some(source) = self.source(history) else {
-            return self
-                .differing_field(desired)
-                .map_or(TemplateMatch::Patchable, cannot_change);
+            let field = self.differing_field(desired);
+            return field.map_or(TemplateMatch::Patchable, cannot_change);
         };
         if source.is_equivalent_to(template) {
             return TemplateMatch::Exact;
         }
         // A template may spell out what the PVC has by default, such as its storage class.
-        let is_already_set = |field: &String| {
-            field
-                .strip_prefix("spec.")
-                .is_some_and(|key| self.spec[key] == desired[key])
+        let is_already_set = |field: &str| {
+            let key = field.strip_prefix("spec.");
+            key.is_some_and(|key| self.spec[key] == desired[key])
         };
-        if let Some(field) = source
-            .immutable_differences(template)
-            .iter()
-            .find(|field| !is_already_set(field))
-        {
+        let differences = source.immutable_differences(template);
+        if let Some(field) = differences.iter().find(|field| !is_already_set(field)) {
             return cannot_change(field);
         }
-        let size = requested_size(desired);
         if size < requested_size(&source.written["spec"])
             && size < self.capacity().unwrap_or(self.size())
             && !updated_is_current
@@ -146,24 +138,16 @@ impl Pvc {
 
     /// A PVC that has never had a volume holds no data.
     pub(crate) fn has_been_bound(&self) -> bool {
-        self.spec["volumeName"]
-            .as_str()
-            .is_some_and(|volume| !volume.is_empty())
+        let volume = self.spec["volumeName"].as_str();
+        volume.is_some_and(|volume| !volume.is_empty())
     }
 
     pub(crate) fn capacity(&self) -> Option<i128> {
-        self.status
-            .capacity
-            .get("storage")
-            .and_then(quantity::of_json)
+        quantity::of_json(&self.status.capacity["storage"])
     }
 
     fn is_expansion_infeasible(&self, size: i128) -> bool {
-        let state = self
-            .status
-            .allocated_resource_statuses
-            .get("storage")
-            .and_then(Value::as_str);
+        let state = self.status.allocated_resource_statuses["storage"].as_str();
         state.is_some_and(|state| state.ends_with("Infeasible"))
             && size >= self.size()
             && self.capacity().is_some_and(|capacity| capacity < size)
@@ -172,27 +156,14 @@ impl Pvc {
     /// Compares a PVC whose source template is unknown. Only the fields that the API server stores
     /// unchanged are compared.
     fn differing_field(&self, desired: &Value) -> Option<&'static str> {
-        let has_mode = |mode| {
-            self.spec["accessModes"]
-                .as_array()
-                .is_some_and(|modes| modes.contains(mode))
-        };
+        let has_mode = |mode| items(&self.spec["accessModes"]).contains(mode);
         let differs = |key| !desired[key].is_null() && desired[key] != self.spec[key];
-        let differences = [
-            (
-                "spec.accessModes",
-                !desired["accessModes"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .all(has_mode),
-            ),
-            ("spec.storageClassName", differs("storageClassName")),
-            ("spec.volumeMode", differs("volumeMode")),
-        ];
-        differences
-            .into_iter()
-            .find(|(_, differs)| *differs)
-            .map(|(field, _)| field)
+        if !items(&desired["accessModes"]).iter().all(has_mode) {
+            Some("spec.accessModes")
+        } else if differs("storageClassName") {
+            Some("spec.storageClassName")
+        } else {
+            differs("volumeMode").then_some("spec.volumeMode")
+        }
     }
 }

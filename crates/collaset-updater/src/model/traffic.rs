@@ -1,10 +1,13 @@
-//! Tells whether traffic reaches a pod, from its readiness gate and the finalizers of traffic
-//! controllers.
+//! Tells whether traffic reaches a pod.
+//!
+//! A pod is taken out of service by setting the condition of its readiness gate to false, which is
+//! called closing the gate. A traffic controller is a third party that registers pods with a load
+//! balancer. It keeps a finalizer on a pod for as long as it sends traffic there.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use drover_core::{
-    conditions::{self, Condition, stored_time},
+    conditions::{self, stored_time},
     meta::MetaExt,
     pod::PodView,
 };
@@ -15,7 +18,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub(crate) const GATE: &str = "pod.kusionstack.io/service-ready";
+/// The prefix of the finalizers of traffic controllers.
 const PROTECTION_PREFIX: &str = "prot.podopslifecycle.kusionstack.io";
+/// An annotation with the finalizers that a pod must have before it counts as available.
 pub(crate) const AVAILABLE_CONDITIONS: &str = "pod.kusionstack.io/available-conditions";
 
 /// How long a node may take to report that a pod with a closed gate is unready. By then, Kubernetes
@@ -40,10 +45,8 @@ struct ServiceSpec {
 impl Service {
     pub(crate) fn selects(&self, pod: &PodView) -> bool {
         let selector = &self.spec.selector;
-        !selector.is_empty()
-            && selector
-                .iter()
-                .all(|(key, value)| pod.label(key) == Some(value))
+        let is_on_pod = |(key, value): (&String, &String)| pod.label(key) == Some(value);
+        !selector.is_empty() && selector.iter().all(is_on_pod)
     }
 }
 
@@ -53,18 +56,11 @@ struct AvailableConditions {
     expected_finalizers: Option<BTreeMap<String, String>>,
 }
 
-fn gate(pod: &PodView) -> Option<&Condition> {
-    conditions::find(&pod.status.conditions, GATE)
-}
-
 /// Returns `None` for a pod that was created without the gate, which cannot be added later.
 pub(crate) fn is_gate_open(pod: &PodView) -> Option<bool> {
-    let has_gate = pod
-        .spec
-        .readiness_gates
-        .iter()
-        .any(|gate| gate.condition_type == GATE);
-    has_gate.then(|| gate(pod).is_some_and(Condition::is_true))
+    let gates = &pod.spec.readiness_gates;
+    let has_gate = gates.iter().any(|gate| gate.condition_type == GATE);
+    has_gate.then(|| conditions::is_true(&pod.status.conditions, GATE))
 }
 
 /// A strategic merge patch of the status that leaves all other conditions alone.
@@ -78,21 +74,17 @@ pub(crate) fn unready_deadline(pod: &PodView) -> Option<Timestamp> {
     if is_gate_open(pod) != Some(false) || !pod.is_ready() {
         return None;
     }
-    gate(pod)?
-        .last_transition_time
-        .as_ref()
-        .map_or(Timestamp::UNIX_EPOCH, |time| time.0)
-        .checked_add(UNREADY_TIMEOUT)
-        .ok()
+    let closed_at = match &conditions::find(&pod.status.conditions, GATE)?.last_transition_time {
+        Some(time) => time.0,
+        None => Timestamp::UNIX_EPOCH,
+    };
+    closed_at.checked_add(UNREADY_TIMEOUT).ok()
 }
 
 /// Why traffic may still reach the pod.
 pub(crate) fn drain_blocker(pod: &PodView, now: Timestamp) -> Option<String> {
-    if let Some(finalizer) = pod
-        .finalizers()
-        .iter()
-        .find(|held| held.starts_with(PROTECTION_PREFIX))
-    {
+    let mut finalizers = pod.finalizers().iter();
+    if let Some(finalizer) = finalizers.find(|name| name.starts_with(PROTECTION_PREFIX)) {
         return Some(format!(
             "a traffic controller has yet to remove the finalizer {finalizer}"
         ));
@@ -104,29 +96,28 @@ pub(crate) fn drain_blocker(pod: &PodView, now: Timestamp) -> Option<String> {
 
 /// Describes a finalizer that the pod expects from a traffic controller and does not have yet.
 pub(crate) fn missing_finalizer(pod: &PodView, services: &[Arc<Service>]) -> Option<String> {
-    let text = pod
-        .annotation(AVAILABLE_CONDITIONS)
-        .filter(|text| !text.is_empty())?;
-    let Ok(AvailableConditions {
-        expected_finalizers,
-    }) = serde_json::from_str(text)
-    else {
-        return Some(format!(
-            "its annotation {AVAILABLE_CONDITIONS} cannot be read"
-        ));
-    };
-    let is_irrelevant = |key: &str| match key.split('/').collect::<Vec<_>>()[..] {
-        ["Service", namespace, name] => {
-            pod.metadata.namespace.as_deref() != Some(namespace)
-                || !services
-                    .iter()
-                    .any(|service| service.name() == name && service.selects(pod))
+    let text = pod.annotation(AVAILABLE_CONDITIONS)?;
+    let expected = match serde_json::from_str::<AvailableConditions>(text) {
+        Ok(conditions) => conditions.expected_finalizers?,
+        Err(_) if text.is_empty() => return None,
+        Err(_) => {
+            return Some(format!(
+                "its annotation {AVAILABLE_CONDITIONS} cannot be read"
+            ));
         }
-        _ => false,
     };
-    let (_, finalizer) = expected_finalizers?
+    // A finalizer that is expected for a Service never comes unless that Service selects the pod.
+    let is_relevant = |key: &str| match key.split('/').collect::<Vec<_>>()[..] {
+        ["Service", namespace, name] => {
+            let mut named = services.iter().filter(|service| service.name() == name);
+            pod.metadata.namespace.as_deref() == Some(namespace)
+                && named.any(|service| service.selects(pod))
+        }
+        _ => true,
+    };
+    let (_, finalizer) = expected
         .into_iter()
-        .find(|(key, finalizer)| !pod.has_finalizer(finalizer) && !is_irrelevant(key))?;
+        .find(|(key, finalizer)| !pod.has_finalizer(finalizer) && is_relevant(key))?;
     Some(format!(
         "a traffic controller has yet to add the finalizer {finalizer:?}"
     ))

@@ -1,4 +1,4 @@
-//! Decides the next step of a pod that has no set.
+//! Decides the next write to a pod that belongs to no CollaSet.
 
 use drover_core::meta::MetaExt;
 use drover_runtime::{Failure, Write};
@@ -9,34 +9,21 @@ use crate::{
     api::keys,
     model::{
         drain_delay::DrainDelays,
-        operation::{Intent, LabelChanges, Operations},
+        operation::{Intent, LabelChanges, NextStep, Operations},
     },
 };
 
-pub(super) struct Decision {
-    pub(super) write: Option<Write>,
-    pub(super) requeue_at: Option<Timestamp>,
-}
-
-pub(super) fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) -> Decision {
+pub(super) fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) -> NextStep {
     let pod = &*observed.pod;
     if pod.view.is_finished() && pod.has_label(keys::TO_DELETE) && !pod.is_terminating() {
-        return Decision {
+        return NextStep {
             write: Some(Write::delete(pod)),
-            requeue_at: None,
+            ..NextStep::default()
         };
     }
-    let operations = Operations::new(
-        &observed.rules,
-        &observed.services,
-        DrainDelays::default(),
-        failures,
-        now,
-    );
-    // If a set began an operation before it released the pod, that operation is ended.
-    let step = operations.next_step(pod, Intent::None, LabelChanges::new());
-    Decision {
-        write: step.write,
-        requeue_at: step.requeue_at,
-    }
+    let delays = DrainDelays::default();
+    let operations = Operations::new(&observed.rules, &observed.services, delays, failures, now);
+    // If a CollaSet began an operation, such as an update, before it released the pod, that operation
+    // is ended.
+    operations.next_step(pod, Intent::None, LabelChanges::new())
 }

@@ -1,5 +1,8 @@
-//! The controller for the lifecycle of pods that have the control label but no set. These are the
-//! pods of other operators, and the pods that a set has released.
+//! The controller for pods that have the label `kusionstack.io/control` but belong to no CollaSet.
+//! These are the pods of other operators, and the pods that a CollaSet has released.
+//!
+//! It takes such a pod out of service and puts it back when the pod's labels ask for that, as
+//! [`Lifecycle`](crate::model::lifecycle::Lifecycle) describes.
 
 mod decide;
 mod observe;
@@ -7,21 +10,19 @@ mod plan;
 
 use std::sync::Arc;
 
-use decide::Decision;
 use drover_runtime::{Controller, Failure, Manager, Plan};
 use jiff::Timestamp;
 use observe::Observed;
 
 use crate::{
     caches::{Caches, keys_of},
-    model::pod::Pod,
+    model::{operation::NextStep, pod::Pod},
 };
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
     // Only a pod that is in an operation or out of service depends on rules and Services.
     let for_rules = caches.pods.index_if(|pod| {
-        pod.set_name().is_none()
-            && (!pod.is_available() || pod.lifecycle.all_running().next().is_some())
+        pod.set_name().is_none() && (!pod.is_available() || pod.lifecycle.has_running_operation())
     });
     let for_services = for_rules.clone();
     manager
@@ -39,17 +40,17 @@ struct PodLifecycleController(Caches);
 impl Controller for PodLifecycleController {
     type Object = Pod;
     type Observed = Observed;
-    type Decision<'a> = Decision;
+    type Decision<'a> = NextStep;
 
     fn observe(&self, object: Arc<Self::Object>) -> Observed {
         observe::observe(object, &self.0)
     }
 
-    fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) -> Decision {
+    fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) -> NextStep {
         decide::decide(observed, failures, now)
     }
 
-    fn plan(_: &Observed, decision: &Decision) -> Plan {
+    fn plan(_: &Observed, decision: &NextStep) -> Plan {
         plan::plan(decision)
     }
 }

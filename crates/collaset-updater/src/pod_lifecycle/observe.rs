@@ -1,4 +1,4 @@
-//! Reads what the operations on a pod depend on.
+//! Reads the PodTransitionRules and Services, which decide when a pod may leave service and return.
 
 use std::sync::Arc;
 

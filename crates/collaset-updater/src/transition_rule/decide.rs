@@ -1,6 +1,9 @@
 //! Evaluates one PodTransitionRule for the pods that wait for it.
+//!
+//! A pod must pass the object's rules before it is taken out of service for an operation such as an
+//! update, and again before it is put back. The pod's labels ask for that with a [`Request`].
 
-use std::collections::{BTreeMap, HashSet};
+use std::{collections::HashSet, sync::Arc};
 
 use drover_core::{
     conditions::{Cause, Readiness},
@@ -11,7 +14,7 @@ use kube::{ResourceExt, core::SelectorExt};
 
 use super::observe::Observed;
 use crate::{
-    api::{PodVerdict, Rejection},
+    api::{CollaSet, PodVerdict, Rejection},
     model::{
         decoration::SetWithPods,
         lifecycle::{Request, Stage},
@@ -30,220 +33,120 @@ pub(super) struct Decision {
     /// The names of the selected pods.
     pub(super) targets: Vec<String>,
     pub(super) results: Vec<PodVerdict>,
-    /// Whether a pod has passed and now waits for that result to be stored.
+    /// Whether a pod has passed and waits for that result to be stored.
     pub(super) has_new_pass: bool,
     /// Why rules cannot be evaluated.
     pub(super) errors: Vec<Cause>,
     pub(super) readiness: Readiness,
 }
 
-struct Inputs<'a> {
-    rule_set: RuleSet,
-    others: NamespaceRules,
-    /// The active pods that the object selects.
-    targets: Vec<&'a Pod>,
-    missing_pods: Vec<MissingPods<'a>>,
-}
-
-/// The number of pods that a set lacks, and the labels of its template.
-struct MissingPods<'a> {
-    set: &'a str,
-    labels: BTreeMap<String, String>,
-    pods: usize,
-}
-
-fn missing_pods(SetWithPods { set, pods, .. }: &SetWithPods) -> Option<MissingPods<'_>> {
-    let pods = usize::try_from(set.replicas())
-        .ok()?
-        .saturating_sub(pods.len());
-    (pods > 0 && !set.is_terminating()).then(|| MissingPods {
-        set: set.name(),
-        labels: set.template_labels(),
-        pods,
-    })
-}
-
 pub(super) fn decide(observed: &Observed, now: Timestamp) -> Decision {
     let rule_set = RuleSet::parse(observed.object.clone());
-    let pods = observed.pods.iter().map(|pod| &**pod);
-    let inputs = Inputs {
-        others: NamespaceRules::parse(&observed.all),
-        targets: pods
-            .filter(|pod| pod.is_active() && rule_set.selects(pod))
-            .collect(),
-        missing_pods: observed.sets.iter().filter_map(missing_pods).collect(),
-        rule_set,
-    };
-    let results = results(&inputs);
-    fn passes(results: &[PodVerdict]) -> HashSet<[&String; 3]> {
-        results
-            .iter()
-            .filter(|result| result.passed)
-            .map(|result| [&result.name, &result.stage, &result.stamp])
-            .collect()
-    }
-    let stored = observed
-        .object
-        .status
-        .as_ref()
-        .map_or(&[][..], |status| &status.details);
-    let has_new_pass = !passes(&results).is_subset(&passes(stored));
-    let errors: Vec<_> = inputs
-        .rule_set
-        .rules
-        .iter()
-        .filter_map(|rule| rule.requirements.as_ref().err().cloned())
-        .collect();
+    let mut targets: Vec<_> = observed.pods.iter().map(Arc::as_ref).collect();
+    targets.retain(|pod| pod.is_active() && rule_set.selects(pod));
+    let results = evaluate_all(observed, &rule_set, &targets);
+
+    let error = |rule: &Rule| rule.requirements.as_ref().err().cloned();
+    let errors: Vec<_> = rule_set.rules.iter().filter_map(error).collect();
     let held = results.iter().filter(|result| !result.passed).count();
-    let readiness = match errors.first() {
-        Some(cause) => Readiness::Stalled(cause.clone()),
-        None => Readiness::done(
-            reasons::EVALUATED,
-            format!("{held} of {} pods are held", inputs.targets.len()),
-        ),
-    };
-    let targets = inputs
-        .targets
-        .iter()
-        .take(MAX_LISTED)
-        .map(|pod| pod.name().to_owned())
-        .collect();
+    let summary = format!("{held} of {} pods are held", targets.len());
+    let stored = observed.object.status.as_ref();
+    let stored = stored.map_or(&[][..], |status| &status.details);
+    targets.truncate(MAX_LISTED);
     Decision {
         now,
-        targets,
+        targets: targets.iter().map(|pod| pod.name().to_owned()).collect(),
+        has_new_pass: !passes(&results).is_subset(&passes(stored)),
         results,
-        has_new_pass,
+        readiness: match errors.first() {
+            Some(cause) => Readiness::Stalled(cause.clone()),
+            None => Readiness::done(reasons::EVALUATED, summary),
+        },
         errors,
-        readiness,
     }
 }
 
-fn results(inputs: &Inputs<'_>) -> Vec<PodVerdict> {
-    let rules = &inputs.rule_set;
+/// The fields that identify the request which `result` answers.
+fn request_key(result: &PodVerdict) -> [&str; 3] {
+    [&result.name, &result.stage, &result.stamp]
+}
+
+fn passes(results: &[PodVerdict]) -> HashSet<[&str; 3]> {
+    let passed = results.iter().filter(|result| result.passed);
+    passed.map(request_key).collect()
+}
+
+/// The result of each request of the `targets`, which are the active pods that the object selects.
+fn evaluate_all(observed: &Observed, rule_set: &RuleSet, targets: &[&Pod]) -> Vec<PodVerdict> {
+    let mut evaluator = Evaluator {
+        rule_set,
+        all: NamespaceRules::parse(&observed.all),
+        leaving: HashSet::new(),
+        counts: Vec::new(),
+    };
     let mut requests = Vec::new();
-    for pod in &inputs.targets {
-        let all = Stage::ALL
-            .into_iter()
-            .flat_map(|stage| pod.lifecycle.requests(stage));
-        requests.extend(all.map(|request| (&**pod, request)));
+    for &pod in targets {
+        for stage in Stage::ALL {
+            requests.extend(pod.lifecycle.requests(stage).map(|request| (pod, request)));
+        }
     }
     // Requests are evaluated in the order in which they were made.
     requests.sort_by_key(|(pod, request)| (request.timestamp.len(), request.timestamp, pod.name()));
 
-    // A pod that has passed may be leaving service at this moment, so that result is final.
-    let (passed, waiting): (Vec<_>, Vec<_>) = requests
-        .into_iter()
-        .partition(|(pod, request)| rules.has_passed(pod, *request));
-    let mut results: Vec<_> = passed
-        .iter()
-        .filter_map(|(pod, request)| rules.result(pod, *request).cloned())
-        .collect();
-    let mut availability =
-        Availability::count(inputs, passed.iter().map(|(pod, _)| pod.name()).collect());
-    results.extend(
-        waiting
-            .into_iter()
-            .map(|(pod, request)| evaluate(inputs, &mut availability, pod, request)),
-    );
+    let (mut results, mut waiting) = (Vec::new(), Vec::new());
+    for (pod, request) in requests {
+        match rule_set.result(pod, request) {
+            // A pod that has passed may be leaving service at this moment, so that result is final.
+            Some(result) if result.passed => {
+                evaluator.leaving.insert(pod.name());
+                results.push(result.clone());
+            }
+            _ => waiting.push((pod, request)),
+        }
+    }
+    for rule in &rule_set.rules {
+        let counts = evaluator.count(rule, targets, &observed.sets);
+        evaluator.counts.push(counts);
+    }
+    for (pod, request) in waiting {
+        results.push(evaluator.evaluate(pod, request));
+    }
     results.sort_by_key(|result| !result.passed);
     results.truncate(MAX_LISTED);
-    results.sort_by(|a, b| (&a.name, &a.stage, &a.stamp).cmp(&(&b.name, &b.stage, &b.stamp)));
+    results.sort_by(|a, b| request_key(a).cmp(&request_key(b)));
     results
 }
 
-fn evaluate<'a>(
-    inputs: &'a Inputs<'_>,
-    availability: &mut Availability<'a>,
-    pod: &'a Pod,
-    request: Request<'_>,
-) -> PodVerdict {
-    let mut result = PodVerdict {
-        name: pod.name().into(),
-        stage: request.stage.name().into(),
-        stamp: request.timestamp.into(),
-        ..Default::default()
-    };
-    for (position, rule) in inputs.rule_set.applicable(pod, request) {
-        let availability_violation = || {
-            let (available, total) = *availability.counts.get(position)?;
-            rule.availability_violation(available, total)
-                .or_else(|| prior_blocker(inputs, pod, request))
-        };
-        // A pod that is already out of service reduces no availability, and its update may be the
-        // fix.
-        match rule.rejection(pod).or_else(|| {
-            (rule.limits_availability() && availability.is_serving(pod))
-                .then(availability_violation)?
-        }) {
-            Some(reason) => result.reject_info.push(Rejection {
-                rule_name: rule.name.clone(),
-                reason,
-            }),
-            None => result.passed_rules.push(rule.name.clone()),
-        }
-    }
-    result.passed = result.reject_info.is_empty();
-    if result.passed {
-        availability.mark_leaving(&inputs.rule_set.rules, pod);
-    }
-    result
-}
-
-/// Names another object that the pod has to pass first. A pod counts against an availability limit
-/// only once no other rule rejects it, and it passes objects in order of name. Two objects that
-/// each let a different pod through would otherwise deadlock.
-fn prior_blocker(inputs: &Inputs<'_>, pod: &Pod, request: Request<'_>) -> Option<String> {
-    let name = inputs.rule_set.object.name();
-    let other = inputs.others.0.iter().find(|other| {
-        other.object.name() != name
-            && (other.object.name() < name || other.rejects(pod, request))
-            && other.blocker(pod, request).is_some()
-    })?;
-    Some(format!(
-        "it has yet to pass PodTransitionRule {}",
-        other.object.name()
-    ))
-}
-
-struct Availability<'a> {
-    /// The pods that have passed, and are about to leave service.
+/// Evaluates requests one after another. Each pod that passes counts as unavailable for the next.
+struct Evaluator<'a> {
+    rule_set: &'a RuleSet,
+    all: NamespaceRules,
+    /// The names of the pods that have passed, and are about to leave service.
     leaving: HashSet<&'a str>,
     /// For each rule, how many pods are available and how many there should be.
     counts: Vec<(usize, usize)>,
 }
 
-impl<'a> Availability<'a> {
-    fn count(inputs: &'a Inputs<'_>, leaving: HashSet<&'a str>) -> Self {
-        let mut availability = Self {
-            leaving,
-            counts: Vec::new(),
+impl<'a> Evaluator<'a> {
+    /// How many of the pods that `rule` is for are available, and how many there should be.
+    fn count(&self, rule: &Rule, targets: &[&Pod], sets: &[SetWithPods]) -> (usize, usize) {
+        let mut pods = targets.to_vec();
+        pods.retain(|pod| rule.filter.matches(pod.labels()));
+        let is_covered = |set: &CollaSet| {
+            let labels = set.template_labels();
+            let mut selectors = self.rule_set.selector.iter().chain([&rule.filter]);
+            selectors.all(|selector| selector.matches(&labels))
+                || pods.iter().any(|pod| pod.set_name() == Some(set.name()))
         };
-        let count = |rule: &Rule| {
-            let pods = || {
-                inputs
-                    .targets
-                    .iter()
-                    .filter(|pod| rule.filter.matches(pod.labels()))
-            };
-            // A pod that is being recreated is as unavailable as one that is being updated in
-            // place.
-            let is_subject = |labels| {
-                [&rule.filter]
-                    .into_iter()
-                    .chain(&inputs.rule_set.selector)
-                    .all(|s| s.matches(labels))
-            };
-            let missing = inputs.missing_pods.iter().filter(|missing| {
-                is_subject(&missing.labels) || pods().any(|pod| pod.set_name() == Some(missing.set))
-            });
-            let missing: usize = missing.map(|missing| missing.pods).sum();
-            (
-                pods().filter(|pod| availability.is_serving(pod)).count(),
-                pods().count() + missing,
-            )
-        };
-        availability.counts = inputs.rule_set.rules.iter().map(count).collect();
-        availability
+        // A pod that is being recreated is as unavailable as one that is being updated in place.
+        let mut total = pods.len();
+        for with_pods @ SetWithPods { set, .. } in sets {
+            if with_pods.missing_pods() > 0 && !set.is_terminating() && is_covered(set) {
+                total += with_pods.missing_pods();
+            }
+        }
+        let available = pods.iter().filter(|pod| self.is_serving(pod)).count();
+        (available, total)
     }
 
     fn is_serving(&self, pod: &Pod) -> bool {
@@ -252,14 +155,50 @@ impl<'a> Availability<'a> {
             && !self.leaving.contains(pod.name())
     }
 
-    fn mark_leaving(&mut self, rules: &[Rule], pod: &'a Pod) {
-        if self.is_serving(pod) {
-            self.leaving.insert(pod.name());
-            let concerned = rules
-                .iter()
-                .zip(&mut self.counts)
-                .filter(|(rule, _)| rule.filter.matches(pod.labels()));
-            concerned.for_each(|(_, (available, _))| *available = available.saturating_sub(1));
+    fn evaluate(&mut self, pod: &'a Pod, request: Request<'_>) -> PodVerdict {
+        let mut result = PodVerdict {
+            name: pod.name().into(),
+            stage: request.stage.name().into(),
+            stamp: request.timestamp.into(),
+            ..Default::default()
+        };
+        for (position, rule) in self.rule_set.applicable(pod, request) {
+            let mut reason = rule.rejection(pod);
+            // A pod that is already out of service reduces no availability, and its update may be the
+            // fix.
+            if reason.is_none() && rule.limits_availability() && self.is_serving(pod) {
+                let (available, total) = self.counts[position];
+                let violation = rule.availability_violation(available, total);
+                reason = violation.or_else(|| self.prior_blocker(pod, request));
+            }
+            let rule_name = rule.name.clone();
+            match reason {
+                Some(reason) => result.reject_info.push(Rejection { rule_name, reason }),
+                None => result.passed_rules.push(rule_name),
+            }
         }
+        result.passed = result.reject_info.is_empty();
+        if result.passed && self.is_serving(pod) {
+            self.leaving.insert(pod.name());
+            for (rule, (available, _)) in self.rule_set.rules.iter().zip(&mut self.counts) {
+                if rule.filter.matches(pod.labels()) {
+                    *available = available.saturating_sub(1);
+                }
+            }
+        }
+        result
+    }
+
+    /// Names another object that the pod has to pass first. A pod counts against an availability limit
+    /// only once no other rule rejects it, and it passes objects in order of name. Two objects that
+    /// each let a different pod through would otherwise deadlock.
+    fn prior_blocker(&self, pod: &Pod, request: Request<'_>) -> Option<String> {
+        let own_name = self.rule_set.object.name();
+        self.all.0.iter().find_map(|other| {
+            let name = other.object.name();
+            let goes_first = name < own_name || (name != own_name && other.rejects(pod, request));
+            (goes_first && other.blocker(pod, request).is_some())
+                .then(|| format!("it has yet to pass PodTransitionRule {name}"))
+        })
     }
 }

@@ -1,5 +1,6 @@
-//! The controller for PodTransitionRules. It stores in their status which pods have passed, and the
-//! controller of each pod reads that.
+//! The controller for PodTransitionRules, which hold checks that a pod must pass before it is taken
+//! out of service, or put back. The controller stores in their status which pods have passed, and
+//! the controller of each pod reads that.
 
 mod decide;
 mod observe;
@@ -25,12 +26,9 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
         .watches(&caches.pods, move |pod| keys_of(for_pods.all(pod)))
         .watches(&caches.sets, move |set| keys_of(for_sets.all(set)))
         .watches(&caches.rules, move |changed| {
-            keys_of(
-                for_rules
-                    .all(changed)
-                    .into_iter()
-                    .filter(|other| other.metadata.name != changed.metadata.name),
-            )
+            let mut others = for_rules.all(changed);
+            others.retain(|other| other.metadata.name != changed.metadata.name);
+            keys_of(others)
         })
         .build(manager, TransitionRuleController(caches.clone()));
 }

@@ -12,7 +12,7 @@ pub(super) struct Observed {
     pub(super) object: Arc<PodTransitionRule>,
     /// All PodTransitionRules of the namespace.
     pub(super) all: Vec<Arc<PodTransitionRule>>,
-    /// All pods of the namespace that have the control label.
+    /// All pods of the namespace that have the label `kusionstack.io/control`.
     pub(super) pods: Vec<Arc<Pod>>,
     pub(super) sets: Vec<SetWithPods>,
 }

@@ -15,16 +15,13 @@ pub(super) fn status(observed: &Observed, decision: &Decision) -> StatusUpdate<P
         return StatusUpdate::skip();
     }
     let mut status = object.status.clone().unwrap_or_default();
-    status.observed_generation = object.metadata.generation;
+    let generation = object.metadata.generation;
+    status.observed_generation = generation;
     status.update_time = Some(stored_time(decision.now));
     status.targets.clone_from(&decision.targets);
     status.details.clone_from(&decision.results);
-    Editor::standard(
-        &mut status.conditions,
-        object.metadata.generation,
-        decision.now,
-    )
-    .readiness(&decision.readiness);
+    Editor::standard(&mut status.conditions, generation, decision.now)
+        .readiness(&decision.readiness);
     let update = if decision.has_new_pass {
         StatusUpdate::immediate(status)
     } else {

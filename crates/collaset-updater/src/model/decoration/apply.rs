@@ -1,4 +1,4 @@
-//! Applies a decoration to a pod template.
+//! Applies a PodDecoration, which adds containers, volumes and other parts, to a pod template.
 
 use drover_api::schema::RawObject;
 use drover_runtime::template::{Object, PodTemplate, text};
@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     api::{AffinityPatch, DecorationTemplate, MetadataPatch, PrimaryContainerPatch},
     compat::decorations::{AFTER, INJECT_POLICY},
+    model::json::items,
 };
 
 /// The error names the part of `pod` to which the decoration cannot be applied.
@@ -16,10 +17,8 @@ pub(crate) fn apply(decoration: &DecorationTemplate, pod: &mut PodTemplate) -> R
     }
     for container in decoration.init_containers.iter().map(RawObject::to_map) {
         let containers = list(&mut pod.spec, "initContainers");
-        if !containers
-            .iter()
-            .any(|other| other["name"] == text(&container, "name"))
-        {
+        let name = text(&container, "name");
+        if !containers.iter().any(|other| other["name"] == name) {
             containers.push(json!(container));
         }
     }
@@ -27,18 +26,15 @@ pub(crate) fn apply(decoration: &DecorationTemplate, pod: &mut PodTemplate) -> R
         patch_containers(patch, &mut pod.containers);
     }
     add_containers(decoration, &mut pod.containers);
-    upsert_all(&mut pod.spec, "volumes", &decoration.volumes, &["name"]);
-    upsert_all(
-        &mut pod.spec,
-        "tolerations",
-        &decoration.tolerations,
-        &["key", "effect"],
-    );
+    let spec = &mut pod.spec;
+    upsert_all(spec, "volumes", &decoration.volumes, &["name"]);
+    let tolerations = &decoration.tolerations;
+    upsert_all(spec, "tolerations", tolerations, &["key", "effect"]);
     if let Some(patch) = &decoration.affinity {
-        patch_affinity(patch, &mut pod.spec);
+        patch_affinity(patch, spec);
     }
     if let Some(class) = &decoration.runtime_class_name {
-        pod.spec.insert("runtimeClassName".into(), json!(class));
+        spec.insert("runtimeClassName".into(), json!(class));
     }
     Ok(())
 }
@@ -46,31 +42,26 @@ pub(crate) fn apply(decoration: &DecorationTemplate, pod: &mut PodTemplate) -> R
 fn patch_metadata(patch: &MetadataPatch, pod: &mut PodTemplate) -> Result<(), String> {
     if patch.patch_policy == "MergePatchJson" {
         for (key, json) in &patch.annotations {
-            let Some(value) = pod
-                .annotations
-                .get_mut(key)
-                .filter(|value| !value.is_empty())
-            else {
-                pod.annotations.insert(key.clone(), json.clone());
+            let value = pod.annotations.entry(key.clone()).or_default();
+            if value.is_empty() {
+                value.clone_from(json);
                 continue;
-            };
-            let parse = |text| {
-                serde_json::from_str(text)
-                    .map_err(|_| format!("the annotation {key:?} is not JSON"))
-            };
+            }
+            let not_json = |_| format!("the annotation {key:?} is not JSON");
+            let parse = |text| serde_json::from_str(text).map_err(not_json);
             let mut merged: Value = parse(value)?;
             json_patch::merge(&mut merged, &parse(json)?);
             *value = merged.to_string();
         }
         return Ok(());
     }
-    for (ours, theirs) in [
+    for (added, existing) in [
         (&patch.labels, &mut pod.labels),
         (&patch.annotations, &mut pod.annotations),
     ] {
-        for (key, value) in ours {
-            if patch.patch_policy == "Overwrite" || !theirs.contains_key(key) {
-                theirs.insert(key.clone(), value.clone());
+        for (key, value) in added {
+            if patch.patch_policy == "Overwrite" || !existing.contains_key(key) {
+                existing.insert(key.clone(), value.clone());
             }
         }
     }
@@ -107,10 +98,8 @@ fn add_containers(decoration: &DecorationTemplate, containers: &mut Vec<Object>)
     for container in &decoration.containers {
         let mut container = container.to_map();
         let policy = container.remove(INJECT_POLICY);
-        match containers
-            .iter_mut()
-            .find(|other| other.get("name") == container.get("name"))
-        {
+        let has_same_name = |other: &&mut Object| other.get("name") == container.get("name");
+        match containers.iter_mut().find(has_same_name) {
             Some(existing) => *existing = container,
             None if policy.is_some_and(|policy| policy == AFTER) => containers.push(container),
             None => in_front.push(container),
@@ -120,23 +109,16 @@ fn add_containers(decoration: &DecorationTemplate, containers: &mut Vec<Object>)
 }
 
 fn patch_affinity(patch: &AffinityPatch, spec: &mut Object) {
-    spec.extend(
-        patch
-            .override_affinity
-            .iter()
-            .map(|affinity| ("affinity".into(), affinity.to_value())),
-    );
+    if let Some(affinity) = &patch.override_affinity {
+        spec.insert("affinity".into(), affinity.to_value());
+    }
     if !patch.node_selector_terms.is_empty() {
-        let path = [
-            "affinity",
-            "nodeAffinity",
-            "requiredDuringSchedulingIgnoredDuringExecution",
-        ];
-        let required = path.into_iter().fold(spec, |parent, key| {
-            object(parent.entry(key).or_insert(Value::Null))
-        });
-        list(required, "nodeSelectorTerms")
-            .extend(patch.node_selector_terms.iter().map(RawObject::to_value));
+        const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
+        let affinity = spec.entry("affinity").or_insert(Value::Null);
+        let mut terms = items(&affinity["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]).to_vec();
+        terms.extend(patch.node_selector_terms.iter().map(RawObject::to_value));
+        let merge_patch = json!({"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}});
+        json_patch::merge(affinity, &merge_patch);
     }
 }
 
@@ -154,7 +136,8 @@ pub(crate) fn upsert(parent: &mut Object, key: &str, item: Value, merge_keys: &[
     }
 }
 
-// A value of another type is overwritten. It is either null, or a dry run has refused it.
+/// The list at `key`. A value of another type is overwritten: it is either null, or a dry run has
+/// refused it.
 fn list<'a>(parent: &'a mut Object, key: &str) -> &'a mut Vec<Value> {
     fn as_list(value: &mut Value) -> &mut Vec<Value> {
         match value {
@@ -166,14 +149,4 @@ fn list<'a>(parent: &'a mut Object, key: &str) -> &'a mut Vec<Value> {
         }
     }
     as_list(parent.entry(key).or_insert(Value::Null))
-}
-
-fn object(value: &mut Value) -> &mut Object {
-    match value {
-        Value::Object(fields) => fields,
-        other => {
-            *other = json!({});
-            object(other)
-        }
-    }
 }

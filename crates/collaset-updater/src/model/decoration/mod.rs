@@ -1,5 +1,6 @@
-//! How PodDecorations change pods. Sets apply decorations, and their own controller reports on
-//! that.
+//! How PodDecorations change pods. A PodDecoration adds containers, volumes and other parts to the
+//! pods of the CollaSets that it selects. The controller for CollaSets applies it, and the
+//! controller for PodDecorations reports on that.
 
 mod apply;
 mod rollout;

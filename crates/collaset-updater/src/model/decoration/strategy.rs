@@ -1,156 +1,118 @@
-//! Validates a decoration's spec, and parses its update strategy.
+//! Validates the spec of a PodDecoration, and parses its update strategy.
 
 use std::collections::BTreeSet;
 
-use drover_api::schema::RawObject;
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::{spec, template::text};
 use kube::core::{Selector, SelectorExt};
 use serde_json::Value;
 
-use crate::api::{DecorationTemplate, LONGEST_DECORATION_NAME, PodDecoration};
-use crate::compat::decorations::{AFTER, BEFORE, INJECT_POLICY};
+use crate::{
+    api::{DecorationTemplate, LONGEST_DECORATION_NAME, PodDecoration},
+    compat::decorations::{AFTER, BEFORE, INJECT_POLICY},
+};
 
 /// Which of the matching pods get the updated revision.
 pub(crate) enum Strategy {
     All,
     Selected(Selector),
+    /// This many pods, across all CollaSets, keep their old revisions.
     Partition(usize),
 }
 
 /// Returns `None` if the decoration has no selector, and so matches no pod.
 pub(crate) fn selector(decoration: &PodDecoration) -> Result<Option<Selector>, Cause> {
-    decoration
-        .spec
-        .selector
-        .as_ref()
-        .map(|selector| spec::selector("spec.selector", selector))
-        .transpose()
+    let parse = |selector| spec::selector("spec.selector", selector);
+    decoration.spec.selector.as_ref().map(parse).transpose()
 }
 
 /// Checks the whole spec.
 pub(crate) fn validate(decoration: &PodDecoration) -> Result<Strategy, Cause> {
+    let (length, template) = (decoration.name().len(), &decoration.spec.template);
     spec::within(
         "the length of metadata.name",
-        decoration.name().len(),
+        length,
         LONGEST_DECORATION_NAME,
     )?;
-    check_template(&decoration.spec.template)?;
-    // With such a label, pods would gain and lose the decoration in an endless loop.
+    check_template(template)?;
+    // If a decoration added a label that its own selector rejects, pods would gain and lose the
+    // decoration in an endless loop.
     for expression in selector(decoration)?.into_iter().flatten() {
-        let labels = decoration
-            .spec
-            .template
-            .metadata
-            .iter()
-            .map(|patch| &patch.labels);
         let key = spec::key_of(&expression);
-        if labels
-            .filter(|labels| labels.contains_key(key))
-            .any(|labels| !expression.matches(labels))
-        {
-            return Err(spec::invalid(
-                "spec.template.metadata",
-                &format!("the label {key:?} contradicts spec.selector"),
-            ));
+        let mut added = template.metadata.iter().map(|patch| &patch.labels);
+        if added.any(|labels| labels.contains_key(key) && !expression.matches(labels)) {
+            let fault = format!("the label {key:?} contradicts spec.selector");
+            return Err(spec::invalid("spec.template.metadata", &fault));
         }
     }
-    const FIELD: &str = "spec.updateStrategy.rollingUpdate";
-    let rolling = decoration
-        .spec
-        .update_strategy
-        .rolling_update
-        .clone()
-        .unwrap_or_default();
-    Ok(match (rolling.selector, rolling.partition) {
+    let field = |name| format!("spec.updateStrategy.rollingUpdate.{name}");
+    let rolling = decoration.spec.update_strategy.rolling_update.clone();
+    let rolling = rolling.unwrap_or_default();
+    match (rolling.selector, rolling.partition) {
         (Some(selector), _) => {
-            Strategy::Selected(spec::selector(&format!("{FIELD}.selector"), &selector)?)
+            spec::selector(&field("selector"), &selector).map(Strategy::Selected)
         }
-        (None, None | Some(0)) => Strategy::All,
-        (None, Some(partition)) => Strategy::Partition(spec::count(
-            &format!("{FIELD}.partition"),
-            partition,
-            usize::MAX,
-        )?),
-    })
+        (None, None | Some(0)) => Ok(Strategy::All),
+        (None, Some(count)) => {
+            spec::count(&field("partition"), count, usize::MAX).map(Strategy::Partition)
+        }
+    }
 }
 
-/// The API server validates the rest, in a dry run of each decorated pod.
+/// Checks the fields that a pod does not have. The API server validates the rest, in a dry run of each
+/// decorated pod.
 fn check_template(template: &DecorationTemplate) -> Result<(), Cause> {
-    let fault = |list: &str, position: usize, field: &str, fault: &str| {
-        Err(spec::invalid(
-            &format!("spec.template.{list}[{position}].{field}"),
-            fault,
-        ))
-    };
-    for (position, patch) in template.metadata.iter().enumerate() {
-        let is_json = |text: &String| serde_json::from_str::<Value>(text).is_ok();
+    let is_json = |text: &String| serde_json::from_str::<Value>(text).is_ok();
+    check_each("metadata", &template.metadata, |patch| {
         match &*patch.patch_policy {
-            "" | "Retain" | "Overwrite" => {}
+            "" | "Retain" | "Overwrite" => None,
             "MergePatchJson" if !patch.labels.is_empty() => {
-                return fault("metadata", position, "labels", "cannot be merged as JSON");
+                Some(("labels", "cannot be merged as JSON"))
             }
-            "MergePatchJson" if patch.annotations.values().all(is_json) => {}
-            "MergePatchJson" => return fault("metadata", position, "annotations", "must be JSON"),
-            _ => {
-                return fault(
-                    "metadata",
-                    position,
-                    "patchPolicy",
-                    "must be Retain, Overwrite or MergePatchJson",
-                );
-            }
+            "MergePatchJson" if patch.annotations.values().all(is_json) => None,
+            "MergePatchJson" => Some(("annotations", "must be JSON")),
+            _ => Some(("patchPolicy", "must be Retain, Overwrite or MergePatchJson")),
         }
-    }
-    for (position, patch) in template.primary_containers.iter().enumerate() {
-        match (&*patch.target_policy, &patch.name) {
-            ("" | "All" | "First" | "Last", _) | ("ByName", Some(_)) => {}
-            ("ByName", None) => {
-                return fault(
-                    "primaryContainers",
-                    position,
-                    "name",
-                    "is required for ByName",
-                );
-            }
-            _ => {
-                return fault(
-                    "primaryContainers",
-                    position,
-                    "targetPolicy",
-                    "must be All, First, Last or ByName",
-                );
-            }
-        }
-    }
-    let has_unknown_policy = |container: &RawObject| {
-        !["", BEFORE, AFTER].contains(&text(&container.to_map(), INJECT_POLICY))
-    };
-    if let Some(position) = template.containers.iter().position(has_unknown_policy) {
-        return fault(
-            "containers",
-            position,
-            INJECT_POLICY,
-            &format!("must be {BEFORE} or {AFTER}"),
-        );
-    }
-    let named = [
+    })?;
+    check_each(
+        "primaryContainers",
+        &template.primary_containers,
+        |patch| match (&*patch.target_policy, &patch.name) {
+            ("" | "All" | "First" | "Last", _) | ("ByName", Some(_)) => None,
+            ("ByName", None) => Some(("name", "is required for ByName")),
+            _ => Some(("targetPolicy", "must be All, First, Last or ByName")),
+        },
+    )?;
+    let unknown_policy = format!("must be {BEFORE} or {AFTER}");
+    check_each("containers", &template.containers, |container| {
+        let is_known = ["", BEFORE, AFTER].contains(&text(&container.to_map(), INJECT_POLICY));
+        (!is_known).then_some((INJECT_POLICY, &*unknown_policy))
+    })?;
+    for (list, items) in [
         ("containers", &template.containers),
         ("initContainers", &template.init_containers),
         ("volumes", &template.volumes),
-    ];
-    for (list, items) in named {
+    ] {
         let mut names = BTreeSet::from([String::new()]);
-        if let Some(position) = items
-            .iter()
-            .position(|item| !names.insert(text(&item.to_map(), "name").to_owned()))
-        {
-            return fault(
-                list,
-                position,
-                "name",
-                "is required, and must differ from the others",
-            );
+        check_each(list, items, |item| {
+            let is_new = names.insert(text(&item.to_map(), "name").to_owned());
+            (!is_new).then_some(("name", "is required, and must differ from the others"))
+        })?;
+    }
+    Ok(())
+}
+
+/// Checks the `items` of `spec.template.<list>`. `check` returns an invalid field of an item, and what is
+/// wrong with it.
+fn check_each<'a, T>(
+    list: &str,
+    items: &[T],
+    mut check: impl FnMut(&T) -> Option<(&'a str, &'a str)>,
+) -> Result<(), Cause> {
+    for (position, item) in items.iter().enumerate() {
+        if let Some((field, fault)) = check(item) {
+            let field = format!("spec.template.{list}[{position}].{field}");
+            return Err(spec::invalid(&field, fault));
         }
     }
     Ok(())

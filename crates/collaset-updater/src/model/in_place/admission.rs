@@ -1,4 +1,4 @@
-//! What admission adds to an in-place update.
+//! Makes an in-place update include what admission webhooks would do to a new pod.
 //!
 //! Most mutating webhooks act only on a pod's creation, so a patch alone can leave a pod different
 //! from a new one: without its injected sidecar, or on an image that was not rewritten to a mirror.
@@ -42,24 +42,17 @@ impl Admission {
         let (Ok(fresh), Ok(second)) = (PodTemplate::parse(new), PodTemplate::parse(again)) else {
             return Self::default();
         };
-        let names = |pod: &PodTemplate| {
-            pod.all_containers()
-                .map(|container| text(container, "name").to_owned())
-                .collect()
-        };
-        let images = fresh
-            .all_containers()
-            .map(|container| [text(container, "name"), text(container, "image")]);
-        let mut admission = Self {
-            containers: Some(names(&fresh))
-                .filter(|known| *known == names(&second))
-                .unwrap_or_default(),
-            images: images
-                .filter(|[name, _]| change.images.contains_key(*name))
-                .map(|[name, image]| (name.to_owned(), image.to_owned()))
-                .collect(),
-            ..Self::default()
-        };
+        let mut admission = Self::default();
+        for container in fresh.all_containers() {
+            let (name, image) = (text(container, "name"), text(container, "image"));
+            if change.images.contains_key(name) {
+                admission.images.insert(name.into(), image.into());
+            }
+        }
+        // A webhook may give a container a random name. The names then say nothing about a pod.
+        if container_names(&fresh) == container_names(&second) {
+            admission.containers = container_names(&fresh);
+        }
         let mut old = old.clone();
         if !old.is_null() {
             ignore_random_parts(&mut old, new, again);
@@ -91,6 +84,11 @@ impl Admission {
     }
 }
 
+fn container_names(pod: &PodTemplate) -> BTreeSet<String> {
+    let name = |container| text(container, "name").to_owned();
+    pod.all_containers().map(name).collect()
+}
+
 /// Copies into `old` each part that differs between `new` and `again`, such as the name of the
 /// service account's volume.
 fn ignore_random_parts(old: &mut Value, new: &Value, again: &Value) {
@@ -98,9 +96,9 @@ fn ignore_random_parts(old: &mut Value, new: &Value, again: &Value) {
         _ if new == again => {}
         (Value::Object(old), Value::Object(new), Value::Object(_)) => {
             for (key, value) in new {
-                old.get_mut(key)
-                    .into_iter()
-                    .for_each(|old| ignore_random_parts(old, value, &again[key]));
+                if let Some(old) = old.get_mut(key) {
+                    ignore_random_parts(old, value, &again[key]);
+                }
             }
         }
         (Value::Array(old), Value::Array(new), Value::Array(again)) if new.len() == again.len() => {

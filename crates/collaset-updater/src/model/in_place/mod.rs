@@ -1,7 +1,9 @@
-//! In-place updates: whether one is possible, the patch that makes it, and when it is complete.
+//! In-place updates, which change a running pod instead of recreating it. This module tells whether
+//! such an update is possible, builds its patch, and tells when it is complete.
 
 mod admission;
 mod change;
+mod diff;
 mod patch;
 mod progress;
 mod resize;

@@ -1,7 +1,6 @@
 //! The patches that make an in-place change to a pod.
 
-use drover_core::pod::PodView;
-use kube::ResourceExt;
+use drover_core::{meta::MetaExt, pod::PodView};
 use serde_json::{Value, json};
 
 use super::{
@@ -12,33 +11,24 @@ use super::{
 
 impl InPlaceChange {
     /// The strategic merge patch that makes this change. It overwrites the values that the template
-    /// has changed, removes those that the template has dropped, and leaves all others alone. It
-    /// only records a resize, which is sent once that record is stored.
+    /// has changed, removes those that the template has dropped, and leaves all others alone. A
+    /// resize is only recorded in an annotation, and is sent once that annotation is stored.
     pub(crate) fn patch(&self, pod: &PodView) -> Value {
         let mut annotations = self.annotations.clone();
-        annotations.extend(
-            progress::records(pod, self)
-                .into_iter()
-                .map(|(key, json)| (key.into(), json)),
-        );
-        let new_finalizers: Vec<_> = self
-            .added_finalizers
-            .iter()
-            .filter(|new| !pod.finalizers().contains(new))
-            .collect();
+        progress::add_records(pod, self, &mut annotations);
+        let mut new_finalizers = self.added_finalizers.clone();
+        new_finalizers.retain(|finalizer| !pod.has_finalizer(finalizer));
+        let dropped_finalizers = json!(self.dropped_finalizers);
         let metadata = [
             ("labels", json!(self.labels)),
             ("annotations", json!(annotations)),
             ("finalizers", json!(new_finalizers)),
-            (
-                "$deleteFromPrimitiveList/finalizers",
-                json!(self.dropped_finalizers),
-            ),
+            ("$deleteFromPrimitiveList/finalizers", dropped_finalizers),
         ];
         let is_needed = |(_, value): &(&str, Value)| *value != json!([]) && *value != json!({});
         json!({
             "metadata": Value::from_iter(metadata.into_iter().filter(is_needed)),
-            "spec": container_patch(pod, |name| Some(("image", json!(self.images.get(name)?)))),
+            "spec": container_patch(pod, "image", &self.images),
         })
     }
 

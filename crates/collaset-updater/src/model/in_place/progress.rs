@@ -1,7 +1,9 @@
-//! Tells when the kubelet has carried out an update, from records that are written with it.
+//! Tells when the kubelet has carried out an in-place update, from annotations that are written
+//! together with the update.
 //!
-//! KusionStack's record holds image IDs, which do not change with a new tag of the same digest.
-//! Ours holds container IDs, which do. Both are written, so that either controller can finish.
+//! There are two such records. That of KusionStack, the Go project that defines this API, holds
+//! image IDs, which do not change with a new tag of the same digest. Drover's record holds
+//! container IDs, which do. Both are written, so that either controller can finish the update.
 
 use std::collections::BTreeMap;
 
@@ -10,14 +12,13 @@ use drover_core::{
     meta::MetaExt,
     pod::{Container, PodView},
 };
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
     change::InPlaceChange,
-    resize::{Amounts, Resize},
+    resize::{Amounts, Resize, all_containers, is_current},
 };
 use crate::{
     compat::last_pod_status::{self, LAST_STATUS},
@@ -27,6 +28,7 @@ use crate::{
 const RECORD: &str = "drover.dev/in-place-update";
 /// An annotation with the API server's refusal of the recorded resize.
 const REFUSAL: &str = "drover.dev/resize-refused";
+/// All annotations that record an in-place update.
 pub(crate) const ANNOTATIONS: [&str; 3] = [LAST_STATUS, RECORD, REFUSAL];
 
 /// Drover's record of an update. The keys of its maps are container names.
@@ -57,7 +59,8 @@ pub(crate) struct Progress {
     /// A container that the kubelet has yet to start on its new image.
     container: Option<String>,
     resize: Resize,
-    resize_restarts: bool,
+    /// Whether the resize restarts a container.
+    pub(crate) resize_restarts: bool,
     is_resize_unapplied: bool,
 }
 
@@ -68,36 +71,28 @@ impl Progress {
         let record = Record::of(pod);
         // Until the kubelet has observed the update, a new container is the result of a crash or of
         // an earlier update.
-        let is_observed = pod
-            .status
-            .observed_generation
-            .is_none_or(|seen| Some(seen) >= pod.metadata.generation);
+        let is_observed = is_current(pod, pod.status.observed_generation);
         let is_pending = |container: &&Container| {
-            let running = pod
-                .container_status(&container.name)
-                .filter(|status| is_observed && status.state.is_running());
-            record
-                .containers
-                .get(&container.name)
-                .is_some_and(|before| {
-                    // A rollback that the kubelet never had to act on restarts nothing.
-                    running.is_none_or(|now| {
-                        now.container_id == before.id && container.image != before.image
-                    })
-                })
+            let Some(before) = record.containers.get(&container.name) else {
+                return false;
+            };
+            match pod.container_status(&container.name) {
+                // A rollback that the kubelet never had to act on restarts nothing.
+                Some(status) if is_observed && status.state.is_running() => {
+                    status.container_id == before.id && container.image != before.image
+                }
+                _ => true,
+            }
         };
-        let resize = Resize::of(pod, &record.resources, is_observed);
+        let pending = all_containers(pod).find(is_pending);
+        let mut resize = Resize::of(pod, &record.resources);
         let is_resize_unapplied = matches!(resize, Resize::Pending(_));
-        let refusal = if is_resize_unapplied {
-            pod.annotation(REFUSAL)
-        } else {
-            None
-        };
+        if is_resize_unapplied && let Some(answer) = pod.annotation(REFUSAL) {
+            resize = Resize::Refused(answer.to_owned());
+        }
         Some(Self {
-            container: all_containers(pod)
-                .find(is_pending)
-                .map(|container| container.name.clone()),
-            resize: refusal.map_or(resize, |answer| Resize::Refused(answer.to_owned())),
+            container: pending.map(|container| container.name.clone()),
+            resize,
             resize_restarts: record.resize_restarts,
             is_resize_unapplied,
         })
@@ -123,20 +118,16 @@ impl Progress {
     pub(crate) fn refusal(&self, now: Timestamp) -> Option<&str> {
         match &self.resize {
             Resize::Refused(why) => Some(why),
-            Resize::InProgress {
-                why,
-                deadline: Some(deadline),
-            } if *deadline <= now => Some(why),
+            Resize::InProgress { why, .. } if self.deadline()? <= now => Some(why),
             _ => None,
         }
     }
 
     /// When a resize that the node has not carried out starts to count as refused.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        if let Resize::InProgress { deadline, .. } = self.resize {
-            deadline
-        } else {
-            None
+        match self.resize {
+            Resize::InProgress { deadline, .. } => deadline,
+            _ => None,
         }
     }
 
@@ -149,10 +140,6 @@ impl Progress {
             (None, Resize::Pending(_)) => Some("it has yet to be resized".into()),
             (None, Resize::Done) => None,
         }
-    }
-
-    pub(crate) fn resize_restarts(&self) -> bool {
-        self.resize_restarts
     }
 
     /// The patch of the `resize` subresource, if the recorded resize still has to be sent.
@@ -172,86 +159,61 @@ impl Record {
             return record;
         }
         let mut record = Self::default();
-        if pod.annotation(LAST_STATUS).is_none_or(|text| text == "{}")
-            && pod.annotation(RECORD).is_none()
-        {
+        let has_last_status = pod.annotation(LAST_STATUS).is_some_and(|text| text != "{}");
+        if !has_last_status && pod.annotation(RECORD).is_none() {
             return record;
         }
 
-        let allowed =
-            Lifecycle::of(pod.metadata.labels.iter().flatten()).allowed_since(SET_OPERATION);
-        let mut old_ids = last_pod_status::old_container_ids(pod, allowed);
-        for container in &pod.spec.containers {
+        let lifecycle = Lifecycle::of(pod.metadata.labels.iter().flatten());
+        let allowed_since = lifecycle.allowed_since(SET_OPERATION);
+        let mut old_ids = last_pod_status::old_container_ids(pod, allowed_since);
+        for Container { name, .. } in &pod.spec.containers {
             // No container has the ID `-`, so any other container only has to be running.
-            let id = old_ids
-                .remove(&container.name)
-                .unwrap_or_else(|| "-".into());
-            record.containers.insert(
-                container.name.clone(),
-                OldContainer {
-                    id,
-                    image: String::new(),
-                },
-            );
+            let id = old_ids.remove(name).unwrap_or_else(|| "-".into());
+            let image = String::new();
+            record
+                .containers
+                .insert(name.clone(), OldContainer { id, image });
         }
         record
     }
 }
 
-fn all_containers(pod: &PodView) -> impl Iterator<Item = &Container> {
-    pod.spec.containers.iter().chain(&pod.spec.init_containers)
-}
-
-/// The annotations to write together with `change`. A change of metadata alone needs none: it is
-/// complete once it is written, and it must not disturb the records of an unfinished update.
-pub(super) fn records(
+/// Adds the records of `change` to the `annotations` that are written with it. A change of metadata
+/// alone needs none: it is complete once it is written, and it must not disturb the records of an
+/// unfinished update.
+pub(super) fn add_records(
     pod: &PodView,
     change: &InPlaceChange,
-) -> Vec<(&'static str, Option<String>)> {
+    annotations: &mut BTreeMap<String, Option<String>>,
+) {
     if change.is_metadata_only() {
-        return Vec::new();
+        return;
     }
     let mut record = Record::of(pod);
-    for container in
-        all_containers(pod).filter(|container| change.images.contains_key(&container.name))
-    {
-        let id = pod
-            .container_status(&container.name)
-            .map(|status| status.container_id.clone())
-            .unwrap_or_default();
-        // A container that an earlier update has not replaced still runs the image from before
-        // that.
-        if record
-            .containers
-            .get(&container.name)
-            .is_none_or(|before| before.id != id)
-        {
-            record.containers.insert(
-                container.name.clone(),
-                OldContainer {
-                    id,
-                    image: container.image.clone(),
-                },
-            );
+    let restarting = &mut record.containers;
+    for Container { name, image, .. } in all_containers(pod) {
+        let status = pod.container_status(name);
+        let id = status.map_or("", |status| &status.container_id).to_owned();
+        // A container that an earlier update has not restarted still runs the image that was
+        // recorded then.
+        let is_recorded = restarting.get(name).is_some_and(|before| before.id == id);
+        if change.images.contains_key(name) && !is_recorded {
+            let image = image.clone();
+            restarting.insert(name.clone(), OldContainer { id, image });
         }
     }
     record.resize_restarts |= change.resize_restarts;
     for (name, amounts) in &change.resources {
-        record
-            .resources
-            .entry(name.clone())
-            .or_default()
-            .overwrite(amounts);
+        let recorded = record.resources.entry(name.clone()).or_default();
+        recorded.overwrite(amounts);
     }
-    let mut records = vec![
-        (
-            LAST_STATUS,
-            Some(last_pod_status::render(pod, &change.images)),
-        ),
-        (RECORD, Some(json!(record).to_string())),
-    ];
-    records.extend((!change.resources.is_empty()).then_some((REFUSAL, None)));
-    records
+    let last_status = last_pod_status::render(pod, &change.images);
+    annotations.insert(LAST_STATUS.into(), Some(last_status));
+    annotations.insert(RECORD.into(), Some(json!(record).to_string()));
+    if !change.resources.is_empty() {
+        annotations.insert(REFUSAL.into(), None);
+    }
 }
 
 /// The patch that removes the records of a complete update.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use drover_core::{
     conditions,
-    pod::{PodView, Resources},
+    pod::{Container, PodView, Resources},
     quantity,
 };
 use drover_runtime::template::Object;
@@ -12,13 +12,13 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::model::revision::normalize::differing_keys;
+use crate::model::{json::items, revision::normalize::differing_keys};
 
 /// How long a node may defer a resize, or fail at it, before the resize counts as refused.
 const RESIZE_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 
-/// A part of a container's `resources`, keyed by `requests` or `limits` and then by `cpu` or
-/// `memory`. A null removes the amount.
+/// A part of a container's `resources`. It is keyed by section (`requests` or `limits`), and then
+/// by resource (`cpu` or `memory`). A null removes the amount.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(super) struct Amounts(BTreeMap<String, BTreeMap<String, Value>>);
 
@@ -26,129 +26,109 @@ impl Amounts {
     /// The amounts that differ between two normalized containers, in the notation of `written`. The
     /// error is a field that cannot be resized.
     pub(super) fn between(old: &Object, new: &Object, written: &Object) -> Result<Self, String> {
-        let part = |object: &Object, key: &str| {
-            object
-                .get(key)
-                .and_then(Value::as_object)
-                .cloned()
-                .unwrap_or_default()
+        let part = |object: &Object, key: &str| match object.get(key) {
+            Some(Value::Object(fields)) => fields.clone(),
+            _ => Object::new(),
         };
         let [old, new, written] = [old, new, written].map(|container| part(container, "resources"));
         let mut amounts = Self::default();
-        for side in differing_keys(&old, &new) {
-            if side != "requests" && side != "limits" {
-                return Err(format!("resources.{side}"));
+        for section in differing_keys(&old, &new) {
+            if section != "requests" && section != "limits" {
+                return Err(format!("resources.{section}"));
             }
-            for resource in differing_keys(&part(&old, side), &part(&new, side)) {
+            for resource in differing_keys(&part(&old, section), &part(&new, section)) {
                 if resource != "cpu" && resource != "memory" {
-                    return Err(format!("resources.{side}.{resource}"));
+                    return Err(format!("resources.{section}.{resource}"));
                 }
                 // A request that is omitted defaults to the limit.
-                let amount = [side, "limits"]
-                    .into_iter()
-                    .find_map(|side| part(&written, side).remove(resource))
-                    .unwrap_or_default();
-                amounts
-                    .0
-                    .entry(side.clone())
-                    .or_default()
-                    .insert(resource.clone(), amount);
+                let amount_of = |section: &str| part(&written, section).remove(resource);
+                let amount = amount_of(section).or_else(|| amount_of("limits"));
+                amounts.insert(section, resource, amount.unwrap_or_default());
             }
         }
         Ok(amounts)
     }
 
-    /// The field of a request or a limit that is removed.
-    pub(super) fn removed_amount(&self) -> Option<String> {
-        let mut all = self
-            .0
-            .iter()
-            .flat_map(|(side, amounts)| amounts.iter().map(move |amount| (side, amount)));
-        all.find(|(_, (_, amount))| amount.is_null())
-            .map(|(side, (resource, _))| format!("resources.{side}.{resource}"))
-    }
-
-    /// Whether the `resizePolicy` of `container` asks for a restart.
-    pub(super) fn restart(&self, container: &Object) -> bool {
-        let mut policies = container
-            .get("resizePolicy")
-            .and_then(Value::as_array)
-            .into_iter()
-            .flatten();
-        policies.any(|policy| {
-            policy["restartPolicy"] == "RestartContainer"
-                && self
-                    .0
-                    .values()
-                    .flat_map(BTreeMap::keys)
-                    .any(|resource| policy["resourceName"] == **resource)
+    /// The section, the resource and the value of each amount.
+    fn iter(&self) -> impl Iterator<Item = (&String, &String, &Value)> {
+        self.0.iter().flat_map(|(section, amounts)| {
+            amounts
+                .iter()
+                .map(move |(key, value)| (section, key, value))
         })
     }
 
-    /// Whether the amounts include a `resource` such as `limits.cpu`.
-    pub(super) fn has(&self, resource: &str) -> bool {
-        let found = |(side, name)| {
-            self.0
-                .get(side)
-                .is_some_and(|amounts| amounts.contains_key(name))
-        };
-        resource.split_once('.').is_some_and(found)
+    fn insert(&mut self, section: &str, resource: &str, amount: Value) {
+        let amounts = self.0.entry(section.into()).or_default();
+        amounts.insert(resource.into(), amount);
+    }
+
+    /// The field of a request or a limit that is removed.
+    pub(super) fn removed_amount(&self) -> Option<String> {
+        let (section, resource, _) = self.iter().find(|(.., amount)| amount.is_null())?;
+        Some(format!("resources.{section}.{resource}"))
+    }
+
+    /// Whether the `resizePolicy` of `container` asks for a restart to change these amounts.
+    pub(super) fn restarts(&self, container: &Object) -> bool {
+        items(container.get("resizePolicy")).iter().any(|policy| {
+            let name = &policy["resourceName"];
+            policy["restartPolicy"] == "RestartContainer"
+                && self.iter().any(|(_, resource, _)| name == resource)
+        })
+    }
+
+    /// Whether the amounts include a `field` such as `limits.cpu`.
+    pub(super) fn has(&self, field: &str) -> bool {
+        self.iter()
+            .any(|(section, resource, _)| field == format!("{section}.{resource}"))
     }
 
     /// Replaces each amount with its value in `resources`.
     pub(super) fn read_from(&mut self, resources: Option<&Resources>) {
-        for (side, amounts) in &mut self.0 {
+        for (section, amounts) in &mut self.0 {
             for (resource, amount) in amounts {
-                let nanos = amount_in(resources, side, resource);
+                let nanos = amount_in(resources, section, resource);
                 *amount = json!((nanos != 0).then(|| format!("{nanos}n")));
             }
         }
     }
 
     pub(super) fn overwrite(&mut self, newer: &Self) {
-        newer.0.iter().for_each(|(side, amounts)| {
-            self.0
-                .entry(side.clone())
-                .or_default()
-                .extend(amounts.clone())
-        });
+        for (section, amounts) in newer.0.clone() {
+            self.0.entry(section).or_default().extend(amounts);
+        }
     }
 
-    fn equal(&self, resources: Option<&Resources>) -> bool {
-        self.0.iter().all(|(side, amounts)| {
-            amounts.iter().all(|(resource, amount)| {
-                // The API server rounds up to thousandths.
-                let thousandths = |nanos: i128| nanos.saturating_add(999_999) / 1_000_000;
-                quantity::of_json(amount)
-                    .or(amount.is_null().then_some(0))
-                    .map(thousandths)
-                    == Some(thousandths(amount_in(resources, side, resource)))
-            })
+    /// Whether `resources` has all of these amounts.
+    fn are_in(&self, resources: Option<&Resources>) -> bool {
+        // The API server rounds up to thousandths.
+        let thousandths = |nanos: i128| nanos.saturating_add(999_999) / 1_000_000;
+        self.iter().all(|(section, resource, amount)| {
+            let desired = quantity::of_json(amount).or(amount.is_null().then_some(0));
+            desired.map(thousandths) == Some(thousandths(amount_in(resources, section, resource)))
         })
     }
 }
 
 /// The amount in billionths, or 0 if it is unset.
-fn amount_in(resources: Option<&Resources>, side: &str, resource: &str) -> i128 {
-    let side = resources.map(|resources| {
-        if side == "limits" {
-            &resources.limits
-        } else {
-            &resources.requests
-        }
-    });
-    side.map_or(0, |side| {
-        if resource == "cpu" {
-            side.cpu
-        } else {
-            side.memory
-        }
+fn amount_in(resources: Option<&Resources>, section: &str, resource: &str) -> i128 {
+    resources.map_or(0, |resources| match (section, resource) {
+        ("limits", "cpu") => resources.limits.cpu,
+        ("limits", _) => resources.limits.memory,
+        (_, "cpu") => resources.requests.cpu,
+        _ => resources.requests.memory,
     })
+}
+
+/// The containers of `pod`, and then its init containers.
+pub(super) fn all_containers(pod: &PodView) -> impl Iterator<Item = &Container> {
+    pod.spec.containers.iter().chain(&pod.spec.init_containers)
 }
 
 /// The patch of the `resize` subresource that gives each container its `desired` amounts.
 pub(super) fn patch(pod: &PodView, desired: &BTreeMap<String, Amounts>) -> Value {
-    json!({"spec": container_patch(pod, |name| Some(("resources", json!(desired.get(name)?))))})
+    json!({"spec": container_patch(pod, "resources", desired)})
 }
 
 /// The progress of a resize.
@@ -167,90 +147,72 @@ pub(super) enum Resize {
 }
 
 impl Resize {
-    /// `is_observed` says that the kubelet has observed the pod's present spec, or does not report
-    /// that.
-    pub(super) fn of(
-        pod: &PodView,
-        desired: &BTreeMap<String, Amounts>,
-        is_observed: bool,
-    ) -> Self {
-        let containers = pod.spec.containers.iter().chain(&pod.spec.init_containers);
-        let resized: Vec<_> = containers
-            .filter_map(|spec| Some((spec, desired.get(&spec.name)?)))
-            .collect();
-        if resized.is_empty() {
+    pub(super) fn of(pod: &PodView, desired: &BTreeMap<String, Amounts>) -> Self {
+        let resized =
+            || all_containers(pod).filter_map(|spec| Some((spec, desired.get(&spec.name)?)));
+        if resized().next().is_none() {
             return Self::Done;
         }
-        if resized
-            .iter()
-            .any(|(spec, amounts)| !amounts.equal(spec.resources.as_deref()))
-        {
+        if !resized().all(|(spec, amounts)| amounts.are_in(spec.resources.as_deref())) {
             return Self::Pending(patch(pod, desired));
         }
+        let is_in_status = resized().all(|(spec, amounts)| {
+            let status = pod.container_status(&spec.name);
+            status.is_some_and(|status| amounts.are_in(status.resources.as_deref()))
+        });
         let in_progress = Self::InProgress {
             why: "the node has yet to resize it".into(),
             deadline: None,
         };
-        let report = ["PodResizePending", "PodResizeInProgress"]
-            .into_iter()
-            .find_map(|type_| conditions::find_true(&pod.status.conditions, type_));
-        let is_in_status = || {
-            resized.iter().all(|(spec, amounts)| {
-                let status = pod.container_status(&spec.name);
-                status.is_some_and(|status| amounts.equal(status.resources.as_deref()))
-            })
-        };
-        match report {
-            _ if !is_observed => in_progress,
+        let condition = |type_| conditions::find_true(&pod.status.conditions, type_);
+        match condition("PodResizePending").or(condition("PodResizeInProgress")) {
+            _ if !is_current(pod, pod.status.observed_generation) => in_progress,
             Some(report) if !report.reason.is_empty() => {
-                let why = format!(
-                    "the node has not resized it ({}): {}",
-                    report.reason, report.message
-                );
-                let is_current = report
-                    .observed_generation
-                    .is_none_or(|seen| Some(seen) >= pod.metadata.generation);
-                if report.reason == "Infeasible" && is_current {
+                let (reason, message) = (&report.reason, &report.message);
+                let why = format!("the node has not resized it ({reason}): {message}");
+                if reason == "Infeasible" && is_current(pod, report.observed_generation) {
                     return Self::Refused(why);
                 }
-                let deadline = report
-                    .last_transition_time
-                    .as_ref()
-                    .and_then(|since| since.0.checked_add(RESIZE_TIMEOUT).ok());
+                let since = report.last_transition_time.as_ref();
+                let deadline = since.and_then(|since| since.0.checked_add(RESIZE_TIMEOUT).ok());
                 Self::InProgress { why, deadline }
             }
-            None if pod.status.observed_generation.is_some() || is_in_status() => Self::Done,
+            None if pod.status.observed_generation.is_some() || is_in_status => Self::Done,
             _ => in_progress,
         }
     }
 }
 
-/// The patch of a pod's spec that sets one field in each container for which `field` returns one.
-/// It iterates over the pod's containers, because a merge would add a container that the pod lacks.
+/// Whether the kubelet has observed the present spec of `pod`. A kubelet that reports no
+/// `observed_generation` is assumed to have done so.
+pub(super) fn is_current(pod: &PodView, observed_generation: Option<i64>) -> bool {
+    observed_generation.is_none() || observed_generation >= pod.metadata.generation
+}
+
+/// The patch of a pod's spec that sets `field` in each container for which `values` has a value. It
+/// iterates over the pod's containers, because a merge would add a container that the pod lacks.
 pub(super) fn container_patch(
     pod: &PodView,
-    field: impl Fn(&str) -> Option<(&'static str, Value)>,
+    field: &str,
+    values: &BTreeMap<String, impl Serialize>,
 ) -> Object {
     let mut patch = Object::new();
     for (list, containers) in [
         ("containers", &pod.spec.containers),
         ("initContainers", &pod.spec.init_containers),
     ] {
-        let item = |name: &str| field(name).map(|(key, value)| json!({"name": name, key: value}));
-        let items: Vec<_> = containers
-            .iter()
-            .filter_map(|container| item(&container.name))
-            .collect();
-        if !items.is_empty() {
+        let names = || containers.iter().map(|container| &container.name);
+        let item = |name| {
+            values
+                .get(name)
+                .map(|value| json!({"name": name, field: value}))
+        };
+        let changed: Vec<_> = names().filter_map(item).collect();
+        if !changed.is_empty() {
             // Without this, the API server moves the containers that a patch names to the front.
-            let order = containers
-                .iter()
-                .map(|container| json!({"name": container.name}))
-                .collect();
-            patch.extend([
-                (format!("$setElementOrder/{list}"), order),
-                (list.into(), items.into()),
-            ]);
+            let order = names().map(|name| json!({"name": name})).collect();
+            patch.insert(format!("$setElementOrder/{list}"), order);
+            patch.insert(list.into(), changed.into());
         }
     }
     patch

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use drover_runtime::template::{Object, PodTemplate, text};
 use serde_json::Value;
 
-use super::resize::Amounts;
-use crate::api::keys;
+use super::change::InPlaceChange;
+use crate::{api::keys, model::json::items};
 
 /// An annotation whose key has one of these words, in any case, is there to restart the pod when it
 /// changes. kubectl's `restartedAt` and the `checksum/config` of Helm charts are the usual ones.
@@ -15,7 +15,7 @@ const RESTART_WORDS: [&str; 5] = ["checksum", "hash", "reload", "restart", "roll
 
 /// Prefixes of the annotations that network plugins and container runtimes read when they set up
 /// the pod.
-const SANDBOX_ANNOTATIONS: [&str; 8] = [
+const SETUP_PREFIXES: [&str; 8] = [
     "cni.projectcalico.org/",
     "container.apparmor.security.beta.kubernetes.io/",
     "dev.gvisor.",
@@ -26,71 +26,57 @@ const SANDBOX_ANNOTATIONS: [&str; 8] = [
     "kubernetes.io/ingress-bandwidth",
 ];
 
-/// The fields that an in-place update changes.
-pub(super) struct Changed<'a> {
-    pub(super) images: &'a BTreeMap<String, String>,
-    pub(super) resources: &'a BTreeMap<String, Amounts>,
-    pub(super) labels: &'a BTreeMap<String, Option<String>>,
-    pub(super) annotations: &'a BTreeMap<String, Option<String>>,
+/// A field that `change` changes and that a process in a pod of `template` would not see, because the
+/// update does not restart that process.
+pub(super) fn field_needing_restart(
+    change: &InPlaceChange,
+    template: &PodTemplate,
+) -> Option<String> {
+    if let Some(key) = change.annotations.keys().find(|key| needs_new_pod(key)) {
+        return Some(format!(
+            "metadata.annotations[{key:?}] (which takes effect when the pod starts)"
+        ));
+    }
+    for list in ["containers", "initContainers"] {
+        for container in containers(template, list) {
+            let mut sources = read_at_start(template, list, container).into_iter();
+            if let Some(field) = sources.find_map(|source| stale_field(change, container, source)) {
+                let name = text(container, "name");
+                return Some(format!(
+                    "{field} (which container {name:?} reads at its start)"
+                ));
+            }
+        }
+    }
+    None
 }
 
-impl Changed<'_> {
-    /// A changed field that a process in a pod of `template` would not see, because the update does
-    /// not restart that process.
-    pub(super) fn field_needing_restart(&self, template: &PodTemplate) -> Option<String> {
-        let is_read_at_start = |key: &&String| {
-            RESTART_WORDS
-                .iter()
-                .any(|word| key.to_lowercase().contains(word))
-                || SANDBOX_ANNOTATIONS
-                    .iter()
-                    .any(|prefix| key.starts_with(prefix))
-        };
-        if let Some(key) = self.annotations.keys().find(is_read_at_start) {
-            return Some(format!(
-                "metadata.annotations[{key:?}] (which takes effect when the pod starts)"
-            ));
-        }
-        ["containers", "initContainers"]
-            .into_iter()
-            .find_map(|list| {
-                containers(template, list)
-                    .into_iter()
-                    .find_map(|container| {
-                        let runs_once = list == "initContainers"
-                            && text(container, "restartPolicy") != "Always";
-                        let mut sources = read_at_start(template, container, runs_once);
-                        let field =
-                            sources.find_map(|source| self.stale_field(container, source))?;
-                        Some(format!(
-                            "{field} (which container {:?} reads at its start)",
-                            text(container, "name")
-                        ))
-                    })
-            })
-    }
+/// Whether a change of this annotation has its effect only in a new pod.
+fn needs_new_pod(key: &str) -> bool {
+    let lowercase = key.to_lowercase();
+    RESTART_WORDS.iter().any(|word| lowercase.contains(word))
+        || SETUP_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+}
 
-    /// The field that a downward API `source` of `container` refers to, if it changes and the
-    /// container is not restarted after that.
-    fn stale_field(&self, container: &Object, source: &Value) -> Option<String> {
-        let name = text(container, "name");
-        if let Some(path) = source["fieldRef"]["fieldPath"].as_str() {
-            let changes = refers_to(path, "metadata.labels", self.labels)
-                || refers_to(path, "metadata.annotations", self.annotations);
-            return (changes && !self.images.contains_key(name)).then(|| path.to_owned());
-        }
-        let reference = source["resourceFieldRef"].as_object()?;
-        let resource = text(reference, "resource");
-        let owner = Some(text(reference, "containerName"))
-            .filter(|owner| !owner.is_empty())
-            .unwrap_or(name);
-        let amounts = self
-            .resources
-            .get(owner)
-            .filter(|amounts| amounts.has(resource))?;
-        // A new image does not help: the resize is a later write.
-        (owner != name || !amounts.restart(container)).then(|| format!("resources.{resource}"))
+/// The field that a downward API `source` of `container` refers to, if it changes and the container is
+/// not restarted after that.
+fn stale_field(change: &InPlaceChange, container: &Object, source: &Value) -> Option<String> {
+    let name = text(container, "name");
+    if let Some(path) = source["fieldRef"]["fieldPath"].as_str() {
+        let changes = refers_to(path, "metadata.labels", &change.labels)
+            || refers_to(path, "metadata.annotations", &change.annotations);
+        return (changes && !change.images.contains_key(name)).then(|| path.to_owned());
     }
+    let reference = source["resourceFieldRef"].as_object()?;
+    let resource = text(reference, "resource");
+    let owner = match text(reference, "containerName") {
+        "" => name,
+        other => other,
+    };
+    let amounts = change.resources.get(owner)?;
+    // A new image does not help: the resize is a later write.
+    let is_restarted = owner == name && amounts.restarts(container);
+    (amounts.has(resource) && !is_restarted).then(|| format!("resources.{resource}"))
 }
 
 /// Whether `path` is one of the `changed` keys of the map called `field`, or that whole map. The
@@ -108,44 +94,40 @@ fn refers_to(path: &str, field: &str, changed: &BTreeMap<String, Option<String>>
     }
 }
 
-/// The downward API sources of the container's variables, and of its files that are not refreshed:
-/// those under a `subPath`, and all of them if the container `runs_once`.
+/// The possible downward API sources of the container's variables, and of its files that are not
+/// refreshed: those under a `subPath`, and all of them if the container runs only once.
 fn read_at_start<'a>(
     template: &'a PodTemplate,
+    list: &str,
     container: &'a Object,
-    runs_once: bool,
-) -> impl Iterator<Item = &'a Value> {
-    let list = |value: Option<&'a Value>| value.and_then(Value::as_array).into_iter().flatten();
-    let is_fixed = move |mount: &&Value| {
-        runs_once || mount["subPath"].is_string() || mount["subPathExpr"].is_string()
-    };
-    let volumes = list(container.get("volumeMounts"))
-        .filter(is_fixed)
-        .filter_map(move |mount| {
-            list(template.spec.get("volumes")).find(|volume| volume["name"] == mount["name"])
-        });
-    let files = volumes
-        .flat_map(move |volume| {
-            [volume]
-                .into_iter()
-                .chain(list(volume["projected"].get("sources")))
-        })
-        .flat_map(move |source| list(source["downwardAPI"].get("items")));
-    list(container.get("env"))
-        .map(|variable| &variable["valueFrom"])
-        .chain(files)
+) -> Vec<&'a Value> {
+    let variables = items(container.get("env")).iter();
+    let mut sources: Vec<_> = variables.map(|variable| &variable["valueFrom"]).collect();
+    for mount in items(container.get("volumeMounts")) {
+        let has_sub_path = mount["subPath"].is_string() || mount["subPathExpr"].is_string();
+        let mut volumes = items(template.spec.get("volumes")).iter();
+        if (has_sub_path || !keeps_running(list, container))
+            && let Some(volume) = volumes.find(|volume| volume["name"] == mount["name"])
+        {
+            sources.extend(items(&volume["downwardAPI"]["items"]));
+            for projection in items(&volume["projected"]["sources"]) {
+                sources.extend(items(&projection["downwardAPI"]["items"]));
+            }
+        }
+    }
+    sources
 }
 
+/// The containers in `list`, which is `containers` or `initContainers`.
 pub(super) fn containers<'a>(template: &'a PodTemplate, list: &str) -> Vec<&'a Object> {
     if list == "containers" {
         return template.containers.iter().collect();
     }
-    template
-        .spec
-        .get(list)
-        .and_then(Value::as_array)
-        .into_iter()
-        .flatten()
-        .filter_map(Value::as_object)
-        .collect()
+    let containers = items(template.spec.get(list));
+    containers.iter().filter_map(Value::as_object).collect()
+}
+
+/// Whether a container of `list` is an app container or a native sidecar.
+pub(super) fn keeps_running(list: &str, container: &Object) -> bool {
+    list == "containers" || text(container, "restartPolicy") == "Always"
 }

@@ -1,6 +1,7 @@
-//! The labels `<step>.podopslifecycle.kusionstack.io/<id>`, in which operations keep their state.
+//! The pod labels `<step>.podopslifecycle.kusionstack.io/<id>`, which record how far each operation
+//! on the pod has come. The [parent module](super) gives the order of the steps.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 const DOMAIN: &str = "podopslifecycle.kusionstack.io";
 
@@ -44,10 +45,8 @@ const PREFIXES: [(Step, &str); 14] = [
 
 impl Step {
     pub(super) fn key(self, id: &str) -> String {
-        let prefix = PREFIXES
-            .iter()
-            .find(|(step, _)| *step == self)
-            .map_or("", |(_, prefix)| prefix);
+        let known = PREFIXES.iter().find(|(step, _)| *step == self);
+        let prefix = known.map_or("", |(_, prefix)| prefix);
         format!("{prefix}{DOMAIN}/{id}")
     }
 
@@ -56,7 +55,8 @@ impl Step {
     }
 }
 
-/// The labels are kept in a list, because most pods have one of them and no pod has many.
+/// The step, the id and the value of each label. They are kept in a list, because most pods have
+/// one such label and no pod has many.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Labels(Vec<(Step, Box<str>, Box<str>)>);
 
@@ -74,9 +74,8 @@ impl Labels {
     }
 
     pub(super) fn get(&self, step: Step, id: &str) -> Option<&str> {
-        self.at(step)
-            .find(|(other, _)| *other == id)
-            .map(|(_, value)| value)
+        let (_, value) = self.at(step).find(|(other, _)| *other == id)?;
+        Some(value)
     }
 
     pub(super) fn has(&self, step: Step, id: &str) -> bool {
@@ -85,10 +84,8 @@ impl Labels {
 
     /// The ids that have the label of `step`, with its values.
     pub(super) fn at(&self, step: Step) -> impl Iterator<Item = (&str, &str)> {
-        self.0
-            .iter()
-            .filter(move |label| label.0 == step)
-            .map(|(_, id, value)| (&**id, &**value))
+        let labels = self.0.iter().filter(move |(other, ..)| *other == step);
+        labels.map(|(_, id, value)| (&**id, &**value))
     }
 
     pub(super) fn any(&self, step: Step) -> bool {
@@ -96,16 +93,9 @@ impl Labels {
     }
 
     /// The ids of all operations.
-    pub(super) fn ids(&self) -> Vec<Box<str>> {
-        let mut ids: Vec<_> = self
-            .0
-            .iter()
-            .filter(|label| label.0.is_per_operation())
-            .map(|label| label.1.clone())
-            .collect();
-        ids.sort();
-        ids.dedup();
-        ids
+    pub(super) fn ids(&self) -> BTreeSet<Box<str>> {
+        let labels = self.0.iter().filter(|(step, ..)| step.is_per_operation());
+        labels.map(|(_, id, _)| id.clone()).collect()
     }
 
     /// An existing label keeps its value, because delays are measured from these timestamps.

@@ -1,7 +1,18 @@
-//! The PodOpsLifecycle: how any operator takes a pod out of service, works on it, and puts it back.
+//! The PodOpsLifecycle: a protocol by which any controller takes a pod out of service, works on it,
+//! and puts it back. One such piece of work is an operation. Each has an id, and records its steps in
+//! the pod's labels:
 //!
-//! KusionStack takes most steps in a webhook. They depend only on the pod, so here one function
-//! takes all that are due, and the result is one patch.
+//! ```text
+//! operating → pre-check → pre-checked → preparing → operate → (the work)
+//!           → operated → post-check → post-checked → completing → service-available
+//! ```
+//!
+//! At `pre-check` and `post-check` the operation waits for PodTransitionRules, and at `preparing` it
+//! waits for the pod's traffic to end.
+//!
+//! The protocol comes from KusionStack, the Go project that defines this API, which takes most steps in
+//! a webhook. The steps depend only on the pod, so here one function takes all that are due, and the
+//! result is one patch.
 
 mod labels;
 #[cfg(test)]
@@ -15,7 +26,7 @@ use labels::{
     Step::{self, *},
 };
 
-/// The id of a set's operations.
+/// The id of a CollaSet's operations.
 pub(crate) const SET_OPERATION: &str = "collaset";
 /// The id of the operation that the label `to-delete` asks for.
 pub(crate) const DELETE_OPERATION: &str = "pod-delete";
@@ -27,15 +38,15 @@ pub(crate) const SCALE_IN: &str = "scale-in";
 const AVAILABLE: &str = "service-available";
 const STAY_OFFLINE: &str = "stay-offline";
 const PREPARING_TO_DELETE: &str = "preparing-to-delete";
-/// The first pod of an instance has this label until it is available.
+/// The first pod of a replica has this label until it is available.
 const CREATING: &str = "creating";
-/// Any later pod of an instance has this label until it is available.
+/// Any later pod of a replica has this label until it is available.
 const COMPLETING: &str = "completing";
 
 /// The labels that an operation has after its work is done.
 const POST_OPERATION_STEPS: [Step; 5] = [Operated, DoneType, PostCheck, PostChecked, Completing];
 
-/// A point at which an operation waits for transition rules.
+/// A point at which an operation waits for PodTransitionRules.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(crate) enum Stage {
     PreCheck,
@@ -66,10 +77,11 @@ pub(crate) struct Request<'a> {
 pub(crate) struct PodState<'a> {
     /// No traffic reaches the pod.
     pub(crate) is_drained: bool,
-    /// The pod is ready, its gate is open, and it has the finalizers of all expected traffic
-    /// controllers.
+    /// The pod is ready, its readiness gate is true, and all expected load balancers have
+    /// registered it.
     pub(crate) is_in_service: bool,
     pub(crate) is_ready: bool,
+    /// Whether the PodTransitionRules allow a request.
     pub(crate) passes: &'a dyn Fn(Request<'_>) -> bool,
 }
 
@@ -97,20 +109,24 @@ impl Lifecycle {
         self.0.has(PodLevel, AVAILABLE)
     }
 
+    /// Whether a label asks that the pod is not put back into service.
     pub(crate) fn stays_offline(&self) -> bool {
         self.0.has(PodLevel, STAY_OFFLINE)
     }
 
     /// The type of the operation `id`, from its beginning until its work is done.
     pub(crate) fn running(&self, id: &str) -> Option<&str> {
-        self.0
-            .get(Operating, id)
-            .map(|_| self.0.get(Type, id).unwrap_or_default())
+        self.0.get(Operating, id)?;
+        Some(self.0.get(Type, id).unwrap_or_default())
     }
 
     /// The ids of all operations that have begun and whose work is not done.
     pub(crate) fn all_running(&self) -> impl Iterator<Item = &str> {
         self.0.at(Operating).map(|(id, _)| id)
+    }
+
+    pub(crate) fn has_running_operation(&self) -> bool {
+        self.0.any(Operating)
     }
 
     /// Since when the work of `id` has been allowed.
@@ -124,10 +140,9 @@ impl Lifecycle {
     }
 
     pub(crate) fn requests(&self, stage: Stage) -> impl Iterator<Item = Request<'_>> {
-        let (step, type_) = if stage == Stage::PreCheck {
-            (PreCheck, Type)
-        } else {
-            (PostCheck, DoneType)
+        let (step, type_) = match stage {
+            Stage::PreCheck => (PreCheck, Type),
+            Stage::PostCheck => (PostCheck, DoneType),
         };
         let type_of = move |id| self.0.get(type_, id).unwrap_or_default();
         self.0.at(step).map(move |(id, timestamp)| Request {
@@ -140,11 +155,8 @@ impl Lifecycle {
 
     /// Whether some operation needs the pod to be out of service.
     pub(crate) fn is_out_of_service(&self) -> bool {
-        self.0.any(PreChecked)
-            || self
-                .0
-                .at(Operated)
-                .any(|(id, _)| !self.0.has(Completing, id))
+        let mut operated = self.0.at(Operated);
+        self.0.any(PreChecked) || operated.any(|(id, _)| !self.0.has(Completing, id))
     }
 
     /// The desired state of the readiness gate. `None` leaves the gate as it is.
@@ -190,20 +202,18 @@ impl Lifecycle {
     /// Takes every step that is due.
     pub(crate) fn advance(&mut self, state: &PodState<'_>, timestamp: &str) {
         let ids = self.0.ids();
-        ids.iter()
-            .for_each(|id| self.advance_before_work(id, state, timestamp));
+        for id in &ids {
+            self.advance_before_work(id, state, timestamp);
+        }
         // An operation that still waits for its rules does not keep other operations from
         // completing.
-        let is_worked_on = self
-            .0
-            .at(PreChecked)
-            .any(|(id, _)| self.0.has(Operating, id));
-        if !is_worked_on {
-            ids.iter()
-                .for_each(|id| self.advance_after_work(id, state, timestamp));
+        if !self.all_running().any(|id| self.0.has(PreChecked, id)) {
+            for id in &ids {
+                self.advance_after_work(id, state, timestamp);
+            }
         }
         self.grant_permissions(timestamp);
-        if !self.0.any(Operating) {
+        if !self.has_running_operation() {
             self.set_preparing_to_delete(None);
         }
 
@@ -215,32 +225,26 @@ impl Lifecycle {
                 .retain(|step, _| !POST_OPERATION_STEPS.contains(&step));
             if !self.stays_offline() {
                 self.0.add(PodLevel, AVAILABLE, timestamp);
-                self.0
-                    .retain(|step, id| step != PodLevel || ![CREATING, COMPLETING].contains(&id));
+                self.0.remove(&[PodLevel], CREATING);
+                self.0.remove(&[PodLevel], COMPLETING);
             }
         }
     }
 
     /// The steps from the beginning of an operation until its work is allowed.
     fn advance_before_work(&mut self, id: &str, state: &PodState<'_>, timestamp: &str) {
-        let is_abandoned = [Operating, Operate, Operated]
-            .iter()
-            .all(|step| !self.0.has(*step, id));
-        if is_abandoned || self.0.has(Undo, id) {
+        let has = |step| self.0.has(step, id);
+        let is_abandoned = !has(Operating) && !has(Operate) && !has(Operated);
+        if is_abandoned || has(Undo) {
             return self.undo(id);
         }
         if !self.0.has(Operating, id) {
             return;
         }
         self.0.remove(&POST_OPERATION_STEPS, id);
-        if !self.0.has(PreChecked, id) {
-            self.0.add(PreCheck, id, timestamp);
-            if !self.passes(Stage::PreCheck, id, state) {
-                return;
-            }
-            self.0.add(PreChecked, id, timestamp);
+        if !self.check_rules(Stage::PreCheck, id, state, timestamp) {
+            return;
         }
-        self.0.remove(&[PreCheck], id);
         if state.is_drained || self.0.has(Operate, id) {
             self.0.remove(&[Preparing], id);
             self.0.add(Operate, id, timestamp);
@@ -259,38 +263,48 @@ impl Lifecycle {
             .remove(&[Type, PreCheck, PreChecked, Preparing, Operate], id);
         self.0.add(Operated, id, timestamp);
         self.0.add(DoneType, id, &type_);
-        if !self.0.has(PostChecked, id) {
-            self.0.add(PostCheck, id, timestamp);
-            if !self.passes(Stage::PostCheck, id, state) {
-                return;
-            }
-            self.0.add(PostChecked, id, timestamp);
+        if self.check_rules(Stage::PostCheck, id, state, timestamp) {
+            self.0.add(Completing, id, timestamp);
         }
-        self.0.remove(&[PostCheck], id);
-        self.0.add(Completing, id, timestamp);
     }
 
-    fn passes(&self, stage: Stage, id: &str, state: &PodState<'_>) -> bool {
-        self.requests(stage)
-            .filter(|request| request.id == id)
-            .all(state.passes)
+    /// Records that the operation `id` waits for the rules of `stage`, or that it has passed them.
+    /// Returns whether it has passed.
+    fn check_rules(
+        &mut self,
+        stage: Stage,
+        id: &str,
+        state: &PodState<'_>,
+        timestamp: &str,
+    ) -> bool {
+        let (waiting, passed) = match stage {
+            Stage::PreCheck => (PreCheck, PreChecked),
+            Stage::PostCheck => (PostCheck, PostChecked),
+        };
+        if !self.0.has(passed, id) {
+            self.0.add(waiting, id, timestamp);
+            let is_blocked = |request: Request<'_>| request.id == id && !(state.passes)(request);
+            if self.requests(stage).any(is_blocked) {
+                return false;
+            }
+            self.0.add(passed, id, timestamp);
+        }
+        self.0.remove(&[waiting], id);
+        true
     }
 
     /// Keeps one permission label for each type of operation that has passed its rules.
     fn grant_permissions(&mut self, timestamp: &str) {
-        let passed = self
-            .0
-            .at(PreChecked)
-            .filter_map(|(id, _)| self.0.get(Type, id));
-        let types: Vec<_> = passed
-            .filter(|type_| !type_.is_empty())
-            .map(str::to_owned)
+        let labels = &mut self.0;
+        let types: Vec<_> = labels
+            .at(Type)
+            .filter(|(id, type_)| labels.has(PreChecked, id) && !type_.is_empty())
+            .map(|(_, type_)| type_.to_owned())
             .collect();
-        self.0
-            .retain(|step, type_| step != Permission || types.iter().any(|passed| passed == type_));
-        types
-            .iter()
-            .for_each(|type_| self.0.add(Permission, type_, timestamp));
+        labels.retain(|step, id| step != Permission || types.iter().any(|type_| type_ == id));
+        for type_ in &types {
+            labels.add(Permission, type_, timestamp);
+        }
     }
 
     /// The label changes that turn `old` into this state.

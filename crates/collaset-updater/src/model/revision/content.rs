@@ -1,10 +1,13 @@
-//! The parsed data of a revision.
+//! The data of a ControllerRevision: the templates of a CollaSet, or what a PodDecoration adds to
+//! pods.
 
 use std::sync::Arc;
 
 use drover_api::schema::RawObject;
-use drover_core::conditions::Cause;
-use drover_core::names::{LABEL_LIMIT, is_dns_subdomain};
+use drover_core::{
+    conditions::Cause,
+    names::{LABEL_LIMIT, is_dns_subdomain},
+};
 use drover_runtime::{
     spec,
     template::{Object, PodTemplate},
@@ -17,9 +20,11 @@ use super::normalize;
 use crate::{
     api::{CollaSetSpec, DecorationTemplate, PodDecorationSpec, keys},
     compat::{decorations::with_defaults, go_types},
+    model::json::items,
 };
 
-/// A plan holds a copy of a template for each object that it creates, so this bounds its memory.
+/// A reconcile holds a copy of a template for each object that it creates, so this limit bounds its
+/// memory.
 const SIZE_LIMIT: usize = 256 * 1024;
 
 pub(crate) enum Content {
@@ -38,6 +43,7 @@ pub(crate) struct SetTemplates {
 #[derive(Clone, Debug)]
 pub(crate) struct PvcTemplate {
     pub(crate) name: String,
+    /// The template with the defaults that the user has spelled out, unlike `normalized`.
     pub(crate) written: Value,
     pub(crate) hash: String,
     normalized: Object,
@@ -48,7 +54,7 @@ pub(crate) struct PvcTemplate {
 pub(crate) struct DecorationContent {
     #[serde(default)]
     pub(crate) template: DecorationTemplate,
-    #[serde(default)]
+    /// Decorations are applied in order of rising weight.
     pub(crate) weight: Option<i32>,
 }
 
@@ -56,20 +62,14 @@ pub(crate) struct DecorationContent {
 pub(crate) fn set_fields(set: &CollaSetSpec) -> Value {
     let pod = set.template.as_ref().map(RawObject::to_value);
     let pvcs = Value::from_iter(set.volume_claim_templates.iter().map(RawObject::to_value));
-    Value::from_iter([
-        ("template", pod.unwrap_or_default()),
-        ("volumeClaimTemplates", pvcs),
-    ])
+    Value::from_iter([("template", pod.into()), ("volumeClaimTemplates", pvcs)])
 }
 
 /// The fields of a decoration's spec that a revision stores.
 pub(crate) fn decoration_fields(decoration: &PodDecorationSpec) -> Result<Value, Cause> {
     let template = serde_json::to_value(with_defaults(decoration.template.clone()))
         .map_err(|error| spec::invalid("spec.template", &error.to_string()))?;
-    Ok(Value::from_iter([
-        ("template", template),
-        ("weight", decoration.weight.into()),
-    ]))
+    Ok(json!({"template": template, "weight": decoration.weight}))
 }
 
 /// The 32-bit FNV-1 hash of `text`, in Kubernetes' alphabet without vowels.
@@ -77,22 +77,24 @@ pub(super) fn hash(text: &str) -> String {
     let hash = text.bytes().fold(0x811c_9dc5_u32, |hash, byte| {
         hash.wrapping_mul(0x0100_0193) ^ u32::from(byte)
     });
-    hash.to_string()
-        .bytes()
-        .map(|digit| char::from(b"456789bcdf"[usize::from(digit - b'0')]))
-        .collect()
+    let encode = |digit: u8| char::from(b"456789bcdf"[usize::from(digit - b'0')]);
+    hash.to_string().bytes().map(encode).collect()
 }
 
 /// The `data` of the ControllerRevision that stores `fields`.
 pub(super) fn data(mut fields: Value) -> Value {
-    fields
-        .as_object_mut()
-        .into_iter()
-        .for_each(|fields| go_types::rewrite("", fields));
+    if let Value::Object(fields) = &mut fields {
+        go_types::rewrite("", fields);
+    }
     if let Value::Object(template) = &mut fields["template"] {
         template.insert("$patch".into(), json!("replace"));
     }
     json!({"spec": fields})
+}
+
+fn check_size(field: &str, value: &Value) -> Result<usize, Cause> {
+    let what = format!("the size of {field} in bytes");
+    spec::within(&what, spec::json_size(value), SIZE_LIMIT)
 }
 
 impl Content {
@@ -102,23 +104,17 @@ impl Content {
         }
         let pod = PodTemplate::parse(&fields["template"])?;
         let written = &fields["volumeClaimTemplates"];
-        spec::within(
-            "the size of spec.volumeClaimTemplates in bytes",
-            spec::json_size(written),
-            SIZE_LIMIT,
-        )?;
+        check_size("spec.volumeClaimTemplates", written)?;
         let mut pvcs = Vec::<PvcTemplate>::new();
-        for (position, written) in written.as_array().into_iter().flatten().enumerate() {
+        for (position, written) in items(written).iter().enumerate() {
             let pvc = PvcTemplate::new(written.as_object().cloned().unwrap_or_default());
             let is_legal = is_dns_subdomain(&pvc.name)
                 && !pvc.name.contains('.')
                 && pvc.name.len() <= LABEL_LIMIT;
             if !is_legal || pvcs.iter().any(|other| other.name == pvc.name) {
                 let field = format!("spec.volumeClaimTemplates[{position}].metadata.name");
-                return Err(spec::invalid(
-                    &field,
-                    "must be a volume's name, and differ from the others",
-                ));
+                let fault = "must be a volume's name, and differ from the others";
+                return Err(spec::invalid(&field, fault));
             }
             pvcs.push(pvc);
         }
@@ -127,11 +123,7 @@ impl Content {
     }
 
     pub(crate) fn parse_decoration(fields: &Value) -> Result<Self, Cause> {
-        spec::within(
-            "the size of spec.template in bytes",
-            spec::json_size(fields),
-            SIZE_LIMIT,
-        )?;
+        check_size("spec.template", fields)?;
         let mut content = DecorationContent::deserialize(fields)
             .map_err(|error| spec::invalid("spec", &error.to_string()))?;
         content.template = with_defaults(content.template);
@@ -143,14 +135,8 @@ impl Content {
         match self {
             Self::Set(templates) => {
                 let pod = normalize::pod_template(templates.pod.clone()).into_json();
-                std::iter::once(pod)
-                    .chain(
-                        templates
-                            .pvcs
-                            .iter()
-                            .map(|pvc| pvc.normalized.clone().into()),
-                    )
-                    .collect()
+                let pvcs = templates.pvcs.iter().map(|pvc| json!(pvc.normalized));
+                std::iter::once(pod).chain(pvcs).collect()
             }
             Self::Decoration(content) => {
                 let mut template = serde_json::to_value(&content.template).unwrap_or_default();
@@ -183,10 +169,8 @@ impl SetTemplates {
     }
 
     pub(crate) fn has_same_pvc_names(&self, other: &Self) -> bool {
-        self.pvcs
-            .iter()
-            .map(|pvc| &pvc.name)
-            .eq(other.pvcs.iter().map(|pvc| &pvc.name))
+        let names = self.pvcs.iter().map(|pvc| &pvc.name);
+        names.eq(other.pvcs.iter().map(|pvc| &pvc.name))
     }
 
     pub(crate) fn is_selected_by(&self, selector: &Selector) -> bool {
@@ -203,12 +187,9 @@ impl PvcTemplate {
         normalize::object("", &mut normalized);
         normalized.retain(|key, _| !["apiVersion", "kind", "status"].contains(&&**key));
         let written = Value::from(written);
-        let name = written["metadata"]["name"]
-            .as_str()
-            .unwrap_or_default()
-            .to_owned();
+        let name = written["metadata"]["name"].as_str().unwrap_or_default();
         Self {
-            name,
+            name: name.to_owned(),
             hash: hash(&go_types::print_pvc(&written)),
             written,
             normalized,
@@ -223,15 +204,17 @@ impl PvcTemplate {
     pub(crate) fn immutable_differences(&self, other: &Self) -> Vec<String> {
         let immutable = |template: &Self| {
             let mut spec = template.normalized.get("spec").cloned().unwrap_or_default();
-            spec.pointer_mut("/resources/requests")
-                .and_then(Value::as_object_mut)
-                .map(|requests| requests.remove("storage"));
+            if let Some(Value::Object(requests)) = spec.pointer_mut("/resources/requests") {
+                requests.remove("storage");
+            }
             spec.as_object().cloned().unwrap_or_default()
         };
         let (ours, theirs) = (immutable(self), immutable(other));
-        let finalizers = |template: &Self| template.written["metadata"]["finalizers"].clone();
-        (normalize::differing_keys(&ours, &theirs).map(|key| format!("spec.{key}")))
-            .chain((finalizers(self) != finalizers(other)).then(|| "metadata.finalizers".into()))
-            .collect()
+        let keys = normalize::differing_keys(&ours, &theirs);
+        let mut fields: Vec<_> = keys.map(|key| format!("spec.{key}")).collect();
+        if self.written["metadata"]["finalizers"] != other.written["metadata"]["finalizers"] {
+            fields.push("metadata.finalizers".into());
+        }
+        fields
     }
 }

@@ -1,6 +1,7 @@
-//! The revisions of one set or decoration.
+//! Finds, creates, adopts and deletes the ControllerRevisions of one owner, which is a CollaSet or
+//! a PodDecoration.
 
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 
 use drover_core::meta::MetaExt;
 use drover_runtime::{Failure, View, Write, json::as_go_prints, names, template::controlled_by};
@@ -14,20 +15,20 @@ use super::{
 };
 use crate::model::failures::is_name_taken;
 
+/// The number of unused revisions to keep if the owner sets no `historyLimit`.
 const DEFAULT_LIMIT: usize = 20;
 
 pub(crate) struct History<'a> {
     /// The revisions that the owner controls, oldest first.
     owned: Vec<&'a LazyRevision>,
+    /// These include the revisions without a controller, and some of other owners.
     known: &'a Revisions,
 }
 
 impl<'a> History<'a> {
     pub(crate) fn of(owner: &impl View, known: &'a Revisions) -> Self {
         let is_owned = |revision: &&LazyRevision| {
-            revision
-                .controller()
-                .is_some_and(|controller| controller.uid == owner.uid_str())
+            revision.controller().map(|controller| &*controller.uid) == Some(owner.uid_str())
         };
         let mut owned: Vec<_> = known.iter().filter(is_owned).collect();
         owned.sort_by_key(|revision| revision.number);
@@ -52,32 +53,27 @@ impl<'a> History<'a> {
     /// differently.
     pub(crate) fn find(&self, content: &Content, preferred: &str) -> Option<&'a LazyRevision> {
         let normalized = content.normalized();
-        self.get(preferred)
-            .into_iter()
-            .chain(self.newest_first())
-            .find(|revision| revision.is_equivalent_to(&normalized))
+        let mut candidates = self.get(preferred).into_iter().chain(self.newest_first());
+        candidates.find(|revision| revision.is_equivalent_to(&normalized))
     }
 
     /// Whether another revision has a higher number, as just after a rollback to `revision`.
     pub(crate) fn has_newer_than(&self, revision: &Revision) -> bool {
-        self.owned
-            .last()
-            .is_some_and(|latest| latest.number > revision.number)
+        self.latest_number() > Some(revision.number)
     }
 
     /// Whether `owner` could have given a revision this name.
     pub(crate) fn is_named_after(owner: &impl View, revision: &str) -> bool {
-        revision
-            == name(
-                owner.name(),
-                revision.rsplit('-').next().unwrap_or_default(),
-            )
+        let hash = revision.rsplit('-').next().unwrap_or_default();
+        revision == name(owner.name(), hash)
+    }
+
+    fn latest_number(&self) -> Option<i64> {
+        self.owned.last().map(|latest| latest.number)
     }
 
     fn next_number(&self) -> i64 {
-        self.owned
-            .last()
-            .map_or(1, |latest| latest.number.saturating_add(1))
+        self.latest_number().unwrap_or(0).saturating_add(1)
     }
 
     /// Creates the revision of `fields`. The collision count is raised until the name is free.
@@ -91,16 +87,13 @@ impl<'a> History<'a> {
     ) -> Write {
         let data = content::data(fields);
         let printed = as_go_prints(&data);
+        let match_labels = selector.and_then(|selector| selector.match_labels.clone());
+        let mut labels = match_labels.unwrap_or_default();
         loop {
             let hash = content::hash(&format!("{printed}{collisions}"));
             let name = name(owner.name(), &hash);
-            let mut labels = selector
-                .and_then(|selector| selector.match_labels.clone())
-                .unwrap_or_default();
-            labels.extend([
-                (HASH_LABEL.into(), hash),
-                (COLLISION_LABEL.into(), collisions.to_string()),
-            ]);
+            labels.insert(HASH_LABEL.into(), hash);
+            labels.insert(COLLISION_LABEL.into(), collisions.to_string());
             let metadata = json!({"labels": labels, "ownerReferences": [controlled_by(owner)]});
             let revision =
                 json!({"metadata": metadata, "revision": self.next_number(), "data": data});
@@ -118,33 +111,22 @@ impl<'a> History<'a> {
         owner: &impl View,
         selector: Option<&LabelSelector>,
     ) -> Vec<Write> {
-        let desired = || {
-            selector
-                .into_iter()
-                .flat_map(|selector| selector.match_labels.iter().flatten())
-        };
-        let is_adoptable = |revision: &&Arc<Revision>| {
+        let match_labels = selector.and_then(|selector| selector.match_labels.as_ref());
+        let is_adoptable = |revision: &&LazyRevision| {
+            let hash = revision.label(HASH_LABEL).unwrap_or_default();
+            let mut required = match_labels.into_iter().flatten();
             revision.controller().is_none()
                 && !revision.is_terminating()
-                && revision.name()
-                    == name(owner.name(), revision.label(HASH_LABEL).unwrap_or_default())
-                && desired().all(|(key, value)| revision.label(key) == Some(value))
+                && revision.name() == name(owner.name(), hash)
+                && required.all(|(key, value)| revision.label(key) == Some(value))
         };
-        let adopt = |revision: &Arc<Revision>| {
+        let adopt = |revision: &LazyRevision| {
             let owners = [revision.owner_references(), &[controlled_by(owner)]].concat();
-            Write::patch(
-                &**revision,
-                json!({"metadata": {"ownerReferences": owners}}),
-            )
-            .tagged("owner")
-            .if_alive(owner)
+            let patch = json!({"metadata": {"ownerReferences": owners}});
+            let write = Write::patch(&*revision.cached, patch);
+            write.tagged("owner").if_alive(owner)
         };
-        self.known
-            .iter()
-            .map(|revision| &revision.cached)
-            .filter(is_adoptable)
-            .map(adopt)
-            .collect()
+        self.known.iter().filter(is_adoptable).map(adopt).collect()
     }
 
     /// Gives `updated` the highest number, and deletes the unused revisions beyond `limit`.
@@ -154,31 +136,31 @@ impl<'a> History<'a> {
         limit: i32,
         in_use: impl Iterator<Item = &'n str>,
     ) -> Vec<Write> {
-        let renumbering = json!({"revision": self.next_number(), "metadata": {"annotations": {UPDATE_CHECKS: null}}});
-        let mut writes = Vec::from_iter(
-            self.has_newer_than(updated)
-                .then(|| Write::patch(updated, renumbering).tagged("number")),
-        );
-        let limit = usize::try_from(limit)
-            .ok()
-            .filter(|limit| *limit > 0)
-            .unwrap_or(DEFAULT_LIMIT);
+        let mut writes = Vec::new();
+        if self.has_newer_than(updated) {
+            let metadata = json!({"annotations": {UPDATE_CHECKS: null}});
+            let patch = json!({"revision": self.next_number(), "metadata": metadata});
+            writes.push(Write::patch(updated, patch).tagged("number"));
+        }
+        let limit = match usize::try_from(limit) {
+            Ok(0) | Err(_) => DEFAULT_LIMIT,
+            Ok(limit) => limit,
+        };
         if self.owned.len() > limit + 1 {
             let in_use: HashSet<_> = in_use.collect();
             let is_unused = |revision: &&LazyRevision| {
                 revision.name() != updated.name() && !in_use.contains(revision.name())
             };
             let expired = self.newest_first().filter(is_unused).skip(limit);
-            writes.extend(
-                expired
-                    .filter(|revision| !revision.is_terminating())
-                    .map(|revision| Write::delete(&*revision.cached)),
-            );
+            for revision in expired.filter(|revision| !revision.is_terminating()) {
+                writes.push(Write::delete(&*revision.cached));
+            }
         }
         writes
     }
 }
 
+/// The name of a revision. It is also a label value on pods, so it is cut to that length.
 fn name(owner: &str, hash: &str) -> String {
     let name = names::join(&owner.replace('.', "-"), hash);
     match name.find(|c: char| c.is_ascii_alphabetic()) {

@@ -1,4 +1,5 @@
-//! The templates that a set or a decoration has had, which are stored as ControllerRevisions.
+//! The templates that a CollaSet or a PodDecoration has had, which are stored as
+//! ControllerRevisions.
 
 mod content;
 mod history;

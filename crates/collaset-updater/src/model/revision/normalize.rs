@@ -12,10 +12,9 @@ use crate::compat::go_types::{self, QUANTITIES, QUANTITY_MAPS, TEXT_MAPS};
 /// Removes the values that the API server would default, and gives each quantity one notation. The
 /// result is for comparison only, and cannot be sent.
 pub(crate) fn pod_template(mut template: PodTemplate) -> PodTemplate {
-    template
-        .containers
-        .iter_mut()
-        .for_each(|container| object("containers", container));
+    for container in &mut template.containers {
+        object("containers", container);
+    }
     object("spec", &mut template.spec);
     template
 }
@@ -57,12 +56,12 @@ fn remove_defaults(name: &str, object: &mut Object) {
             }
             Value::Object(fields) => remove_defaults(key, fields),
             Value::Array(items) => {
-                items
-                    .iter_mut()
-                    .filter_map(Value::as_object_mut)
-                    .for_each(|item| remove_defaults(key, item));
-                items
-                    .retain(|item| key != "resizePolicy" || item["restartPolicy"] != "NotRequired");
+                for item in items.iter_mut().filter_map(Value::as_object_mut) {
+                    remove_defaults(key, item);
+                }
+                if key == "resizePolicy" {
+                    items.retain(|policy| policy["restartPolicy"] != "NotRequired");
+                }
             }
             _ if QUANTITIES.contains(&key) => normalize_quantity(value),
             _ => {}
@@ -104,13 +103,10 @@ fn default(parent: &str, key: &str) -> Option<Value> {
 
 /// A request that is omitted defaults to the limit.
 fn fill_requests(container: &mut Object) {
-    let Some(Value::Object(resources)) = container.get_mut("resources") else {
-        return;
-    };
-    let Some(Value::Object(limits)) = resources.get("limits").cloned() else {
-        return;
-    };
-    if let Value::Object(requests) = resources.entry("requests").or_insert(json!({})) {
+    if let Some(Value::Object(resources)) = container.get_mut("resources")
+        && let Some(Value::Object(limits)) = resources.get("limits").cloned()
+        && let Value::Object(requests) = resources.entry("requests").or_insert(json!({}))
+    {
         for (resource, limit) in limits {
             requests.entry(resource).or_insert(limit);
         }
@@ -124,14 +120,10 @@ pub(crate) fn pull_policy(container: &Object) -> &str {
 }
 
 fn default_pull_policy(image: &str) -> &'static str {
-    let (name, has_digest) = image
-        .split_once('@')
-        .map_or((image, false), |(name, _)| (name, true));
-    match name
-        .rsplit('/')
-        .next()
-        .and_then(|last| last.split_once(':'))
-    {
+    let name = image.split('@').next().unwrap_or_default();
+    let without_registry = name.rsplit('/').next().unwrap_or_default();
+    let has_digest = image.contains('@');
+    match without_registry.split_once(':') {
         Some((_, "latest")) => "Always",
         None if !has_digest => "Always",
         _ => "IfNotPresent",

@@ -1,4 +1,5 @@
-//! The revisions from which a pod is rendered.
+//! The revisions from which a pod is rendered: one of its CollaSet, and one of each PodDecoration
+//! that adds to the pod.
 
 use std::{fmt, sync::Arc};
 
@@ -14,6 +15,13 @@ use crate::api::keys;
 pub(crate) struct DecorationRevision {
     pub(crate) name: String,
     pub(crate) revision: String,
+}
+
+impl DecorationRevision {
+    pub(crate) fn new(name: &str, revision: &str) -> Self {
+        let (name, revision) = (name.into(), revision.into());
+        Self { name, revision }
+    }
 }
 
 /// One revision of a set, together with one revision of each decoration that applies.
@@ -38,22 +46,18 @@ impl Variant {
         }
     }
 
-    /// The pod's labels list the same decorations as its annotation, and are used if that is
-    /// corrupt.
+    /// Reads the variant of `pod`. The pod's labels list the same decorations as its annotation,
+    /// and are used if the annotation is corrupt.
     pub(crate) fn of_pod(pod: &PodView) -> Self {
         let labelled = |(key, revision): (&String, &String)| {
-            Some(DecorationRevision {
-                name: key.strip_prefix(keys::DECORATION_PREFIX)?.into(),
-                revision: revision.clone(),
-            })
+            let name = key.strip_prefix(keys::DECORATION_PREFIX)?;
+            Some(DecorationRevision::new(name, revision))
         };
         let decorations: Vec<_> = pod
             .json_annotation(keys::DECORATIONS)
             .unwrap_or_else(|| pod.labels().iter().filter_map(labelled).collect());
-        Self::new(
-            pod.label(keys::REVISION).unwrap_or_default().into(),
-            decorations,
-        )
+        let revision = pod.label(keys::REVISION).unwrap_or_default();
+        Self::new(revision.into(), decorations)
     }
 
     pub(crate) fn with_revision(&self, revision: &Arc<str>) -> Self {
@@ -69,18 +73,14 @@ impl Variant {
 
     /// The revision of the decoration called `name`.
     pub(crate) fn decoration(&self, name: &str) -> Option<&str> {
-        self.decorations
-            .iter()
-            .find(|applied| applied.name == name)
-            .map(|applied| &*applied.revision)
+        let mut decorations = self.decorations.iter();
+        Some(&decorations.find(|applied| applied.name == name)?.revision)
     }
 
     /// The names of all ControllerRevisions in the variant.
     pub(crate) fn revision_names(&self) -> impl Iterator<Item = &str> {
-        self.decorations
-            .iter()
-            .map(|applied| &*applied.revision)
-            .chain([&*self.revision])
+        let of_decorations = self.decorations.iter().map(|applied| &*applied.revision);
+        of_decorations.chain([&*self.revision])
     }
 
     pub(crate) fn decorations_as_json(&self) -> String {

@@ -1,4 +1,4 @@
-//! A cached ControllerRevision, and the revisions that one round of a reconcile reads.
+//! A cached ControllerRevision, and the collection of revisions that one decision reads.
 
 use std::{cell::OnceCell, collections::BTreeMap, ops::Deref, sync::Arc};
 
@@ -14,8 +14,10 @@ use serde_json::Value;
 use super::content::{Content, DecorationContent, SetTemplates};
 
 pub(crate) const HASH_LABEL: &str = "controller.kubernetes.io/hash";
-/// An annotation with the API server's answers about updates to the revision.
+/// An annotation with the results of the dry runs that tell whether pods can be updated in place to
+/// the revision.
 pub(crate) const UPDATE_CHECKS: &str = "drover.dev/update-checks";
+/// A label with the collision count that went into the revision's hash.
 pub(super) const COLLISION_LABEL: &str = "controller.kubernetes.io/collision";
 
 /// A ControllerRevision, whose data stays JSON text.
@@ -25,7 +27,7 @@ pub(super) const COLLISION_LABEL: &str = "controller.kubernetes.io/collision";
 pub(crate) struct Revision {
     metadata: ObjectMeta,
     pub(super) number: i64,
-    /// The data is kept only if a set or a decoration controls the revision.
+    /// The data is kept only if a CollaSet or a PodDecoration controls the revision.
     data: Option<RawObject>,
 }
 
@@ -35,24 +37,22 @@ struct Stored {
     metadata: ObjectMeta,
     #[serde(default)]
     revision: i64,
-    #[serde(default)]
     data: Option<RawObject>,
 }
 
 impl From<Stored> for Revision {
     fn from(stored: Stored) -> Self {
-        let mut revision = Self {
+        let mut owners = stored.metadata.owner_references.iter().flatten();
+        let controller = owners.find(|owner| owner.controller == Some(true));
+        let data = match controller.map(|owner| owner.kind.as_str()) {
+            Some("CollaSet" | "PodDecoration") => stored.data,
+            _ => None,
+        };
+        Self {
             metadata: stored.metadata,
             number: stored.revision,
-            data: None,
-        };
-        if revision
-            .controller()
-            .is_some_and(|owner| ["CollaSet", "PodDecoration"].contains(&&*owner.kind))
-        {
-            revision.data = stored.data;
+            data,
         }
-        revision
     }
 }
 
@@ -66,14 +66,13 @@ impl Revision {
     }
 
     pub(crate) fn collision_count(&self) -> i32 {
-        self.label(COLLISION_LABEL)
-            .and_then(|count| count.parse().ok())
-            .unwrap_or(0)
+        let label = self.label(COLLISION_LABEL).unwrap_or_default();
+        label.parse().unwrap_or(0)
     }
 }
 
-/// A revision whose data is parsed on first use. It lives for one round, because the parsed data
-/// takes about ten times the memory of its JSON.
+/// A revision whose data is parsed on first use. It is dropped after one decision, because the
+/// parsed data takes about ten times the memory of its JSON.
 pub(crate) struct LazyRevision {
     pub(crate) cached: Arc<Revision>,
     content: OnceCell<Option<Content>>,
@@ -108,7 +107,7 @@ impl LazyRevision {
     }
 }
 
-/// The revisions that one round reads, by name.
+/// The revisions that one decision reads, by name.
 #[derive(Default)]
 pub(crate) struct Revisions(BTreeMap<String, LazyRevision>);
 
@@ -123,13 +122,8 @@ impl Revisions {
 
     pub(crate) fn extend(&mut self, revisions: impl IntoIterator<Item = Arc<Revision>>) {
         for cached in revisions {
-            self.0.insert(
-                cached.name().to_owned(),
-                LazyRevision {
-                    cached,
-                    content: OnceCell::new(),
-                },
-            );
+            let (name, content) = (cached.name().to_owned(), OnceCell::new());
+            self.0.insert(name, LazyRevision { cached, content });
         }
     }
 }

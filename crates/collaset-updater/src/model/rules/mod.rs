@@ -1,6 +1,8 @@
-//! PodTransitionRules, and the results that their controller has stored in their status. A result
-//! counts only once it is stored. Otherwise a crash could let more pods leave service than a limit
-//! allows.
+//! Parsed PodTransitionRules, and the results that their controller has stored in their status.
+//!
+//! A PodTransitionRule holds checks that a pod must pass before it is taken out of service, or put
+//! back. The pod's labels ask for that with a [`Request`]. A result counts only once it is stored.
+//! Otherwise a crash could let more pods leave service than a limit allows.
 
 mod rule;
 
@@ -25,27 +27,17 @@ pub(crate) struct NamespaceRules(pub(crate) Vec<RuleSet>);
 
 impl NamespaceRules {
     pub(crate) fn parse(objects: &[Arc<PodTransitionRule>]) -> Self {
-        Self(
-            objects
-                .iter()
-                .filter(|object| !object.is_terminating())
-                .cloned()
-                .map(RuleSet::parse)
-                .collect(),
-        )
+        let active = objects.iter().filter(|object| !object.is_terminating());
+        Self(active.cloned().map(RuleSet::parse).collect())
     }
 
     /// Why the request may not pass.
     pub(crate) fn blocker(&self, pod: &Pod, request: Request<'_>) -> Option<String> {
         // An object that rejects the pod explains more than one that only waits for that object.
-        let rejection = self
-            .0
-            .iter()
-            .find(|rules| rules.rejects(pod, request) && !rules.has_passed(pod, request));
-        rejection
-            .into_iter()
-            .chain(&self.0)
-            .find_map(|rules| rules.blocker(pod, request))
+        let rejects =
+            |rules: &&RuleSet| rules.rejects(pod, request) && !rules.has_passed(pod, request);
+        let mut in_order = self.0.iter().find(rejects).into_iter().chain(&self.0);
+        in_order.find_map(|rules| rules.blocker(pod, request))
     }
 }
 
@@ -59,32 +51,20 @@ pub(crate) struct RuleSet {
 
 impl RuleSet {
     pub(crate) fn parse(object: Arc<PodTransitionRule>) -> Self {
-        let enabled = object
-            .spec
-            .rules
-            .iter()
-            .enumerate()
-            .filter(|(_, rule)| !rule.disabled);
-        let rules = enabled
-            .map(|(position, rule)| Rule::parse(position, rule))
-            .collect();
-        match object
-            .spec
-            .selector
-            .as_ref()
-            .map(|selector| spec::selector("spec.selector", selector))
-            .transpose()
-        {
-            Ok(selector) => Self {
-                object,
-                selector,
-                rules,
-            },
-            Err(cause) => Self {
-                object,
-                selector: Some(Selector::default()),
-                rules: vec![Rule::invalid(cause)],
-            },
+        let all = object.spec.rules.iter().enumerate();
+        let enabled = all.filter(|(_, rule)| !rule.disabled);
+        let rules = enabled.map(|(position, rule)| Rule::parse(position, rule));
+        let parse_selector = |selector| spec::selector("spec.selector", selector);
+        let (selector, rules) = match object.spec.selector.as_ref().map(parse_selector) {
+            // The pods that were meant are unknown, so all pods are blocked.
+            Some(Err(cause)) => (Some(Selector::default()), vec![Rule::invalid(cause)]),
+            Some(Ok(selector)) => (Some(selector), rules.collect()),
+            None => (None, rules.collect()),
+        };
+        Self {
+            object,
+            selector,
+            rules,
         }
     }
 
@@ -101,32 +81,27 @@ impl RuleSet {
         request: Request<'a>,
     ) -> impl Iterator<Item = (usize, &'a Rule)> {
         let is_selected = self.selects(pod);
-        self.rules
-            .iter()
-            .enumerate()
-            .filter(move |(_, rule)| is_selected && rule.applies(pod, request))
+        let rules = self.rules.iter().enumerate();
+        rules.filter(move |(_, rule)| is_selected && rule.applies(pod, request))
     }
 
+    /// Whether a rule rejects the pod, whatever other pods do.
     pub(crate) fn rejects(&self, pod: &Pod, request: Request<'_>) -> bool {
         self.applicable(pod, request)
             .any(|(_, rule)| rule.rejection(pod).is_some())
     }
 
+    /// The stored result for `request`.
     pub(crate) fn result(&self, pod: &Pod, request: Request<'_>) -> Option<&PodVerdict> {
-        let status = self.object.status.as_ref()?;
+        let results = &self.object.status.as_ref()?.details;
         // The results are stored in order of pod name.
-        let first = status
-            .details
-            .partition_point(|result| *result.name < *pod.name());
-        let of_pod = status.details[first..]
-            .iter()
-            .take_while(|result| result.name == pod.name());
-        let is_for_request = |result: &&PodVerdict| {
-            result.stage == request.stage.name() && result.stamp == request.timestamp
-        };
+        let first = results.partition_point(|result| *result.name < *pod.name());
         // Operations that begin in one write have the same timestamp, and pass together.
-        of_pod
-            .filter(is_for_request)
+        results[first..]
+            .iter()
+            .take_while(|result| result.name == pod.name())
+            .filter(|result| result.stage == request.stage.name())
+            .filter(|result| result.stamp == request.timestamp)
             .min_by_key(|result| result.passed)
     }
 
@@ -135,17 +110,16 @@ impl RuleSet {
             .is_some_and(|result| result.passed)
     }
 
+    /// Why this object does not let the request pass.
     pub(crate) fn blocker(&self, pod: &Pod, request: Request<'_>) -> Option<String> {
         self.applicable(pod, request).next()?;
         let name = self.object.name();
         match self.result(pod, request) {
             Some(result) if result.passed => None,
-            Some(PodVerdict { reject_info, .. }) if let Some(rejection) = reject_info.first() => {
-                Some(format!(
-                    "the rule {:?} of PodTransitionRule {name} holds it: {}",
-                    rejection.rule_name, rejection.reason
-                ))
-            }
+            Some(result) if let Some(rejection) = result.reject_info.first() => Some(format!(
+                "the rule {:?} of PodTransitionRule {name} holds it: {}",
+                rejection.rule_name, rejection.reason
+            )),
             _ => Some(format!("PodTransitionRule {name} has yet to judge it")),
         }
     }

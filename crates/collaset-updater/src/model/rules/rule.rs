@@ -1,4 +1,5 @@
-//! One parsed rule of a PodTransitionRule.
+//! One rule of a PodTransitionRule: a check that a pod must pass before it is taken out of service,
+//! or put back.
 
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::spec::{self, IntOrPercent};
@@ -29,9 +30,10 @@ struct Skip {
 pub(crate) struct Rule {
     pub(crate) name: String,
     stage: Stage,
+    /// The types of operation that the rule is for. An empty list stands for all types.
     types: Vec<String>,
     pub(crate) filter: Selector,
-    /// A rule that cannot be evaluated holds its pods, because it may be their only protection.
+    /// A rule that cannot be evaluated blocks its pods, because it may be their only protection.
     pub(crate) requirements: Result<Requirements, Cause>,
 }
 
@@ -43,31 +45,30 @@ pub(crate) struct Requirements {
 
 enum Limit {
     IntOrPercent(IntOrPercent),
-    Power { coefficient: f64, exponent: f64 },
+    /// The limit is `coeff` times the number of pods to the power of `pow`.
+    Power {
+        coeff: f64,
+        pow: f64,
+    },
 }
 
 impl Rule {
     pub(crate) fn parse(position: usize, rule: &TransitionRule) -> Self {
         let field = format!("spec.rules[{position}]");
-        let stage = rule
-            .stage
-            .as_deref()
-            .filter(|stage| !stage.is_empty())
-            .unwrap_or(Stage::PreCheck.name());
-        let stage = (Stage::ALL.into_iter().find(|known| known.name() == stage)).ok_or_else(|| {
-            spec::invalid(&format!("{field}.stage"), "must be PreCheck or PostCheck")
-        });
-        let filter = rule
-            .filter
-            .as_ref()
-            .and_then(|filter| filter.label_selector.clone())
-            .unwrap_or_default();
-        let filter = spec::selector(&format!("{field}.filter.labelSelector"), &filter);
+        let stage_field = format!("{field}.stage");
+        let stage = match rule.stage.as_deref() {
+            None | Some("" | "PreCheck") => Ok(Stage::PreCheck),
+            Some("PostCheck") => Ok(Stage::PostCheck),
+            Some(_) => Err(spec::invalid(&stage_field, "must be PreCheck or PostCheck")),
+        };
+        let filter = rule.filter.clone().unwrap_or_default().label_selector;
+        let filter_field = format!("{field}.filter.labelSelector");
+        let filter = spec::selector(&filter_field, &filter.unwrap_or_default());
         Self {
-            requirements: stage
-                .clone()
-                .and(filter.clone())
-                .and_then(|_| Requirements::parse(&field, rule)),
+            requirements: match (&stage, &filter) {
+                (Err(cause), _) | (_, Err(cause)) => Err(cause.clone()),
+                _ => Requirements::parse(&field, rule),
+            },
             name: rule.name.clone(),
             stage: stage.unwrap_or(Stage::PreCheck),
             types: rule.conditions.clone(),
@@ -78,21 +79,17 @@ impl Rule {
     /// The rule that replaces all rules of an object whose selector is invalid.
     pub(crate) fn invalid(cause: Cause) -> Self {
         Self {
-            name: String::new(),
-            stage: Stage::PreCheck,
-            types: Vec::new(),
-            filter: Selector::default(),
             requirements: Err(cause),
+            ..Self::parse(0, &TransitionRule::default())
         }
     }
 
     pub(crate) fn applies(&self, pod: &Pod, request: Request<'_>) -> bool {
+        let skips_rule = |skip: Skip| skip.skip_rules.contains(&self.name);
         self.stage == request.stage
             && (self.types.is_empty() || self.types.iter().any(|type_| type_ == request.type_))
             && self.filter.matches(pod.labels())
-            && pod
-                .json_annotation(SKIP)
-                .is_none_or(|skip: Skip| !skip.skip_rules.contains(&self.name))
+            && !pod.json_annotation(SKIP).is_some_and(skips_rule)
     }
 
     /// Why the pod cannot pass, whatever other pods do.
@@ -114,28 +111,18 @@ impl Rule {
     /// Why no more pods may leave service.
     pub(crate) fn availability_violation(&self, available: usize, total: usize) -> Option<String> {
         let requirements = self.requirements.as_ref().ok()?;
-        let most = requirements
-            .max_unavailable
-            .iter()
-            .map(|limit| limit.of(total, f64::ceil))
-            .min();
-        let fewest = requirements
-            .min_available
-            .iter()
-            .map(|limit| limit.of(total, f64::floor))
-            .max();
+        let (upper, lower) = (&requirements.max_unavailable, &requirements.min_available);
+        let most = upper.iter().map(|limit| limit.of(total, f64::ceil)).min();
+        let fewest = lower.iter().map(|limit| limit.of(total, f64::floor)).max();
         let unavailable = total.saturating_sub(available);
-        match (
-            most.filter(|most| unavailable >= *most),
-            fewest.filter(|fewest| available <= *fewest),
-        ) {
-            (Some(most), _) => Some(format!(
+        match (most, fewest) {
+            (Some(most), _) if unavailable >= most => Some(format!(
                 "{unavailable} of {total} pods are unavailable, and the most allowed is {most}"
             )),
-            (_, Some(fewest)) => Some(format!(
+            (_, Some(fewest)) if available <= fewest => Some(format!(
                 "{available} of {total} pods are available, and the fewest allowed is {fewest}"
             )),
-            (None, None) => None,
+            _ => None,
         }
     }
 }
@@ -145,54 +132,43 @@ impl Requirements {
         spec::refuse_unsupported([(&*format!("{field}.webhook"), rule.webhook.is_some())])?;
         let labels = rule.label_check.clone().unwrap_or_default().requires;
         let policy = rule.available_policy.clone().unwrap_or_default();
-        let limits = |name: &str, value, adaptive| {
-            Limit::parse(&format!("{field}.availablePolicy.{name}"), value, adaptive)
-        };
+        let max = (policy.max_unavailable_value, policy.max_unavailable_policy);
+        let min = (policy.min_available_value, policy.min_available_policy);
         Ok(Self {
             labels: spec::selector(&format!("{field}.labelCheck.requires"), &labels)?,
-            max_unavailable: limits(
-                "maxUnavailable",
-                policy.max_unavailable_value,
-                policy.max_unavailable_policy,
-            )?,
-            min_available: limits(
-                "minAvailable",
-                policy.min_available_value,
-                policy.min_available_policy,
-            )?,
+            max_unavailable: Limit::parse(&format!("{field}.availablePolicy.maxUnavailable"), max)?,
+            min_available: Limit::parse(&format!("{field}.availablePolicy.minAvailable"), min)?,
         })
     }
 }
 
 impl Limit {
+    /// Parses the fields `<field>Value` and `<field>Policy`. If both are set, both limits apply.
     fn parse(
         field: &str,
-        value: Option<IntOrString>,
-        adaptive: Option<AdaptiveLimit>,
+        (value, policy): (Option<IntOrString>, Option<AdaptiveLimit>),
     ) -> Result<Vec<Self>, Cause> {
         let number = |name: &str, text: Option<String>| {
-            let number = text.map_or(Some(1.0), |text| text.parse::<f64>().ok());
-            (number.filter(|number| number.is_finite() && *number >= 0.0)).ok_or_else(|| {
-                spec::invalid(
-                    &format!("{field}Policy.expFunc.{name}"),
-                    "must be a number, and not negative",
-                )
-            })
+            let field = format!("{field}Policy.expFunc.{name}");
+            match text.map_or(Ok(1.0), |text| text.parse::<f64>()) {
+                Ok(number) if number.is_finite() && number >= 0.0 => Ok(number),
+                _ => Err(spec::invalid(&field, "must be a number, and not negative")),
+            }
         };
-        let fixed = value.map(|value| {
-            IntOrPercent::parse(&format!("{field}Value"), &value).map(Self::IntOrPercent)
-        });
-        let power = adaptive
-            .and_then(|adaptive| adaptive.exp_func)
-            .map(|function| {
-                Ok(Self::Power {
-                    coefficient: number("coeff", function.coeff)?,
-                    exponent: number("pow", function.pow)?,
-                })
-            });
-        fixed.into_iter().chain(power).collect()
+        let mut limits = Vec::new();
+        if let Some(value) = value {
+            let limit = IntOrPercent::parse(&format!("{field}Value"), &value)?;
+            limits.push(Self::IntOrPercent(limit));
+        }
+        if let Some(function) = policy.and_then(|policy| policy.exp_func) {
+            let coeff = number("coeff", function.coeff)?;
+            let pow = number("pow", function.pow)?;
+            limits.push(Self::Power { coeff, pow });
+        }
+        Ok(limits)
     }
 
+    /// The limit as a number, given that there are `total` pods.
     fn of(&self, total: usize, round: fn(f64) -> f64) -> usize {
         let total = total as f64;
         match *self {
@@ -200,10 +176,7 @@ impl Limit {
             Self::IntOrPercent(IntOrPercent::Percent(percent)) => {
                 round(total * percent as f64 / 100.0) as usize
             }
-            Self::Power {
-                coefficient,
-                exponent,
-            } => round(coefficient * total.powf(exponent)) as usize,
+            Self::Power { coeff, pow } => round(coeff * total.powf(pow)) as usize,
         }
     }
 }
