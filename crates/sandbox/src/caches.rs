@@ -15,10 +15,12 @@ pub(crate) struct Caches {
     pub(crate) sandboxes_by_pool: Index<BatchSandbox>,
     pub(crate) pools: Cache<Pool>,
     pub(crate) pool_pods: Cache<PoolPod>,
-    /// The pool pods by the UID in their holder annotation.
+    /// The pool pods by the UID of the sandbox that they are assigned to, as their annotation says.
     pub(crate) pods_by_holder: Index<PoolPod>,
     pub(crate) snapshots: Cache<SandboxSnapshot>,
+    /// Each pool's parsed annotation with the assignments that are not yet recorded on their pods.
     pub(crate) ledgers: Ledgers,
+    /// The keys that sign calls to the program which runs a sandbox's tasks in its pod.
     pub(crate) keys: SigningKeys,
 }
 
@@ -26,14 +28,12 @@ impl Caches {
     pub(crate) fn watch(manager: &mut Manager, options: &Options) -> Self {
         let sandboxes = manager.watch::<BatchSandbox>(Watch::all());
         let pool_pods = manager.watch::<PoolPod>(Watch::labelled(POOL_LABEL));
-        let snapshots = if options.snapshots.is_configured() {
-            Watch::all()
-        } else {
-            Watch::all().if_installed()
-        };
+        let mut snapshots = Watch::all();
+        if !options.snapshots.is_configured() {
+            snapshots = snapshots.if_installed();
+        }
         Self {
-            sandboxes_by_pool: sandboxes
-                .index(|sandbox| sandbox.is_pooled().then(|| sandbox.pool())),
+            sandboxes_by_pool: sandboxes.index(|it| it.is_pooled().then(|| it.pool())),
             sandboxes,
             pools: manager.watch(Watch::all().if_installed()),
             pods_by_holder: pool_pods.index(|pod| Some(&pod.holder.as_ref()?.uid)),

@@ -1,6 +1,8 @@
 //! The controllers for BatchSandbox, Pool and SandboxSnapshot: isolated pods that expire, made from
 //! a template or taken from a warm pool; the tasks that run in them; and images of their files.
 //!
+//! OpenSandbox is the Go project that defines this API. These controllers can take over from its own.
+//!
 //! ```text
 //! BatchSandbox ──controls──▶ Pod <sandbox>-<index>
 //! BatchSandbox ───holds────▶ Pod <pool>-<suffix> ◀──controls── Pool

@@ -123,6 +123,46 @@ fn a_failing_dry_run_for_an_outdated_pod_delays_no_other_deletion() {
 }
 
 #[test]
+fn a_pool_keeps_the_replacement_of_an_ended_pod_whose_deletion_is_refused() {
+    for (phase, buffer_max) in [("Failed", 1), ("Succeeded", 1), ("Failed", 3)] {
+        let mut cluster = cluster();
+        create_pool(&mut cluster, 1, 1, "Delete");
+        let capacity = json!({"bufferMax": buffer_max, "poolMax": 9});
+        cluster.patch("Pool", "p", json!({"spec": {"capacitySpec": capacity}}));
+        start_pods(&mut cluster);
+        let ended = pod_names(&cluster).remove(0);
+        let protected = ended.clone();
+        cluster.admit(move |write| {
+            if write.verb == Verb::Delete && write.name == protected {
+                return Err(refusal(403, "this pod is protected"));
+            }
+            Ok(())
+        });
+        cluster.patch("Pod", &ended, json!({"status": {"phase": phase}}));
+        for _ in 0..3 {
+            cluster.advance(Duration::from_secs(60));
+            assert!(
+                (0..50).any(|_| !cluster.step()),
+                "{:?}",
+                cluster.take_requests()
+            );
+        }
+        let writes = cluster.take_writes();
+        assert!(writes.iter().all(|write| write.verb != Verb::Delete));
+        let mut replacements = pod_names(&cluster);
+        replacements.retain(|name| *name != ended);
+        assert!((1..=buffer_max).contains(&replacements.len()));
+        assert!(message(&cluster, "Pool", "p", "Reconciling").contains("protected"));
+
+        cluster
+            .admit_all()
+            .advance(Duration::from_secs(60))
+            .settle();
+        assert_eq!(pod_names(&cluster), replacements);
+    }
+}
+
+#[test]
 fn a_pool_moves_on_to_other_names_if_a_name_is_taken() {
     let mut cluster = cluster();
     create_pool(&mut cluster, 1, 1, "Delete");

@@ -1,5 +1,6 @@
-//! Takes over the allocations of OpenSandbox's controller, which records them only on the
-//! sandboxes.
+//! Takes over the pool pods that the controller of OpenSandbox, the project that defines this API,
+//! has assigned to sandboxes. That controller records an assignment only in the sandbox's
+//! [`Allocation`] annotations. The sandbox to which a pod is assigned is the pod's holder.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -16,7 +17,7 @@ use crate::model::{
 /// The holder of each pod that only a sandbox's own annotations assign to it, by the name of the
 /// pod.
 ///
-/// `sandboxes` are in order of age, each with its allocation if that can be read. If two claim a
+/// `sandboxes` are in order of age, each with its allocation if that can be read. If two list a
 /// pod, a readable allocation wins over a malformed one, and then the older sandbox wins.
 pub(crate) fn holders_by_pod<'a>(
     sandboxes: impl Iterator<Item = (&'a BatchSandbox, Option<&'a Allocation>)>,
@@ -32,30 +33,24 @@ pub(crate) fn holders_by_pod<'a>(
     let (readable, malformed): (Vec<_>, Vec<_>) =
         sandboxes.partition(|(_, allocation)| allocation.is_some());
     for (sandbox, allocation) in readable.into_iter().chain(malformed) {
-        let claimed: Vec<_> = match allocation {
-            Some(lists) => {
-                let listed = lists
-                    .pods
-                    .iter()
-                    .filter(|pod| !lists.released.contains(*pod));
-                listed.filter_map(|pod| unheld.get(&**pod)).collect()
+        let listed: Vec<_> = match allocation {
+            Some(Allocation { pods, released, .. }) => {
+                let kept = pods.iter().filter(|pod| !released.contains(*pod));
+                kept.filter_map(|pod| unheld.get(&**pod)).collect()
             }
             None => unheld
                 .values()
                 .filter(|pod| Allocation::mentions_pod(sandbox, pod))
                 .collect(),
         };
-        for pod in claimed
-            .into_iter()
-            .filter(|pod| pod.is_adoptable_by(sandbox.uid_str()))
-        {
-            adopted
-                .entry(pod.name().to_owned())
-                .or_insert_with(|| Holder {
+        for pod in listed {
+            if pod.is_adoptable_by(sandbox.uid_str()) {
+                adopted.entry(pod.name().into()).or_insert_with(|| Holder {
                     name: sandbox.name().into(),
                     uid: sandbox.uid_str().into(),
                     restarts: containers::exits(&pod.view),
                 });
+            }
         }
     }
     adopted

@@ -1,4 +1,5 @@
-//! The flags of OpenSandbox's controller that have no effect here.
+//! The flags that have no effect here, but that the controller of OpenSandbox, the project that
+//! defines this API, has.
 
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
@@ -32,14 +33,13 @@ const IGNORED_VALUES: [&str; 15] = [
     "zap-stacktrace-level",
     "zap-time-encoding",
 ];
+
 impl Args for IgnoredFlags {
     fn augment_args(command: Command) -> Command {
         let flag = |name| Arg::new(name).long(name).hide(true);
         let switch = |name| {
-            flag(name)
-                .num_args(0..=1)
-                .require_equals(true)
-                .default_missing_value("true")
+            let switch = flag(name).num_args(0..=1).require_equals(true);
+            switch.default_missing_value("true")
         };
         command
             .args(IGNORED_SWITCHES.map(switch))
@@ -53,18 +53,10 @@ impl Args for IgnoredFlags {
 
 impl FromArgMatches for IgnoredFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let is_set = |name: &&str| {
-            matches
-                .get_one::<String>(name)
-                .is_some_and(|value| value != "false")
-        };
-        Ok(Self(
-            IGNORED_SWITCHES
-                .into_iter()
-                .chain(IGNORED_VALUES)
-                .filter(is_set)
-                .collect(),
-        ))
+        let value = |name: &str| matches.get_one::<String>(name);
+        let is_set = |name: &&str| value(name).is_some_and(|value| value != "false");
+        let names = IGNORED_SWITCHES.into_iter().chain(IGNORED_VALUES);
+        Ok(Self(names.filter(is_set).collect()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

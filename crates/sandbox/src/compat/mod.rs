@@ -1,4 +1,5 @@
-//! Code that exists only to take over from OpenSandbox's controller.
+//! Code that exists only to take over from the controller of OpenSandbox, the project that defines
+//! this API.
 
 pub(crate) mod adoption;
 pub(crate) mod flags;

@@ -1,5 +1,6 @@
-//! Keeps the revision that OpenSandbox's controller has given to a pool's template. That controller
-//! hashes templates differently, so a takeover would otherwise replace every idle pod.
+//! Keeps the revision that the controller of OpenSandbox, the project that defines this API, has
+//! given to a pool's template. That controller hashes templates differently, so a takeover would
+//! otherwise replace every idle pod.
 
 use drover_api::sandbox::Pool;
 use drover_core::conditions::{self, STALLED};
@@ -7,7 +8,7 @@ use drover_runtime::spec::INVALID_SPEC;
 
 use crate::model::ledger::RevisionAlias;
 
-/// The revision of the current template, and the alias to store in the ledger.
+/// The revision of the current template, and the alias to store in the pool's annotation.
 ///
 /// `ours` is Drover's hash of the template, or `None` if the template is invalid.
 pub(crate) fn resolve(
@@ -15,17 +16,10 @@ pub(crate) fn resolve(
     ours: Option<String>,
     alias: Option<&RevisionAlias>,
 ) -> (String, Option<RevisionAlias>) {
-    let stored = pool
-        .status
-        .as_ref()
-        .filter(|status| !status.revision.is_empty());
+    let stored = pool.status.as_ref().filter(|it| !it.revision.is_empty());
     let Some(ours) = ours else {
-        return (
-            stored
-                .map(|status| status.revision.clone())
-                .unwrap_or_default(),
-            alias.cloned(),
-        );
+        let revision = stored.map(|status| status.revision.clone());
+        return (revision.unwrap_or_default(), alias.cloned());
     };
     // The revision in a status that reports an invalid spec may be that of an earlier template.
     let current = stored.filter(|status| {
@@ -40,8 +34,6 @@ pub(crate) fn resolve(
         }),
         None => alias.filter(|alias| alias.ours == ours).cloned(),
     };
-    (
-        alias.as_ref().map_or(ours, |alias| alias.theirs.clone()),
-        alias,
-    )
+    let revision = alias.as_ref().map_or(ours, |alias| alias.theirs.clone());
+    (revision, alias)
 }

@@ -1,9 +1,10 @@
-//! Task outcomes for a sandbox whose tasks ended under OpenSandbox's controller.
+//! The outcomes of the tasks, which are commands in a sandbox's pods, that ended under the
+//! controller of OpenSandbox, the project that defines this API.
 
 use crate::model::state::TaskOutcome;
 
 /// OpenSandbox's controller stores only counts. These outcomes stand in for the tasks whose pods it
-/// has released.
+/// has given back to their pool or deleted.
 pub(crate) fn outcomes([_, succeeded, failed]: [i32; 3]) -> impl Iterator<Item = TaskOutcome> {
     let failure = TaskOutcome {
         code: 1,

@@ -1,4 +1,6 @@
-//! The three lists of pool pods on a sandbox, which OpenSandbox's clients read and write.
+//! The three annotations of a sandbox that list the pods which it has from a Pool. OpenSandbox, the
+//! project that defines this API, has clients that read and write them. To release a pod is to give
+//! it back to the Pool.
 
 use std::collections::BTreeSet;
 
@@ -43,35 +45,30 @@ impl Allocation {
     /// having neither.
     pub(crate) fn of(sandbox: &BatchSandbox) -> (Result<Self, Cause>, StateAnnotation) {
         let (stored_state, is_copy) = StateAnnotation::of(sandbox);
-        (
-            if is_copy {
-                Ok(Self::default())
-            } else {
-                Self::parse(sandbox)
-            },
-            stored_state,
-        )
+        if is_copy {
+            return (Ok(Self::default()), stored_state);
+        }
+        (Self::parse(sandbox), stored_state)
     }
 
     fn parse(sandbox: &BatchSandbox) -> Result<Self, Cause> {
-        let list = |key: &str| match sandbox
-            .annotation(key)
-            .filter(|text| !text.is_empty())
-            .map(serde_json::from_str)
-        {
-            None => Ok(Vec::new()),
-            Some(Ok(List { pods })) => Ok(pods.unwrap_or_default()),
-            Some(Err(error)) => Err(Cause::new(
-                reasons::INVALID_ALLOCATION,
-                format!(r#"the annotation {key} must have the form {{"pods":["name"]}}: {error}"#),
-            )),
+        let list = |key: &str| match sandbox.annotation(key) {
+            None | Some("") => Ok(Vec::new()),
+            Some(text) => match serde_json::from_str(text) {
+                Ok(List { pods }) => Ok(pods.unwrap_or_default()),
+                Err(error) => Err(Cause::new(
+                    reasons::INVALID_ALLOCATION,
+                    format!(
+                        r#"the annotation {key} must have the form {{"pods":["name"]}}: {error}"#
+                    ),
+                )),
+            },
         };
-        let set =
-            |key| list(key).map(|pods| pods.into_iter().filter(|pod| !pod.is_empty()).collect());
+        let to_set = |pods: Vec<String>| pods.into_iter().filter(|pod| !pod.is_empty()).collect();
         Ok(Self {
             pods: list(ALLOC_STATUS_ANNOTATION)?,
-            release: set(ALLOC_RELEASE_ANNOTATION)?,
-            released: set(ALLOC_RELEASED_ANNOTATION)?,
+            release: to_set(list(ALLOC_RELEASE_ANNOTATION)?),
+            released: to_set(list(ALLOC_RELEASED_ANNOTATION)?),
         })
     }
 
@@ -79,10 +76,8 @@ impl Allocation {
     /// of `pod`.
     pub(crate) fn mentions_pod(sandbox: &BatchSandbox, pod: &PoolPod) -> bool {
         let has = |key, word: &str| {
-            let mut words = sandbox
-                .annotation(key)
-                .unwrap_or_default()
-                .split(|c: char| !c.is_alphanumeric() && !".-:".contains(c));
+            let text = sandbox.annotation(key).unwrap_or_default();
+            let mut words = text.split(|c: char| !c.is_alphanumeric() && !".-:".contains(c));
             !word.is_empty() && words.any(|found| found == word)
         };
         has(ALLOC_STATUS_ANNOTATION, pod.name())
@@ -95,13 +90,8 @@ impl Allocation {
 
     /// How many pods a sandbox of `replicas` should have. A released pod is not replaced.
     pub(crate) fn wanted(&self, replicas: usize) -> usize {
-        replicas
-            - self
-                .pods
-                .iter()
-                .take(replicas)
-                .filter(|pod| self.releases(pod))
-                .count()
+        let listed = self.pods.iter().take(replicas);
+        replicas - listed.filter(|pod| self.releases(pod)).count()
     }
 
     /// The value of each annotation. OpenSandbox's server trusts `alloc-status` only if it names

@@ -1,4 +1,5 @@
-//! The pod template of the Jobs that run the image committer.
+//! The pod template of a snapshot's Jobs. They run the committer, a program that saves the files of
+//! a pod's containers as images.
 
 use serde_json::{Value, json};
 
@@ -53,9 +54,8 @@ pub(crate) fn template(inputs: &CommitterInputs<'_>) -> Value {
         // only wait.
         let items = json!([{"key": ".dockerconfigjson", "path": "config.json"}, {"key": "ca.crt", "path": "ca.crt"}]);
         volumes.push(json!({"name": "registry-creds", "secret": {"secretName": secret, "optional": true, "items": items}}));
-        mounts.push(
-            json!({"name": "registry-creds", "mountPath": "/var/run/opensandbox/registry", "readOnly": true}),
-        );
+        let path = "/var/run/opensandbox/registry";
+        mounts.push(json!({"name": "registry-creds", "mountPath": path, "readOnly": true}));
         env.push(variable("SNAPSHOT_REGISTRY_AUTH", "required"));
     }
     json!({

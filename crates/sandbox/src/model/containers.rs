@@ -10,6 +10,8 @@ use drover_core::{
 use drover_runtime::template::{Object, PodTemplate, text};
 use serde_json::Value;
 
+use super::json::objects;
+
 /// The pod annotation with the names of the template's containers and init containers, separated by
 /// commas.
 pub(crate) const ANNOTATION: &str = "drover.dev/template-containers";
@@ -18,31 +20,23 @@ pub(crate) const VOLUMES_ANNOTATION: &str = "drover.dev/template-volumes";
 
 /// Adds the annotations that list the template's containers and volumes.
 pub(crate) fn record(template: &mut PodTemplate) {
-    let names: Vec<_> = template
-        .all_containers()
-        .map(|container| text(container, "name"))
-        .collect();
-    template
-        .annotations
-        .insert(ANNOTATION.into(), names.join(","));
-    match &*empty_dirs(template) {
-        [] => template.annotations.remove(VOLUMES_ANNOTATION),
-        volumes => template
-            .annotations
-            .insert(VOLUMES_ANNOTATION.into(), volumes.join(",")),
+    let names = template.all_containers().map(|it| text(it, "name"));
+    let names = names.collect::<Vec<_>>().join(",");
+    let (volumes, annotations) = (empty_dirs(template), &mut template.annotations);
+    annotations.insert(ANNOTATION.into(), names);
+    match &*volumes {
+        [] => annotations.remove(VOLUMES_ANNOTATION),
+        volumes => annotations.insert(VOLUMES_ANNOTATION.into(), volumes.join(",")),
     };
 }
 
 /// The `emptyDir` volumes of the template that `pod` was created from, if the pod lists them.
 pub(crate) fn template_volumes(pod: &PodView) -> Option<Vec<String>> {
     pod.annotation(ANNOTATION)?;
-    Some(
-        pod.annotation(VOLUMES_ANNOTATION)
-            .into_iter()
-            .flat_map(|names| names.split(','))
-            .map(String::from)
-            .collect(),
-    )
+    Some(match pod.annotation(VOLUMES_ANNOTATION) {
+        Some(names) => names.split(',').map(String::from).collect(),
+        None => Vec::new(),
+    })
 }
 
 /// In a pod that has no list, every container counts as the template's.
@@ -59,35 +53,24 @@ pub(crate) fn without_injected(pod: Arc<PodView>) -> Arc<PodView> {
         return pod;
     }
     let mut view = PodView::clone(&pod);
-    view.spec.containers = pod
-        .spec
-        .containers
-        .iter()
-        .filter(|it| is_from_template(&pod, &it.name))
-        .cloned()
-        .collect();
+    let mut containers = pod.spec.containers.to_vec();
+    containers.retain(|container| is_from_template(&pod, &container.name));
+    view.spec.containers = containers.into();
     if pod.status.phase == Phase::Running {
-        for statuses in [
-            &mut view.status.container_statuses,
-            &mut view.status.init_container_statuses,
-        ] {
-            *statuses = statuses
-                .iter()
-                .filter(|it| is_from_template(&pod, &it.name))
-                .cloned()
-                .collect();
-        }
+        let own_statuses = |statuses: &[ContainerStatus]| {
+            let is_own = |status: &&ContainerStatus| is_from_template(&pod, &status.name);
+            statuses.iter().filter(is_own).cloned().collect()
+        };
+        view.status.container_statuses = own_statuses(&pod.status.container_statuses);
+        view.status.init_container_statuses = own_statuses(&pod.status.init_container_statuses);
     }
     Arc::new(view)
 }
 
 /// How the container's latest run has ended, if any has.
 pub(crate) fn last_exit(container: &ContainerStatus) -> Option<&Terminated> {
-    container
-        .state
-        .terminated
-        .as_deref()
-        .or(container.last_state.terminated.as_deref())
+    let current = container.state.terminated.as_deref();
+    current.or(container.last_state.terminated.as_deref())
 }
 
 /// Whether the container has run, and does not run now.
@@ -98,23 +81,18 @@ pub(crate) fn is_down(container: &ContainerStatus) -> bool {
 /// The total number of exits of the template's app containers. The kubelet counts a restart only
 /// once the next run begins.
 pub(crate) fn exits(pod: &PodView) -> i32 {
-    let own = pod
-        .status
-        .container_statuses
-        .iter()
-        .filter(|status| is_from_template(pod, &status.name));
-    own.map(|status| status.restart_count.saturating_add(is_down(status).into()))
+    let statuses = pod.status.container_statuses.iter();
+    statuses
+        .filter(|status| is_from_template(pod, &status.name))
+        .map(|status| status.restart_count.saturating_add(is_down(status).into()))
         .fold(0, i32::saturating_add)
 }
 
 /// The names of a template's `emptyDir` volumes.
 pub(crate) fn empty_dirs(template: &PodTemplate) -> Vec<String> {
     let volumes = objects(&template.spec, "volumes");
-    volumes
-        .iter()
-        .filter(|volume| is_empty_dir(volume))
-        .map(|volume| text(volume, "name").to_owned())
-        .collect()
+    let empty_dirs = volumes.iter().filter(|volume| is_empty_dir(volume));
+    empty_dirs.map(|it| text(it, "name").into()).collect()
 }
 
 /// A volume that names no source is an `emptyDir` too.
@@ -122,15 +100,6 @@ pub(crate) fn is_empty_dir(volume: &Object) -> bool {
     volume
         .iter()
         .all(|(field, value)| field == "name" || field == "emptyDir" || value.is_null())
-}
-
-pub(crate) fn objects(parent: &Object, field: &str) -> Vec<Object> {
-    let list = parent.get(field).and_then(Value::as_array);
-    list.into_iter()
-        .flatten()
-        .filter_map(Value::as_object)
-        .cloned()
-        .collect()
 }
 
 pub(crate) fn is_writable(mount: &Object) -> bool {

@@ -9,11 +9,8 @@ pub(crate) fn sha256_prefix(text: &str, digits: usize) -> String {
 }
 
 fn hex_prefix(bytes: &[u8], digits: usize) -> String {
-    bytes
-        .iter()
-        .take(digits / 2)
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    let prefix = bytes.iter().take(digits / 2);
+    prefix.map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The hash of a template and its patches. Null fields do not count, since a merge patch drops

@@ -1,9 +1,12 @@
-//! The ledger, in which the pool reconciler stores its grants. It is an annotation, so any Pool CRD
-//! can hold it.
+//! The ledger: the annotation in which a Pool stores its grants. It is an annotation, so any Pool
+//! CRD can hold it.
+//!
+//! A grant assigns pods to a sandbox, which is then their holder. A pod stays in the ledger until it
+//! is marked, which means that the pod's own annotation names the holder.
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{Arc, OnceLock, Weak},
+    sync::{Arc, Weak},
 };
 
 use drover_api::{sandbox::Pool, schema::is_default};
@@ -24,8 +27,8 @@ const FINALIZER: &str = "drover.dev/unmarked-grants";
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub(crate) struct LedgerEntries {
-    /// A part of the names of new pods. Each grant raises it, so a name that a sandbox has seen is
-    /// never reused.
+    /// A counter from which the names of new pods are derived. Each grant raises it, so a name
+    /// that a sandbox has seen is never reused.
     pub(crate) epoch: u64,
     /// The grants whose pods are not marked yet, by the UID of their holder.
     #[serde(skip_serializing_if = "is_default")]
@@ -47,8 +50,8 @@ pub(crate) struct Grant {
     pub(crate) pods: BTreeMap<String, i32>,
 }
 
-/// The revision that OpenSandbox's controller, which hashes differently, gave to the template whose
-/// hash is `ours`.
+/// The revision that the controller of OpenSandbox, the project that defines this API, gave to the
+/// template whose hash is `ours`. That controller hashes templates differently.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct RevisionAlias {
     pub(crate) ours: String,
@@ -58,19 +61,13 @@ pub(crate) struct RevisionAlias {
 impl LedgerEntries {
     pub(crate) fn store(&self, pool: &Pool) -> Write {
         let annotations = json!({ANNOTATION: json!(self).to_string()});
-        let others = pool
-            .finalizers()
-            .iter()
-            .map(String::as_str)
-            .filter(|held| *held != FINALIZER);
-        let finalizers: Vec<_> = others
-            .chain(self.needs_finalizer(pool).then_some(FINALIZER))
-            .collect();
-        Write::patch(
-            pool,
-            json!({"metadata": {"annotations": annotations, "finalizers": finalizers}}),
-        )
-        .tagged("ledger")
+        let mut finalizers = pool.finalizers().to_vec();
+        finalizers.retain(|finalizer| finalizer != FINALIZER);
+        if self.needs_finalizer(pool) {
+            finalizers.push(FINALIZER.into());
+        }
+        let patch = json!({"metadata": {"annotations": annotations, "finalizers": finalizers}});
+        Write::patch(pool, patch).tagged("ledger")
     }
 
     /// Whether `pool` still has the finalizer, though these entries no longer need it.
@@ -87,6 +84,7 @@ impl LedgerEntries {
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
     pub(crate) entries: LedgerEntries,
+    /// The holder of each pod in `entries`, by the name of the pod.
     holders: HashMap<String, Holder>,
 }
 
@@ -95,21 +93,18 @@ impl Ledger {
     /// holds the unmarked pods.
     pub(crate) fn of(pool: &Pool) -> Self {
         let entries: LedgerEntries = pool.json_annotation(ANNOTATION).unwrap_or_default();
-        let holders = entries.grants.iter().flat_map(|(uid, grant)| {
-            let holder = |restarts| Holder {
-                name: grant.name.clone(),
-                uid: uid.clone(),
-                restarts,
-            };
-            grant
-                .pods
-                .iter()
-                .map(move |(pod, restarts)| (pod.clone(), holder(*restarts)))
-        });
-        Self {
-            holders: holders.collect(),
-            entries,
+        let mut holders = HashMap::new();
+        for (uid, grant) in &entries.grants {
+            for (pod, &restarts) in &grant.pods {
+                let holder = Holder {
+                    name: grant.name.clone(),
+                    uid: uid.clone(),
+                    restarts,
+                };
+                holders.insert(pod.clone(), holder);
+            }
         }
+        Self { entries, holders }
     }
 
     pub(crate) fn holder_of<'a>(&'a self, pod: &'a PoolPod) -> Option<&'a Holder> {
@@ -126,28 +121,18 @@ impl Ledger {
 #[derive(Clone, Default)]
 pub(crate) struct Ledgers(Arc<Mutex<Vec<Version>>>);
 
-type Version = (Weak<Pool>, Parsed);
-
-type Parsed = Arc<OnceLock<Arc<Ledger>>>;
+type Version = (Weak<Pool>, Arc<Ledger>);
 
 impl Ledgers {
     pub(crate) fn of(&self, pool: &Arc<Pool>) -> Arc<Ledger> {
-        let parsed = {
-            let mut versions = self.0.lock();
-            match versions
-                .iter()
-                .rfind(|(version, _)| version.as_ptr() == Arc::as_ptr(pool))
-            {
-                Some((_, parsed)) => parsed.clone(),
-                None => {
-                    versions.retain(|(version, _)| version.strong_count() > 0);
-                    versions
-                        .push_mut((Arc::downgrade(pool), Parsed::default()))
-                        .1
-                        .clone()
-                }
-            }
-        };
-        parsed.get_or_init(|| Arc::new(Ledger::of(pool))).clone()
+        let mut versions = self.0.lock();
+        let is_this_version = |(version, _): &&Version| version.as_ptr() == Arc::as_ptr(pool);
+        if let Some((_, ledger)) = versions.iter().rfind(is_this_version) {
+            return ledger.clone();
+        }
+        let ledger = Arc::new(Ledger::of(pool));
+        versions.retain(|(version, _)| version.strong_count() > 0);
+        versions.push((Arc::downgrade(pool), ledger.clone()));
+        ledger
     }
 }

@@ -1,14 +1,15 @@
 //! The pods, annotations and snapshots that more than one reconciler reads. No reconciler is
 //! imported here.
 //!
-//! A pool pod goes to a sandbox and back in these steps:
+//! A Pool keeps pods running, and assigns them to sandboxes. The sandbox to which a pod is assigned
+//! is the pod's holder. A pod goes to a sandbox and back in these steps:
 //!
 //! | Step | Writer | Where |
 //! |---|---|---|
-//! | Grant | the pool reconciler | the pool's [ledger], in one write for any number of pods |
-//! | Publish | the sandbox reconciler | the sandbox's [allocation] and endpoints, and then its status |
+//! | Grant | the pool reconciler | the pool's [ledger] annotation, in one write for any number of pods |
+//! | Publish | the sandbox reconciler | the sandbox's [allocation] annotations and endpoints, and then its status |
 //! | Mark | the pool reconciler | the pod's holder annotation, after which the ledger drops the pod |
-//! | Release | the sandbox reconciler, or a client | the sandbox's [allocation] |
+//! | Release | the sandbox reconciler, or a client | the sandbox's [allocation] annotations |
 //! | Recycle | the pool reconciler | the pod is deleted, or loses its holder annotation |
 //!
 //! From the grant until the pod is recycled, the ledger or the pod therefore names the holder by
@@ -21,7 +22,9 @@
 pub(crate) mod allocation;
 pub(crate) mod committer_pod;
 pub(crate) mod containers;
+pub(crate) mod deadline;
 pub(crate) mod hash;
+pub(crate) mod json;
 pub(crate) mod ledger;
 pub(crate) mod pause_state;
 pub(crate) mod pod_defaults;

@@ -1,4 +1,5 @@
-//! What a sandbox's stored status says about its pause.
+//! What a sandbox's stored status says about its pause. To pause, a sandbox saves its files in a
+//! SandboxSnapshot and deletes its pod. To resume, it creates a pod from that snapshot.
 
 use drover_api::sandbox::{BatchSandbox, SandboxPhase, SandboxSnapshot, SnapshotPhase};
 use drover_core::{
@@ -10,18 +11,15 @@ use crate::reasons::RESUME_FAILED;
 
 /// Whether `snapshot` may hold the only copy of the files of `sandbox`.
 pub(crate) fn depends_on(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
-    let is_paused = matches!(
-        sandbox.stored_phase(),
-        Some(SandboxPhase::Pausing | SandboxPhase::Paused)
-    ) || is_resuming(sandbox);
+    let is_paused = sandbox.is_suspended() || is_resuming(sandbox);
     is_paused && !sandbox.is_terminating() && is_own(sandbox, snapshot) && has_succeeded(snapshot)
 }
 
-/// The name is not enough, because anyone may create a snapshot with that name, of any sandbox.
+/// Whether `sandbox` has created `snapshot`. The snapshot's name does not show that, because anyone
+/// may create a snapshot with that name, of any sandbox.
 pub(crate) fn is_own(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
-    snapshot
-        .controller()
-        .is_some_and(|owner| owner.uid == sandbox.uid_str())
+    let owner = snapshot.controller();
+    owner.is_some_and(|owner| owner.uid == sandbox.uid_str())
         && snapshot.spec.sandbox_name == sandbox.name()
 }
 

@@ -1,4 +1,7 @@
 //! What the controller adds to every pod that it creates for a sandbox or a pool.
+//!
+//! A task executor is a program in the pod that runs commands for the controller. It gets a public
+//! key, with which it checks that a call comes from the controller.
 
 use drover_executor::{
     api::PORT,
@@ -7,6 +10,7 @@ use drover_executor::{
 use drover_runtime::template::{Object, PodTemplate, text};
 use serde_json::{Value, json};
 
+use super::json::items;
 use crate::signing_keys::keyring::{KEY_ANNOTATION, Keyring};
 
 /// The annotation of a pod whose spec [names a task executor](names_executor). The pod cache holds
@@ -14,37 +18,33 @@ use crate::signing_keys::keyring::{KEY_ANNOTATION, Keyring};
 pub(crate) const RUNS_EXECUTOR_ANNOTATION: &str = "drover.dev/runs-executor";
 
 const MOUNT_TOKEN: &str = "automountServiceAccountToken";
-/// The names of Drover's executor, of OpenSandbox's, and of their images contain this text.
+/// The names of Drover's executor and of its image contain this text. So do those of OpenSandbox,
+/// the project that defines this API.
 pub(crate) const EXECUTOR_NAME: &str = "task-executor";
 
 /// Gives the pod the current public key, and no service account token unless the template asks for
 /// one. A template can be a copy of a pod, so earlier additions are replaced.
 pub(crate) fn apply(mut template: PodTemplate, keys: &Keyring) -> PodTemplate {
     let spec = &mut template.spec;
-    let names_account = ["serviceAccountName", "serviceAccount"]
-        .iter()
-        .any(|field| !text(spec, field).is_empty());
+    let names_account =
+        !text(spec, "serviceAccountName").is_empty() || !text(spec, "serviceAccount").is_empty();
     if !names_account && spec.get(MOUNT_TOKEN).is_none_or(Value::is_null) {
         spec.insert(MOUNT_TOKEN.into(), false.into());
     }
 
-    if names_executor(&template) {
-        template
-            .annotations
-            .insert(RUNS_EXECUTOR_ANNOTATION.into(), "true".into());
+    let runs_executor = names_executor(&template);
+    let annotations = &mut template.annotations;
+    if runs_executor {
+        annotations.insert(RUNS_EXECUTOR_ANNOTATION.into(), "true".into());
     }
-    template
-        .annotations
-        .insert(KEY_ANNOTATION.into(), keys.current.clone());
-    let init_containers = template
-        .spec
-        .get_mut("initContainers")
-        .and_then(Value::as_array_mut);
-    let init_containers = init_containers
+    annotations.insert(KEY_ANNOTATION.into(), keys.current.clone());
+    let init_containers = template.spec.get_mut("initContainers");
+    let sidecars = init_containers
+        .and_then(Value::as_array_mut)
         .into_iter()
         .flatten()
-        .filter_map(Value::as_object_mut);
-    let sidecars = init_containers.filter(|container| text(container, "restartPolicy") == "Always");
+        .filter_map(Value::as_object_mut)
+        .filter(|container| text(container, "restartPolicy") == "Always");
     for container in template.containers.iter_mut().chain(sidecars) {
         set_key(container, &keys.current);
     }
@@ -60,9 +60,7 @@ fn set_key(container: &mut Object, public_key: &str) {
     let Some(env) = env.as_array_mut() else {
         return;
     };
-    env.retain(|variable| {
-        variable["name"] != PUBLIC_KEY_VARIABLE && variable["name"] != POD_UID_VARIABLE
-    });
+    env.retain(|it| it["name"] != PUBLIC_KEY_VARIABLE && it["name"] != POD_UID_VARIABLE);
     env.extend([
         json!({"name": PUBLIC_KEY_VARIABLE, "value": public_key}),
         json!({"name": POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}),
@@ -72,33 +70,21 @@ fn set_key(container: &mut Object, public_key: &str) {
 /// Whether a container has the executor's name in its image or command, or its port in its ports,
 /// probes, command or environment.
 pub(crate) fn names_executor(template: &PodTemplate) -> bool {
-    fn list<'a>(container: &'a Object, field: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
-        container
-            .get(field)
-            .and_then(Value::as_array)
-            .into_iter()
-            .flatten()
-    }
     let address_end = format!(":{PORT}");
     template.all_containers().any(|container| {
-        let probes =
-            ["startupProbe", "readinessProbe", "livenessProbe"].map(|probe| container.get(probe));
-        let probed = probes
+        let list = |field: &str| items(container.get(field)).iter();
+        let probed_ports = ["startupProbe", "readinessProbe", "livenessProbe"]
             .into_iter()
-            .flatten()
-            .flat_map(|it| [&it["httpGet"]["port"], &it["tcpSocket"]["port"]]);
-        let mut ports = list(container, "ports")
-            .map(|port| &port["containerPort"])
-            .chain(probed);
-        let address = list(container, "env")
-            .filter(|it| it["name"] == "LISTEN_ADDR")
-            .map(|it| &it["value"]);
-        let mut words = list(container, "command")
-            .chain(list(container, "args"))
-            .chain(address)
+            .filter_map(|probe| container.get(probe))
+            .flat_map(|probe| [&probe["httpGet"]["port"], &probe["tcpSocket"]["port"]]);
+        let ports = list("ports").map(|port| &port["containerPort"]);
+        let address = list("env").filter(|variable| variable["name"] == "LISTEN_ADDR");
+        let mut words = list("command")
+            .chain(list("args"))
+            .chain(address.map(|variable| &variable["value"]))
             .filter_map(Value::as_str);
         text(container, "image").contains(EXECUTOR_NAME)
-            || ports.any(|port| *port == PORT)
+            || ports.chain(probed_ports).any(|port| *port == PORT)
             || words.any(|word| word.contains(EXECUTOR_NAME) || word.contains(&address_end))
     })
 }

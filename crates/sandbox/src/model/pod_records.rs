@@ -1,4 +1,5 @@
-//! The record of the pod at each index, for a sandbox that creates its own pods.
+//! The record of the pod at each index, for a sandbox that creates its own pods. The record shows
+//! whether a missing pod had run, in which case the user's files are lost.
 
 use std::collections::BTreeMap;
 
@@ -30,26 +31,17 @@ const COMPLETED: &str = "done";
 
 impl From<String> for PodRecords {
     fn from(text: String) -> Self {
-        let record = |entry: &str| match entry.split_once(':') {
-            None if entry == COMPLETED => PodRecord::Completed,
-            None => PodRecord::Started {
-                uid: entry.into(),
-                exits: Some(0),
-            },
-            Some((uid, exits)) => PodRecord::Started {
-                uid: uid.into(),
-                exits: exits.parse().ok(),
-            },
-        };
-        let entries = text
-            .split(',')
-            .enumerate()
-            .filter(|(_, entry)| !entry.is_empty());
-        Self(
-            entries
-                .map(|(index, entry)| (index, record(entry)))
-                .collect(),
-        )
+        let mut records = BTreeMap::new();
+        for (index, entry) in text.split(',').enumerate() {
+            let (uid, exits) = entry.split_once(':').unwrap_or((entry, "0"));
+            let (uid, exits) = (uid.to_owned(), exits.parse().ok());
+            match entry {
+                "" => continue,
+                COMPLETED => records.insert(index, PodRecord::Completed),
+                _ => records.insert(index, PodRecord::Started { uid, exits }),
+            };
+        }
+        Self(records)
     }
 }
 
@@ -58,15 +50,11 @@ impl From<PodRecords> for String {
         let entry = |index| match records.get(&index) {
             None => String::new(),
             Some(PodRecord::Completed) => COMPLETED.into(),
-            Some(PodRecord::Started {
-                uid,
-                exits: Some(0),
-            }) => uid.clone(),
-            Some(PodRecord::Started {
-                uid,
-                exits: Some(exits),
-            }) => format!("{uid}:{exits}"),
-            Some(PodRecord::Started { uid, exits: None }) => format!("{uid}:"),
+            Some(PodRecord::Started { uid, exits }) => match exits {
+                Some(0) => uid.clone(),
+                Some(exits) => format!("{uid}:{exits}"),
+                None => format!("{uid}:"),
+            },
         };
         let length = records.keys().next_back().map_or(0, |last| last + 1);
         (0..length).map(entry).collect::<Vec<_>>().join(",")

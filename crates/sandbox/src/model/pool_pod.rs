@@ -1,4 +1,5 @@
-//! A pool's pod, and the annotations that the controller puts on it.
+//! A pool's pod, and the annotations that the controller puts on it. A pod's holder is the sandbox
+//! to which the pool has assigned the pod.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -11,17 +12,18 @@ use drover_runtime::{Write, template::PodTemplate};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::containers;
 
 /// The UID of the sandbox that held the pod last. That sandbox may still list the pod, and must not
 /// adopt it.
 const LAST_HOLDER: &str = "drover.dev/last-holder";
-/// A commit Job may read a pod with this annotation at any later time, so the pod must never go to
-/// another sandbox.
+/// A snapshot's Job may read the files of a pod with this annotation at any later time, so the pod
+/// must never go to another sandbox.
 const SNAPSHOTTED: &str = "drover.dev/snapshotted";
-pub(crate) const RESTART_RECORD: &str = "sandbox.opensandbox.io/restart-record";
+/// The annotation with a [`RestartRecord`] as JSON.
+const RESTART_RECORD: &str = "sandbox.opensandbox.io/restart-record";
 
 /// The keys of the template's own annotations, separated by commas. A network plugin adds others to
 /// the pod.
@@ -32,13 +34,13 @@ pub(crate) const TEMPLATE_ANNOTATIONS: &str = "drover.dev/template-annotations";
 pub(crate) struct Holder {
     pub(crate) name: String,
     pub(crate) uid: String,
-    /// How often the pod's containers had exited before the grant. Those exits do not concern this
-    /// holder.
+    /// How often the pod's containers had exited before the pod was assigned. Those exits do not
+    /// concern this holder.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) restarts: i32,
 }
 
-/// The progress of restarting a released pod.
+/// The progress of restarting the containers of a pod that its holder has given back.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct RestartRecord {
@@ -86,8 +88,9 @@ impl PoolPod {
             .is_some_and(|owner| owner.uid == pool.uid_str())
     }
 
-    /// Whether a sandbox may adopt the pod by listing it, if no other sandbox does. OpenSandbox's
-    /// controller does not annotate pods, so this is how its allocations are taken over.
+    /// Whether a sandbox may adopt the pod by listing it, if no other sandbox does. The
+    /// controller of OpenSandbox, the project that defines this API, does not annotate pods, so
+    /// this is how its assignments are taken over.
     pub(crate) fn is_adoptable_by(&self, sandbox_uid: &str) -> bool {
         self.is_alive()
             && self.holder.is_none()
@@ -100,52 +103,45 @@ impl PoolPod {
             .filter(|record: &RestartRecord| record.uid == holder_uid)
     }
 
+    pub(crate) fn store_restart_record(&self, record: &RestartRecord) -> Write {
+        Write::annotate(self, RESTART_RECORD, Some(&json!(record).to_string())).tagged("restart")
+    }
+
+    /// Records `holder` on the pod, in an annotation and an owner reference.
     pub(crate) fn mark_held_by(&self, holder: &Holder) -> Write {
-        let owner = OwnerReference {
+        let mut owners = self.owners_except(holder);
+        owners.push(OwnerReference {
             api_version: BatchSandbox::api_version(&()).into(),
             kind: BatchSandbox::kind(&()).into(),
             name: holder.name.clone(),
             uid: holder.uid.clone(),
             ..OwnerReference::default()
-        };
-        self.set_holder(
-            holder,
-            Some(&owner),
-            json!({HOLDER_ANNOTATION: json!(holder).to_string(), LAST_HOLDER: null}),
-        )
-        .tagged("mark")
+        });
+        let annotations = json!({HOLDER_ANNOTATION: json!(holder).to_string(), LAST_HOLDER: null});
+        self.patch_metadata(annotations, &owners).tagged("mark")
     }
 
     pub(crate) fn is_owned_by(&self, holder: &Holder) -> bool {
-        self.owner_references()
-            .iter()
-            .any(|owner| owner.uid == holder.uid)
+        let mut owners = self.owner_references().iter();
+        owners.any(|owner| owner.uid == holder.uid)
     }
 
+    /// Removes `holder` from the pod, so that the pod can go to another sandbox.
     pub(crate) fn free(&self, holder: &Holder) -> Write {
-        self.set_holder(
-            holder,
-            None,
-            json!({HOLDER_ANNOTATION: null, LAST_HOLDER: holder.uid, RESTART_RECORD: null}),
-        )
-        .tagged("free")
+        let owners = self.owners_except(holder);
+        let annotations =
+            json!({HOLDER_ANNOTATION: null, LAST_HOLDER: holder.uid, RESTART_RECORD: null});
+        self.patch_metadata(annotations, &owners).tagged("free")
     }
 
-    fn set_holder(
-        &self,
-        holder: &Holder,
-        owner: Option<&OwnerReference>,
-        annotations: serde_json::Value,
-    ) -> Write {
-        let others = self
-            .owner_references()
-            .iter()
-            .filter(|other| other.uid != holder.uid);
-        let owners: Vec<_> = others.chain(owner).collect();
-        Write::patch(
-            self,
-            json!({"metadata": {"annotations": annotations, "ownerReferences": owners}}),
-        )
+    fn owners_except(&self, holder: &Holder) -> Vec<OwnerReference> {
+        let owners = self.owner_references().iter();
+        owners.filter(|it| it.uid != holder.uid).cloned().collect()
+    }
+
+    fn patch_metadata(&self, annotations: Value, owners: &[OwnerReference]) -> Write {
+        let metadata = json!({"annotations": annotations, "ownerReferences": owners});
+        Write::patch(self, json!({"metadata": metadata}))
     }
 
     pub(crate) fn is_snapshotted(&self) -> bool {
@@ -153,17 +149,13 @@ impl PoolPod {
     }
 
     pub(crate) fn mark_snapshotted(&self) -> Write {
-        self.annotate(json!({SNAPSHOTTED: "true"}))
-    }
-
-    pub(crate) fn annotate(&self, annotations: serde_json::Value) -> Write {
-        Write::patch(self, json!({"metadata": {"annotations": annotations}}))
+        Write::annotate(self, SNAPSHOTTED, Some("true"))
     }
 
     /// Removes the controller's annotations. A template that was copied from a pod in use must not
     /// create pods that already have a holder.
     pub(crate) fn strip_marks(template: &mut PodTemplate) {
-        let marks = [
+        let keys = [
             HOLDER_ANNOTATION,
             LAST_HOLDER,
             SNAPSHOTTED,
@@ -174,7 +166,7 @@ impl PoolPod {
         ];
         template
             .annotations
-            .retain(|key, _| !marks.contains(&&**key));
+            .retain(|key, _| !keys.contains(&&**key));
     }
 }
 

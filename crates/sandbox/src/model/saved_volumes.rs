@@ -1,7 +1,9 @@
-//! The `emptyDir` volumes that a pause has saved, and the init containers that restore them.
+//! The `emptyDir` volumes that a sandbox has saved as images in order to pause, and the init
+//! containers that restore them when the sandbox resumes.
 //!
-//! The volumes are listed in annotations, because OpenSandbox's CRDs drop unknown status fields,
-//! and its server takes each entry of `status.containers` for a container.
+//! The volumes are listed in annotations of the snapshot. The CRDs of OpenSandbox, the project that
+//! defines this API, drop unknown status fields, and its server takes each entry of
+//! `status.containers` for a container.
 
 use drover_api::sandbox::{SandboxSnapshot, SnapshotPhase};
 use drover_core::{conditions::Cause, meta::MetaExt};
@@ -11,7 +13,8 @@ use serde_json::{Value, json};
 
 use super::{
     committer_pod::COMMAND,
-    containers::{is_empty_dir, is_writable, objects},
+    containers::{is_empty_dir, is_writable},
+    json::objects,
 };
 use crate::reasons;
 
@@ -23,6 +26,7 @@ pub(crate) const UNSAVED_ANNOTATION: &str = "drover.dev/unsaved-volumes";
 const RESTORER_PREFIX: &str = "drover-restore-";
 /// The volume in which those init containers record that they are done.
 const RESTORED_VOLUME: &str = "drover-restored";
+
 /// The volumes that a snapshot has saved.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(transparent)]
@@ -54,32 +58,26 @@ impl SavedVolumes {
         volumes.retain(|volume| text(volume, "name") != RESTORED_VOLUME);
         inits.retain(|container| !text(container, "name").starts_with(RESTORER_PREFIX));
         for (index, saved) in self.0.iter().enumerate() {
+            let name = &*saved.name;
             // Another kind of volume has files of its own, which the restore would delete.
-            if !volumes
-                .iter()
-                .any(|volume| text(volume, "name") == saved.name && is_empty_dir(volume))
-            {
+            let is_target = |volume: &Object| text(volume, "name") == name && is_empty_dir(volume);
+            if !volumes.iter().any(is_target) {
                 let message = format!(
-                    "the template no longer has the emptyDir {:?}, whose files are saved",
-                    saved.name
+                    "the template no longer has the emptyDir {name:?}, whose files are saved"
                 );
                 return Err(Cause::new(reasons::VOLUME_NOT_FOUND, message));
             }
             // The restore follows the init containers that fill the volume, because they expect an
             // empty volume.
-            let fills = |init: &Object| {
-                text(init, "restartPolicy") != "Always" && writes_to(init, &saved.name)
-            };
+            let fills = |it: &Object| text(it, "restartPolicy") != "Always" && writes_to(it, name);
             let position = inits.iter().rposition(fills).map_or(0, |last| last + 1);
             let containers = || template.containers.iter();
             let model = containers()
                 .find(|container| text(container, "name") == saved.container)
-                .or_else(|| containers().find(|container| writes_to(container, &saved.name)))
+                .or_else(|| containers().find(|container| writes_to(container, name)))
                 .or_else(|| containers().next());
-            inits.insert(
-                position,
-                saved.restorer(index, model.unwrap_or(&Object::new())),
-            );
+            let restorer = saved.restorer(index, model.unwrap_or(&Object::new()));
+            inits.insert(position, restorer);
         }
         volumes.push(object(json!({"name": RESTORED_VOLUME, "emptyDir": {}})));
         template.spec.insert("volumes".into(), volumes.into());
@@ -93,20 +91,12 @@ impl SavedVolume {
     /// of `model`, which is one of the pod's containers. It therefore passes the policies that
     /// `model` passes, and adds nothing to the pod's use of a quota.
     fn restorer(&self, index: usize, model: &Object) -> Object {
-        let part = |parent: &Object, field| {
-            parent
-                .get(field)
-                .and_then(Value::as_object)
-                .cloned()
-                .unwrap_or_default()
-        };
+        let part = |parent: &Object, field| object(parent.get(field).cloned().unwrap_or_default());
         let mut security = part(model, "securityContext");
         security.retain(|field, _| !["privileged", "procMount"].contains(&&**field));
         let [requests, limits] = ["requests", "limits"].map(|field| {
             let mut amounts = part(&part(model, "resources"), field);
-            amounts.retain(|resource, _| {
-                ["cpu", "memory", "ephemeral-storage"].contains(&&**resource)
-            });
+            amounts.retain(|name, _| ["cpu", "memory", "ephemeral-storage"].contains(&&**name));
             amounts
         });
         object(json!({
@@ -135,9 +125,8 @@ pub(crate) struct UnsavedVolumes {
 
 impl UnsavedVolumes {
     pub(crate) fn of(snapshot: &SandboxSnapshot) -> Self {
-        snapshot
-            .json_annotation(UNSAVED_ANNOTATION)
-            .unwrap_or_default()
+        let volumes = snapshot.json_annotation(UNSAVED_ANNOTATION);
+        volumes.unwrap_or_default()
     }
 
     /// Refuses a pause that would delete files on a disk.
@@ -167,12 +156,9 @@ fn writes_to(container: &Object, volume: &str) -> bool {
         .any(|mount| text(mount, "name") == volume && is_writable(mount))
 }
 
+/// Any value but a JSON object gives an empty object.
 fn object(value: Value) -> Object {
-    if let Value::Object(object) = value {
-        object
-    } else {
-        Object::new()
-    }
+    serde_json::from_value(value).unwrap_or_default()
 }
 
 #[cfg(test)]

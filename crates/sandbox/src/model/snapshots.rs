@@ -1,4 +1,7 @@
-//! What both a pause and the snapshot reconciler need to know about a SandboxSnapshot.
+//! What both the sandbox reconciler and the snapshot reconciler know about a SandboxSnapshot.
+//!
+//! A snapshot's Job runs the committer, a program that saves each container's files as an image. A
+//! sandbox takes a snapshot in order to pause. OpenSandbox is the project that defines this API.
 
 use std::collections::BTreeMap;
 
@@ -31,62 +34,42 @@ pub(crate) type ContainerIds = BTreeMap<String, String>;
 
 /// Refuses a pod whose object shows that its files cannot be saved. The committer checks the rest.
 pub(crate) fn check_pod(pod: &PodView) -> Result<(), Cause> {
-    let refuse = |why: String| {
-        Err(Cause::new(
-            reasons::UNSUPPORTED_RUNTIME,
-            format!("pod {} cannot be saved: {why}", pod.name()),
-        ))
-    };
-    let ids = pod
-        .status
-        .container_statuses
-        .iter()
-        .map(|container| &container.container_id);
-    let mut foreign = ids.filter(|id| !id.starts_with(CONTAINERD));
-    if let Some((runtime, _)) = foreign.find_map(|id| id.split_once("://")) {
-        return refuse(format!(
-            "its node runs {runtime}, and snapshots need containerd"
-        ));
-    }
-    let is_gvisor = |class: &&str| class.contains("gvisor") || class.contains("runsc");
-    if let Some(class) = pod.spec.runtime_class_name.as_deref().filter(is_gvisor) {
-        return refuse(format!(
+    let statuses = pod.status.container_statuses.iter();
+    let mut runtimes = statuses.filter_map(|status| Some(status.container_id.split_once("://")?.0));
+    let class = pod.spec.runtime_class_name.as_deref().unwrap_or_default();
+    let why = if let Some(runtime) = runtimes.find(|runtime| *runtime != "containerd") {
+        format!("its node runs {runtime}, and snapshots need containerd")
+    } else if class.contains("gvisor") || class.contains("runsc") {
+        format!(
             "its RuntimeClass is {class}, and gVisor keeps a container's files where containerd cannot read them"
-        ));
-    }
-    if pod.spec.host_users == Some(false) {
-        return refuse(
-            "it runs in a user namespace (hostUsers: false), so its files would get wrong owners"
-                .into(),
-        );
-    }
-    Ok(())
+        )
+    } else if pod.spec.host_users == Some(false) {
+        "it runs in a user namespace (hostUsers: false), so its files would get wrong owners".into()
+    } else {
+        return Ok(());
+    };
+    let message = format!("pod {} cannot be saved: {why}", pod.name());
+    Err(Cause::new(reasons::UNSUPPORTED_RUNTIME, message))
 }
 
 /// The annotations that make a new snapshot save exactly the containers that `pod` has now, or else
 /// fail.
 pub(crate) fn target_annotations(pod: &PodView) -> Value {
-    let ids = pod
-        .status
-        .container_statuses
-        .iter()
-        .map(|it| (it.name.clone(), it.container_id.clone()));
+    let statuses = pod.status.container_statuses.iter();
+    let ids = statuses.map(|status| (status.name.clone(), status.container_id.clone()));
     json!({POD_ANNOTATION: pod.uid_str(), CONTAINERS_ANNOTATION: json!(ids.collect::<ContainerIds>()).to_string()})
 }
 
 /// The image reference with which a node pulls the saved `container`.
 pub(crate) fn pinned_image(snapshot: &SandboxSnapshot, container: &ContainerSnapshot) -> String {
-    match snapshot.annotation(PULLABLE_ANNOTATION) == Some("true")
-        && !container.image_digest.is_empty()
-    {
-        true => format!("{}@{}", container.image_uri, container.image_digest),
-        false => container.image_uri.clone(),
+    let (image, digest) = (&container.image_uri, &container.image_digest);
+    if snapshot.annotation(PULLABLE_ANNOTATION) == Some("true") && !digest.is_empty() {
+        return format!("{image}@{digest}");
     }
+    image.clone()
 }
 
 pub(crate) fn not_configured() -> Cause {
-    Cause::new(
-        reasons::REGISTRY_NOT_CONFIGURED,
-        "the controller was started without --snapshot-registry",
-    )
+    let message = "the controller was started without --snapshot-registry";
+    Cause::new(reasons::REGISTRY_NOT_CONFIGURED, message)
 }

@@ -10,16 +10,17 @@ use super::pool_pod::PoolPod;
 
 pub(crate) struct SourceSandbox {
     pub(crate) sandbox: Arc<BatchSandbox>,
-    /// The running pods that the sandbox keeps, in order of index. It is `None` while the pool has
-    /// yet to say which pods the sandbox holds.
+    /// The running pods that the sandbox keeps, in order of index. It is `None` while it is not
+    /// yet known which pods a Pool has assigned to the sandbox.
     pub(crate) pods: Option<Vec<SourcePod>>,
 }
 
 pub(crate) struct SourcePod {
     pub(crate) view: Arc<PodView>,
+    /// The same pod, if it comes from a Pool.
     pub(crate) pool_pod: Option<Arc<PoolPod>>,
-    /// The containers to save. A container that admission has injected is left out, because a
-    /// resume injects it again.
+    /// The containers to save. A container that admission has injected is left out, because it is
+    /// injected again into a pod that is created from the snapshot.
     pub(crate) containers: Result<Vec<String>, Cause>,
     /// The `emptyDir` volumes of the pod's template, if that template is known.
     pub(crate) template_volumes: Option<Vec<String>>,

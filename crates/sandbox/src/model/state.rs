@@ -1,5 +1,8 @@
 //! The state that the sandbox reconciler stores on a sandbox. It is an annotation, so any CRD can
 //! hold it.
+//!
+//! A task is a command that the sandbox runs in a pod. A released pod is one that the sandbox has
+//! given back to its Pool. OpenSandbox is the project that defines this API.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -47,8 +50,9 @@ pub(crate) struct PauseRequest {
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Loss {
     pub(crate) count: usize,
+    /// The name of the pod that was lost last.
     pub(crate) last: String,
-    /// The snapshot that the files went back to at the last loss, in words.
+    /// A description of the snapshot from which the files were restored after the last loss.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) snapshot: String,
 }
@@ -60,6 +64,7 @@ pub(crate) struct TaskOutcome {
     /// no pod at that index.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) pod: String,
+    /// The task's exit code.
     pub(crate) code: i32,
     /// The task's index, if OpenSandbox's controller ran the task in the pod of another index.
     #[serde(skip_serializing_if = "is_default")]

@@ -1,9 +1,9 @@
 //! Which templates of a sandbox or a pool are checked for unknown fields.
 //!
-//! A template that was in use under a controller without that check is exempt until it is edited,
-//! so that its lost pods are still replaced. Such an object is known by having no record: this
-//! controller stores one before a pool's first status, and together with a sandbox's first
-//! endpoints.
+//! A template that was in use under an earlier controller, which had no such check, is exempt until
+//! it is edited, so that its lost pods are still replaced. An object from such a controller has no
+//! record, whereas this controller stores one before a pool's first status, and together with a
+//! sandbox's first endpoints.
 
 use drover_api::schema::is_default;
 use drover_core::meta::MetaExt;
@@ -32,9 +32,8 @@ impl TemplateRecord {
 
     /// A record that cannot be read exempts nothing.
     pub(crate) fn stored(object: &impl View) -> Option<Self> {
-        object
-            .annotation(Self::ANNOTATION)
-            .map(|text| serde_json::from_str(text).unwrap_or_default())
+        let text = object.annotation(Self::ANNOTATION)?;
+        Some(serde_json::from_str(text).unwrap_or_default())
     }
 
     /// How to create a pod from the template with this hash.
@@ -51,9 +50,6 @@ impl TemplateRecord {
     }
 
     pub(crate) fn store(&self, object: &impl View) -> Write {
-        Write::patch(
-            object,
-            json!({"metadata": {"annotations": {Self::ANNOTATION: self.as_annotation()}}}),
-        )
+        Write::annotate(object, Self::ANNOTATION, self.as_annotation().as_str())
     }
 }

@@ -1,9 +1,10 @@
-//! The flags that only this controller has. A flag that OpenSandbox's controller also has keeps its
-//! name.
+//! The flags that only this controller has. A flag keeps its name if the controller of OpenSandbox,
+//! the project that defines this API, has it too. A commit Job is the Job that saves a snapshot's
+//! images.
 
 mod pod_patch;
 
-use std::{num::NonZeroUsize, time::Duration};
+use std::{collections::HashMap, num::NonZeroUsize, time::Duration};
 
 use clap::{ArgAction, Args};
 use drover_runtime::{parse_duration, parse_namespace};
@@ -125,47 +126,37 @@ impl SnapshotOptions {
 
     /// Fills in the default of `job_namespace`. Afterwards, `None` means that each Job runs in its
     /// sandbox's namespace.
-    pub(crate) fn with_own_namespace(mut self, namespace: &str) -> Self {
-        if !self.is_in_sandbox_namespace {
-            self.job_namespace
-                .get_or_insert_with(|| namespace.to_owned());
+    pub(crate) fn with_own_namespace(&self, namespace: &str) -> Self {
+        let mut options = self.clone();
+        if !self.is_in_sandbox_namespace && self.job_namespace.is_none() {
+            options.job_namespace = Some(namespace.to_owned());
         }
-        self
+        options
     }
 
     /// Whether the registry's address is a loopback address, which would lead to the commit Job's
     /// own pod.
     fn is_registry_unreachable(&self) -> bool {
         let host = self.registry.split('/').next().unwrap_or_default();
-        (host.split(':').next() == Some("localhost")
+        let is_loopback = host.split(':').next() == Some("localhost")
             || host.starts_with("127.")
-            || host.starts_with("[::1]"))
-            && !self
-                .pod_patch
-                .as_ref()
-                .is_some_and(PodPatch::uses_host_network)
+            || host.starts_with("[::1]");
+        is_loopback && !self.pod_patch.iter().any(PodPatch::uses_host_network)
     }
 }
 
 fn registry(text: &str) -> Result<String, &'static str> {
-    let is_legal = !text.contains("://")
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "._-:/[]".contains(c));
-    is_legal
-        .then(|| text.trim_end_matches('/').to_owned())
-        .ok_or("expected the start of an image's name, with no scheme or credentials")
+    let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-:/[]".contains(c);
+    if text.contains("://") || !text.chars().all(is_legal) {
+        return Err("expected the start of an image's name, with no scheme or credentials");
+    }
+    Ok(text.trim_end_matches('/').to_owned())
 }
 
 impl Options {
     /// The number of workers that `--concurrency` gives to the reconciler called `name`.
     pub(crate) fn workers(&self, name: &str) -> Option<NonZeroUsize> {
-        let (_, workers) = self
-            .concurrency
-            .as_ref()?
-            .iter()
-            .rfind(|(kind, _)| kind == name)?;
-        Some(*workers)
+        self.concurrency.as_ref()?.get(name).copied()
     }
 
     pub(crate) fn log_warnings(&self) {
@@ -175,15 +166,14 @@ impl Options {
             );
         }
         if !self.ignored.0.is_empty() {
-            warn!(
-                flags = self.ignored.0.join(" "),
-                "these flags of OpenSandbox have no effect"
-            );
+            let flags = self.ignored.0.join(" ");
+            warn!(flags, "these flags of OpenSandbox have no effect");
         }
     }
 }
 
-type Workers = Vec<(String, NonZeroUsize)>;
+/// The number of workers, by the name of the reconciler.
+type Workers = HashMap<String, NonZeroUsize>;
 
 fn workers(text: &str) -> Result<Workers, &'static str> {
     let entry = |entry: &str| {

@@ -1,13 +1,17 @@
-//! The operator's patch of the commit Job's pod.
+//! The value of `--commit-job-pod-patch`, which patches the pod of a snapshot's Jobs. That pod runs
+//! the committer, a program that saves the files of a sandbox's containers as images.
 
 use drover_core::quantity;
 use drover_runtime::strategic::{self, Schema};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde_json::{Value, json};
 
-use crate::model::committer_pod;
+use crate::model::{
+    committer_pod::{self, CONTAINER},
+    json::items,
+};
 
-/// A strategic merge patch that is known to apply, and to leave a pod that can commit.
+/// A strategic merge patch that is known to apply, and to leave a pod that can do its work.
 #[derive(Clone, Debug)]
 pub(crate) struct PodPatch(Value);
 
@@ -19,17 +23,15 @@ impl PodPatch {
         let sample = committer_pod::sample_template();
         let mut patched =
             strategic::apply(&sample, &patch, Schema::POD).map_err(|error| error.to_string())?;
-        check_needs(&sample, &patched)?;
-        quote_amounts(&mut patched)?;
+        check_required_fields(&sample, &patched)?;
+        quote_quantities(&mut patched)?;
         let typed: PodTemplateSpec =
             serde_path_to_error::deserialize(&patched).map_err(|error| error.to_string())?;
-        match unknown_field(&patched, &json!(typed)) {
-            Some(path) => Err(format!(
-                "a pod has no field {}",
-                path.trim_start_matches('.')
-            )),
-            None => Ok(Self(patch)),
+        if let Some(path) = unknown_field(&patched, &json!(typed)) {
+            let path = path.trim_start_matches('.');
+            return Err(format!("a pod has no field {path}"));
         }
+        Ok(Self(patch))
     }
 
     /// Each Job's template has the shape of the sample, so the patch applies to it too.
@@ -43,8 +45,8 @@ impl PodPatch {
 }
 
 /// Checks that the patch keeps the fields that the controller and the committer depend on.
-fn check_needs(sample: &Value, patched: &Value) -> Result<(), String> {
-    const NEEDS: [&str; 9] = [
+fn check_required_fields(sample: &Value, patched: &Value) -> Result<(), String> {
+    const REQUIRED: [&str; 9] = [
         "/metadata/labels/drover.dev~1image-committer",
         "/metadata/annotations/drover.dev~1snapshot",
         "/spec/nodeName",
@@ -55,34 +57,29 @@ fn check_needs(sample: &Value, patched: &Value) -> Result<(), String> {
         "/spec/containers/0/env",
         "/spec/containers/0/volumeMounts",
     ];
-    if !matches!(patched["spec"]["containers"].as_array().map(Vec::as_slice), Some([only]) if only["name"] == committer_pod::CONTAINER)
-    {
+    if !matches!(items(patched["spec"].get("containers")), [only] if only["name"] == CONTAINER) {
         return Err(format!(
-            "spec.containers must have just the container {:?}",
-            committer_pod::CONTAINER
+            "spec.containers must have just the container {CONTAINER:?}"
         ));
     }
-    let is_kept = |pointer: &&&str| match (sample.pointer(pointer), patched.pointer(pointer)) {
-        (Some(Value::Array(needed)), Some(Value::Array(all)))
-            if !pointer.ends_with("args") && !pointer.ends_with("command") =>
-        {
-            needed.iter().all(|item| all.contains(item))
+    for pointer in REQUIRED {
+        let may_grow = !pointer.ends_with("args") && !pointer.ends_with("command");
+        let is_kept = match (sample.pointer(pointer), patched.pointer(pointer)) {
+            (Some(Value::Array(required)), Some(Value::Array(all))) if may_grow => {
+                required.iter().all(|item| all.contains(item))
+            }
+            (required, found) => required == found,
+        };
+        if !is_kept {
+            let path = pointer[1..].replace('/', ".").replace("~1", "/");
+            return Err(format!("the controller sets {path}"));
         }
-        (needed, found) => needed == found,
-    };
-    NEEDS
-        .iter()
-        .find(|pointer| !is_kept(pointer))
-        .map_or(Ok(()), |pointer| {
-            Err(format!(
-                "the controller sets {}",
-                pointer[1..].replace('/', ".").replace("~1", "/")
-            ))
-        })
+    }
+    Ok(())
 }
 
 /// The API server accepts a number as a quantity, but the Rust types accept only a string.
-fn quote_amounts(template: &mut Value) -> Result<(), String> {
+fn quote_quantities(template: &mut Value) -> Result<(), String> {
     for field in ["requests", "limits"] {
         let amounts = template.pointer_mut(&format!("/spec/containers/0/resources/{field}"));
         for (resource, amount) in amounts.and_then(Value::as_object_mut).into_iter().flatten() {
@@ -101,12 +98,10 @@ fn unknown_field(given: &Value, known: &Value) -> Option<String> {
     match given {
         Value::Object(fields) => fields
             .iter()
-            .filter(|(_, value)| !value.is_null())
-            .find_map(|(name, value)| {
-                let rest = known
-                    .get(name)
-                    .map_or(Some(String::new()), |known| unknown_field(value, known));
-                Some(format!(".{name}{}", rest?))
+            .find_map(|(name, value)| match known.get(name) {
+                _ if value.is_null() => None,
+                Some(known) => Some(format!(".{name}{}", unknown_field(value, known)?)),
+                None => Some(format!(".{name}")),
             }),
         Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| {
             Some(format!("[{index}]{}", unknown_field(item, &known[index])?))

@@ -1,4 +1,8 @@
-//! Decides what a pool needs.
+//! Decides a pool's next writes, and whether the pool is ready.
+//!
+//! The pool grants (assigns) a pod to a sandbox by an entry in its own [ledger](crate::model::ledger)
+//! annotation. It then marks the pod, which means that it records the sandbox on the pod. When the
+//! sandbox releases the pod, the pool [recycles](recycle) it.
 
 use drover_core::{
     conditions::{Cause, Readiness},
@@ -10,11 +14,11 @@ use jiff::Timestamp;
 
 use super::{
     grants,
-    holders::{HeldPod, HeldState},
+    holders::HeldPod,
     observe::Observed,
     recycle::{self, RecycleStep},
     restarter::RestartAttempt,
-    scale::{self, Inventory, Scaling},
+    scale::{Scaler, Scaling},
 };
 use crate::{
     model::{ledger::LedgerEntries, template_record::TemplateRecord},
@@ -51,14 +55,12 @@ pub(super) fn decide<'a>(
     now: Timestamp,
 ) -> Decision<'a> {
     let (pool, stored) = (&*observed.pool, &observed.ledger.entries);
-    let inventory = Inventory::new(observed, now);
-    let mut entries = LedgerEntries {
-        failures: scale::failures_to_store(observed, &inventory.counts, now),
-        ..grants::next_entries(observed, now)
-    };
+    let scaler = Scaler::new(observed, now);
+    let mut entries = grants::next_entries(observed, now);
+    entries.failures = scaler.failures_to_store();
     let missing_record = observed.missing_template_record();
-    // The stored status is the only trace of another controller's revision, until the ledger and
-    // the template record have that revision too.
+    // After a takeover, only the stored status has the revision that the earlier controller gave to
+    // the template. So the status stays until the ledger and the template record are stored.
     let keeps_status = pool.is_terminating()
         || missing_record.is_some()
         || (observed.alias.is_some() && observed.alias != stored.alias);
@@ -78,14 +80,16 @@ pub(super) fn decide<'a>(
         Action::StoreLedger(entries)
     } else {
         let marking = grants::marking(observed, now);
-        let (recycling, next_restart_at) = recycle::steps(observed, now);
-        requeue_at = [marking.next_at, next_restart_at, inventory.changes_at]
-            .into_iter()
-            .flatten()
-            .min();
+        let recycling = recycle::steps(observed, now);
+        let restart_deadlines = recycling.iter().filter_map(|(_, step)| match step {
+            RecycleStep::WaitUntil(deadline) => Some(*deadline),
+            _ => None,
+        });
+        let deadlines = restart_deadlines.chain(marking.next_at);
+        requeue_at = deadlines.chain(scaler.requeue_at).min();
         Action::SyncPods {
             recycling,
-            scaling: scale::decide(observed, &inventory, marking.unpublished, failures, now),
+            scaling: scaler.decide(marking.unpublished, failures),
             to_mark: marking.due,
         }
     };
@@ -93,62 +97,44 @@ pub(super) fn decide<'a>(
         action,
         restarts: recycle::restart_attempts(observed),
         requeue_at,
-        readiness: (!keeps_status).then(|| {
-            let spec_error = observed.spec.error().cloned().map(Readiness::Stalled);
-            spec_error
-                .or_else(|| Failure::readiness(failures))
-                .unwrap_or_else(|| readiness(observed, &inventory))
-        }),
+        readiness: (!keeps_status).then(|| readiness(observed, &scaler, failures)),
         now,
     }
 }
 
-fn readiness(observed: &Observed, inventory: &Inventory<'_>) -> Readiness {
-    let (counts, capacity) = (inventory.counts, &observed.pool.spec.capacity_spec);
-    let wanted = counts.target(capacity).saturating_sub(counts.held);
-    let count = format!(
-        "{} of {wanted} idle pods are ready",
-        counts.idle - counts.unready
-    );
-    if let Some(summary) = FailureSummary::of(
-        observed
-            .finished
-            .iter()
-            .chain(&observed.idle)
-            .map(|pod| &*pod.view),
-    ) {
-        let cause = Cause::new(
-            &summary.primary.reason,
-            format!("pod {}: {}", summary.sample.name(), summary.primary.message),
-        );
-        // A pod that has ended is replaced, and its replacement may succeed.
-        let is_stuck = summary.primary.permanent && !summary.sample.is_permanently_down();
-        return if is_stuck {
-            Readiness::Stalled(cause)
-        } else {
-            Readiness::Working(cause)
-        };
+fn readiness(observed: &Observed, scaler: &Scaler<'_>, failures: &[Failure]) -> Readiness {
+    let spec_error = observed.spec.error().cloned().map(Readiness::Stalled);
+    if let Some(readiness) = spec_error.or_else(|| Failure::readiness(failures)) {
+        return readiness;
     }
-    if counts.surplus(capacity) > 0 {
+    let unheld = observed.ended.iter().chain(&observed.idle);
+    if let Some(summary) = FailureSummary::of(unheld.map(|pod| &*pod.view)) {
+        let (pod, failure) = (summary.sample, &summary.primary);
+        let message = format!("pod {}: {}", pod.name(), failure.message);
+        // A pod that has ended is replaced, and its replacement may succeed.
+        if failure.permanent && !pod.is_permanently_down() {
+            return Readiness::Stalled(Cause::new(&failure.reason, message));
+        }
+        return Readiness::working(&failure.reason, message);
+    }
+    let counts = scaler.counts;
+    let ready = counts.idle - counts.unready;
+    let wanted = counts.target().saturating_sub(counts.held);
+    let progress = format!("{ready} of {wanted} idle pods are ready");
+    if counts.surplus() > 0 {
         Readiness::working(reasons::SCALING_IN, "surplus pods are being deleted")
-    } else if inventory.update.lacks_room {
+    } else if scaler.update.lacks_room {
         let message = "the only ready idle pod is of an older template, and poolMax leaves no room to try the new one \
             first; raise poolMax, or set updateStrategy.maxUnavailable";
         Readiness::working(reasons::UPDATE_NEEDS_ROOM, message)
     } else if observed.idle.iter().any(|pod| observed.is_outdated(pod)) {
-        Readiness::working(
-            reasons::UPDATING,
-            "idle pods of an older template or executor key are being replaced",
-        )
-    } else if counts.idle - counts.unready < wanted {
-        Readiness::working(reasons::PODS_NOT_READY, count)
-    } else if observed
-        .held
-        .iter()
-        .any(|held| !matches!(held.state, HeldState::Granted | HeldState::InUse))
-    {
+        let message = "idle pods of an older template or executor key are being replaced";
+        Readiness::working(reasons::UPDATING, message)
+    } else if ready < wanted {
+        Readiness::working(reasons::PODS_NOT_READY, progress)
+    } else if !observed.held.iter().all(HeldPod::is_needed) {
         Readiness::working(reasons::RECYCLING, "released pods are being recycled")
     } else {
-        Readiness::done(reasons::BUFFER_READY, count)
+        Readiness::done(reasons::BUFFER_READY, progress)
     }
 }

@@ -1,4 +1,8 @@
-//! Decides which pods are granted to which sandboxes, and when the granted pods are marked.
+//! Decides which pods are granted (assigned) to which sandboxes, and when those pods are marked.
+//!
+//! A grant is first stored in the [ledger](crate::model::ledger), an annotation of the pool. The
+//! sandbox then publishes the pod, by listing it in its annotations and status. Last, the pool marks
+//! the pod, by recording the sandbox on it, and removes the grant from the ledger.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -8,9 +12,9 @@ use std::{
 use drover_core::meta::MetaExt;
 use drover_runtime::spec::json_size;
 use jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
 
 use super::{
-    backoff,
     holders::{HeldPod, HeldState},
     observe::Observed,
     recycle,
@@ -29,16 +33,11 @@ const POD_OVERHEAD: usize = 8;
 
 /// The ledger without the pods that are marked or gone, and with the grants that can be made now.
 pub(super) fn next_entries(observed: &Observed, now: Timestamp) -> LedgerEntries {
-    let mut entries = LedgerEntries {
-        alias: observed.alias.clone(),
-        ..observed.ledger.entries.clone()
-    };
-    let unmarked: HashSet<_> = observed
-        .held
-        .iter()
-        .filter(|held| held.pod.holder.is_none())
-        .map(|held| held.pod.name())
-        .collect();
+    let mut entries = observed.ledger.entries.clone();
+    entries.alias.clone_from(&observed.alias);
+    let held = observed.held.iter().map(|held| &held.pod);
+    let unmarked = held.filter(|pod| pod.holder.is_none());
+    let unmarked: HashSet<_> = unmarked.map(|pod| pod.name()).collect();
     entries.grants.retain(|_, grant| {
         grant.pods.retain(|pod, _| unmarked.contains(&**pod));
         !grant.pods.is_empty()
@@ -47,48 +46,40 @@ pub(super) fn next_entries(observed: &Observed, now: Timestamp) -> LedgerEntries
         return entries;
     }
 
-    let mut free: VecDeque<_> = observed.available().collect();
-    free.make_contiguous()
-        .sort_by_key(|pod| (observed.is_outdated(pod), backoff::created(pod)));
+    let mut free: Vec<_> = observed.available().collect();
+    free.sort_by_key(|pod| (observed.is_outdated(pod), pod.creation_timestamp()));
+    let mut free = VecDeque::from(free);
     let mut size = json_size(&entries);
-    for waiter in observed
-        .waiting
-        .iter()
-        .filter(|waiter| !waiter.sandbox.has_expired(now))
-    {
+    for waiter in &observed.waiting {
         let sandbox = &*waiter.sandbox;
-        // A pod that the sandbox still lists as released would be recycled at once.
+        if sandbox.has_expired(now) {
+            continue;
+        }
+        // A pod that the sandbox still lists as released would be taken back at once.
         let is_usable = |pod: &&Arc<PoolPod>| !waiter.allocation.releases(pod.name());
         for _ in 0..waiter.shortfall {
             if size >= LEDGER_LIMIT {
                 return entries;
             }
-            let Some(pod) = free
-                .iter()
-                .position(is_usable)
-                .and_then(|position| free.remove(position))
-            else {
+            let position = free.iter().position(is_usable);
+            let Some(pod) = position.and_then(|position| free.remove(position)) else {
                 break;
             };
-            let grant = entries
-                .grants
-                .entry(sandbox.uid_str().to_owned())
-                .or_default();
+            let grant = entries.grants.entry(sandbox.uid_str().into()).or_default();
             if grant.pods.is_empty() {
                 size += sandbox.name().len() + GRANT_OVERHEAD;
             }
             size += pod.name().len() + POD_OVERHEAD;
             (grant.name, grant.at) = (sandbox.name().to_owned(), now.as_second());
-            grant
-                .pods
-                .insert(pod.name().to_owned(), containers::exits(&pod.view));
+            let exits = containers::exits(&pod.view);
+            grant.pods.insert(pod.name().to_owned(), exits);
             entries.epoch = observed.ledger.entries.epoch.wrapping_add(1);
         }
     }
     entries
 }
 
-/// The held pods that lack the holder annotation, or the owner reference that belongs to it.
+/// The granted pods that lack the annotation or the owner reference that names their sandbox.
 pub(super) fn unmarked(observed: &Observed) -> impl Iterator<Item = &HeldPod> {
     observed.held.iter().filter(|held| {
         let lacks_owner = held.state == HeldState::InUse && !held.pod.is_owned_by(&held.holder);
@@ -110,15 +101,11 @@ pub(super) fn marking(observed: &Observed, now: Timestamp) -> Marking<'_> {
     let entries = &observed.ledger.entries;
     let publish_deadline = |held: &HeldPod| {
         let granted_at = Timestamp::from_second(entries.grants.get(&held.holder.uid)?.at).ok()?;
-        granted_at
-            .checked_add(PUBLISH_TIMEOUT)
-            .ok()
-            .filter(|deadline| *deadline > now)
+        let deadline = granted_at.checked_add(PUBLISH_TIMEOUT).ok()?;
+        (deadline > now).then_some(deadline)
     };
-    let granted = observed
-        .held
-        .iter()
-        .filter(|held| held.state == HeldState::Granted);
+    let is_granted = |held: &&HeldPod| held.state == HeldState::Granted;
+    let granted = observed.held.iter().filter(is_granted);
     let unpublished = granted.filter_map(publish_deadline).count();
     let delays_all = unpublished > 0 && json_size(entries) < LEDGER_LIMIT / 2;
     let delayed_until = |held: &HeldPod| match held.state {
@@ -126,10 +113,9 @@ pub(super) fn marking(observed: &Observed, now: Timestamp) -> Marking<'_> {
         HeldState::InUse if delays_all => publish_deadline(held),
         _ => None,
     };
+    let due = unmarked(observed).filter(|held| delayed_until(held).is_none());
     Marking {
-        due: unmarked(observed)
-            .filter(|held| delayed_until(held).is_none())
-            .collect(),
+        due: due.collect(),
         next_at: observed.held.iter().filter_map(delayed_until).min(),
         unpublished,
     }

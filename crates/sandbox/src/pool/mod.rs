@@ -1,7 +1,10 @@
-//! The reconciler for Pool. It writes only the pool and its pods, never a sandbox.
+//! The reconciler for Pool. A Pool keeps pods running ahead of demand, and assigns them to the
+//! BatchSandboxes that name it in `poolRef`. [`crate::model`] describes the steps of that.
+//!
+//! The reconciler writes only the pool and its pods, never a sandbox.
 
-mod arrivals;
 mod backoff;
+mod creation_order;
 mod decide;
 mod grants;
 mod holders;
@@ -28,7 +31,7 @@ use jiff::Timestamp;
 use kube::{ResourceExt, core::SelectorExt};
 
 use self::{
-    arrivals::Arrivals,
+    creation_order::CreationOrder,
     decide::Decision,
     metrics::Metrics,
     observe::{Inputs, Observed},
@@ -40,16 +43,14 @@ const NAME: &str = "pool";
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
     let pods_by_holder = caches.pods_by_holder.clone();
+    let to_pools = move |sandbox: &BatchSandbox| pools_of(sandbox, &pods_by_holder);
     let mut builder = manager
         .controller(NAME, &caches.pools)
         .with_workers(options.workers(NAME))
         .owns(&caches.pool_pods)
-        .watches(&caches.sandboxes, move |sandbox| {
-            pools_of(sandbox, &pods_by_holder)
-        });
-    caches
-        .keys
-        .enqueue_all_on_change(builder.queue(), &caches.pools);
+        .watches(&caches.sandboxes, to_pools);
+    let (keys, client) = (&caches.keys, manager.client());
+    keys.enqueue_all_on_change(builder.queue(), &caches.pools);
 
     let metrics = Arc::new(Metrics::new(manager.registry()));
     let (series, shard) = (metrics.clone(), manager.shard());
@@ -63,17 +64,15 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     let reconciler = PoolReconciler {
         caches: caches.clone(),
         pods: caches.pool_pods.index_by_controller(),
-        arrivals: Arrivals::track(&caches.sandboxes),
-        restarts: builder.tasks(Restarter {
-            client: manager.client(),
-        }),
+        creation_order: CreationOrder::track(&caches.sandboxes),
+        restarts: builder.tasks(Restarter { client }),
         metrics,
     };
     builder.build(manager, reconciler);
 }
 
-/// The pools that a sandbox concerns. After an edit of `poolRef`, it still holds pods of other
-/// pools.
+/// The pools to reconcile when `sandbox` changes. After an edit of `poolRef`, a sandbox still holds
+/// pods of other pools.
 fn pools_of(sandbox: &BatchSandbox, pods_by_holder: &Index<PoolPod>) -> BTreeSet<Key> {
     let held = pods_by_holder.get(sandbox, sandbox.uid_str());
     held.iter()
@@ -87,7 +86,7 @@ fn pools_of(sandbox: &BatchSandbox, pods_by_holder: &Index<PoolPod>) -> BTreeSet
 struct PoolReconciler {
     caches: Caches,
     pods: Index<PoolPod>,
-    arrivals: Arrivals,
+    creation_order: CreationOrder,
     restarts: Arc<Tasks<Restarter>>,
     metrics: Arc<Metrics>,
 }
@@ -101,6 +100,8 @@ impl Controller for PoolReconciler {
         // The tasks are read before the pods, so that a restart which ends in between does not look
         // as if it had no effect.
         let restarts = self.restarts.of(&Key::of(&*pool)).into_iter();
+        let mut sandboxes = self.caches.sandboxes_by_pool.get(&*pool, pool.name());
+        self.creation_order.sort(&mut sandboxes);
         let inputs = Inputs {
             running_restarts: restarts
                 .filter(|(_, task)| task.is_running)
@@ -108,9 +109,7 @@ impl Controller for PoolReconciler {
                 .collect(),
             ledger: self.caches.ledgers.of(&pool),
             pods: self.pods.get(&*pool, pool.uid_str()),
-            sandboxes: self
-                .arrivals
-                .oldest_first(self.caches.sandboxes_by_pool.get(&*pool, pool.name())),
+            sandboxes,
             find_sandbox: &|name| self.caches.sandboxes.lookup(&Key::beside(&*pool, name)),
             find_pod: &|name| self.caches.pool_pods.get(&Key::beside(&*pool, name)),
             keys: self.caches.keys.get(),

@@ -1,10 +1,13 @@
-//! A pool, its pods by state, and the sandboxes that wait for pods.
+//! What the pool reconciler reads: a pool, its pods by state, and the sandboxes that wait for pods.
+//!
+//! A pod's holder is the sandbox to which the pool has granted, that is assigned, the pod. The
+//! [`Ledger`] is an annotation of the pool with the grants that are not yet recorded on their pods.
 
 use std::{collections::HashMap, sync::Arc};
 
 use drover_api::sandbox::{BatchSandbox, EVICT_LABEL, Pool, REVISION_LABEL};
 use drover_core::{
-    conditions::{self, STALLED},
+    conditions::{STALLED, is_true},
     meta::MetaExt,
 };
 use drover_runtime::FieldValidation;
@@ -43,20 +46,23 @@ pub(super) struct Observed {
     pub(super) pool: Arc<Pool>,
     pub(super) ledger: Arc<Ledger>,
     pub(super) spec: ValidatedSpec,
+    /// The value of the revision label on the pods of the current template.
     pub(super) revision: String,
     pub(super) alias: Option<RevisionAlias>,
+    /// The pods that have a holder and are not being deleted.
     pub(super) held: Vec<HeldPod>,
     /// The live pods that have no holder, whether they are ready or not.
     pub(super) idle: Vec<Arc<PoolPod>>,
     /// The pods that have no holder and are labelled for eviction.
     pub(super) evicted: Vec<Arc<PoolPod>>,
     /// The pods that have no holder and will never be ready again.
-    pub(super) finished: Vec<Arc<PoolPod>>,
+    pub(super) ended: Vec<Arc<PoolPod>>,
     pub(super) terminating: Vec<Arc<PoolPod>>,
     /// The sandboxes that lack pods, oldest first.
     pub(super) waiting: Vec<WaitingSandbox>,
     /// The restart commands that may still be running, by the UID of the pod.
     pub(super) running_restarts: HashMap<String, RestartAttempt>,
+    /// The keys that sign calls to the program which runs a sandbox's tasks in its pod.
     pub(super) keys: Arc<Keyring>,
 }
 
@@ -65,21 +71,18 @@ impl Observed {
         let ledger = inputs.ledger;
         let mut holders = Holders::new(inputs.sandboxes);
         let mut adopted = adoption::holders_by_pod(holders.allocations(), &inputs.pods, &ledger);
-        let [mut idle, mut evicted, mut finished, mut terminating] = [const { Vec::new() }; 4];
+        let [mut idle, mut evicted, mut ended, mut terminating] = [const { Vec::new() }; 4];
         let mut held = Vec::new();
         for pod in inputs.pods {
-            match ledger
-                .holder_of(&pod)
-                .cloned()
-                .or_else(|| adopted.remove(pod.name()))
-            {
+            let holder = ledger.holder_of(&pod).cloned();
+            match holder.or_else(|| adopted.remove(pod.name())) {
                 _ if pod.is_terminating() => terminating.push(pod),
                 Some(holder) => {
                     let state = holders.add_pod(&pod, &holder, inputs.find_sandbox);
                     held.push(HeldPod { pod, holder, state });
                 }
                 None if pod.label(EVICT_LABEL).is_some() => evicted.push(pod),
-                None if pod.view.is_permanently_down() => finished.push(pod),
+                None if pod.view.is_permanently_down() => ended.push(pod),
                 None => idle.push(pod),
             }
         }
@@ -99,7 +102,7 @@ impl Observed {
             held,
             idle,
             evicted,
-            finished,
+            ended,
             terminating,
             waiting,
             running_restarts: inputs.running_restarts,
@@ -112,22 +115,23 @@ impl Observed {
         self.idle.iter().filter(|pod| self.is_available(pod))
     }
 
-    /// Whether an idle pod can be granted. A pod without a key would let anyone run commands in the
-    /// sandbox.
+    /// Whether an idle pod can be granted. A pod that was given no public key would let anyone run
+    /// commands in the sandbox.
     pub(super) fn is_available(&self, pod: &PoolPod) -> bool {
         pod.view.is_serving() && !pod.view.status.pod_ip.is_empty() && self.keys.protects(&pod.view)
     }
 
     /// The pods that are not being deleted.
     pub(super) fn non_terminating(&self) -> impl Iterator<Item = &Arc<PoolPod>> {
-        self.held
-            .iter()
-            .map(|held| &held.pod)
-            .chain(&self.idle)
-            .chain(&self.evicted)
-            .chain(&self.finished)
+        let held = self.held.iter().map(|held| &held.pod);
+        held.chain(
+            [&self.idle, &self.evicted, &self.ended]
+                .into_iter()
+                .flatten(),
+        )
     }
 
+    /// Whether the pod has an older template, or an older public key, than a new pod would get.
     pub(super) fn is_outdated(&self, pod: &PoolPod) -> bool {
         !self.has_current_template(pod) || !self.keys.is_current_in(&pod.view)
     }
@@ -136,43 +140,37 @@ impl Observed {
         pod.label(REVISION_LABEL) == Some(&self.revision)
     }
 
-    /// The record to store, if the pool has none. A status that names the current revision then
-    /// comes from a controller that did not check for unknown fields, or else `kubectl replace` has
-    /// dropped the record. To be exempt, the template must therefore also have a pod, or a status
-    /// that is not `Stalled`.
+    pub(super) fn has_pod_of_current_template(&self) -> bool {
+        self.non_terminating()
+            .any(|pod| self.has_current_template(pod))
+    }
+
+    /// The [`TemplateRecord`] to store, if the pool has none. It exempts the template from the
+    /// check for unknown fields if an earlier controller, which had no such check, has used it.
+    ///
+    /// A status that names the current revision is not enough proof of that, because `kubectl
+    /// replace` drops the record too. The template must also have a pod, or not be `Stalled`.
     pub(super) fn missing_template_record(&self) -> Option<TemplateRecord> {
         if self.pool.annotation(TemplateRecord::ANNOTATION).is_some() {
             return None;
         }
-        let stored = self
-            .pool
-            .status
-            .as_ref()
-            .filter(|status| !status.revision.is_empty());
-        let has_pod = self
-            .non_terminating()
-            .any(|pod| self.has_current_template(pod));
-        let was_in_use = stored.is_some_and(|status| {
-            status.revision == self.revision
-                && (has_pod || !conditions::is_true(&status.conditions, STALLED))
-        });
-        let exempt_pod_template_hash = if was_in_use {
-            self.spec.template_hash()
-        } else {
-            String::new()
-        };
-        Some(TemplateRecord {
-            exempt_pod_template_hash,
-            ..TemplateRecord::default()
-        })
+        let mut record = TemplateRecord::default();
+        if let Some(status) = &self.pool.status
+            && !status.revision.is_empty()
+            && status.revision == self.revision
+            && (self.has_pod_of_current_template() || !is_true(&status.conditions, STALLED))
+        {
+            record.exempt_pod_template_hash = self.spec.template_hash();
+        }
+        Some(record)
     }
 
     pub(super) fn field_validation(&self) -> FieldValidation {
-        TemplateRecord::stored(&*self.pool)
-            .unwrap_or_default()
-            .validation(&self.spec.template_hash())
+        let record = TemplateRecord::stored(&*self.pool).unwrap_or_default();
+        record.validation(&self.spec.template_hash())
     }
 
+    /// The number of pods that the waiting sandboxes lack.
     pub(super) fn shortfall(&self) -> usize {
         self.waiting.iter().map(|waiter| waiter.shortfall).sum()
     }

@@ -1,13 +1,13 @@
-//! Turns the decision for a pool into writes and tasks.
-
-use std::sync::Arc;
+//! Turns the decision for a pool into writes and background tasks. [`super::decide`] explains the
+//! ledger, and what it means to mark and to recycle a pod.
 
 use drover_api::sandbox::BatchSandbox;
 use drover_core::meta::MetaExt;
-use drover_runtime::{Plan, Write, names, template::PodTemplate};
-use serde_json::{Value, json};
+use drover_runtime::{Plan, Write, names};
+use serde_json::Value;
 
 use super::{
+    backoff::FAILURES_ANNOTATION,
     decide::{Action, Decision},
     holders::HeldPod,
     observe::Observed,
@@ -17,10 +17,7 @@ use super::{
     scale::TemplateAction,
     update::REPLACES_ANNOTATION,
 };
-use crate::{
-    model::pool_pod::{PoolPod, RESTART_RECORD},
-    reasons,
-};
+use crate::{model::pool_pod::PoolPod, reasons};
 
 pub(super) fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
     let pool = &*observed.pool;
@@ -40,30 +37,24 @@ pub(super) fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
             scaling,
             to_mark,
         } => {
-            let evict = |pod: &Arc<PoolPod>| {
-                Write::delete(&**pod)
-                    .with_event(reasons::POD_EVICTED, format!("Evicted pod {}", pod.name()))
-            };
+            let evictions = observed.evicted.iter().map(|pod| {
+                let message = format!("Evicted pod {}", pod.name());
+                Write::delete(&**pod).with_event(reasons::POD_EVICTED, message)
+            });
             plan = plan
-                .write(
-                    recycling
-                        .iter()
-                        .map(|(held, step)| recycle_write(held, step)),
-                )
-                .write(observed.evicted.iter().map(evict))
+                .write(recycling.iter().filter_map(recycle))
+                .write(evictions)
                 .write(scaling.deletions.iter().map(|(pod, why)| delete(pod, why)));
-            if let (Some(action), Ok(template)) =
-                (&scaling.template_action, &observed.spec.template)
-            {
-                plan = use_template(plan, observed, template, action);
+            if let Some(action) = &scaling.template_action {
+                plan = use_template(plan, observed, action);
             }
             plan.write(to_mark.iter().map(mark))
         }
     }
 }
 
-fn recycle_write(HeldPod { pod, holder, .. }: &HeldPod, step: &RecycleStep) -> Write {
-    match step {
+fn recycle((HeldPod { pod, holder, .. }, step): &(&HeldPod, RecycleStep)) -> Option<Write> {
+    Some(match step {
         RecycleStep::Delete => Write::delete(&**pod),
         RecycleStep::DeleteOrphan => Write::delete(&**pod)
             .if_gone::<BatchSandbox>(&holder.name, &holder.uid)
@@ -76,22 +67,20 @@ fn recycle_write(HeldPod { pod, holder, .. }: &HeldPod, step: &RecycleStep) -> W
             );
             Write::delete(&**pod).with_warning(reasons::SUCCESSFUL_DELETE, message)
         }
-        RecycleStep::RecordRestart(record) => pod
-            .annotate(json!({RESTART_RECORD: json!(record).to_string()}))
-            .tagged("restart"),
+        RecycleStep::RecordRestart(record) => pod.store_restart_record(record),
         RecycleStep::Free => pod.free(holder),
-    }
+        RecycleStep::WaitUntil(_) => return None,
+    })
 }
 
 /// A write that depends on a dry run fails whenever pod creation does. Each such write therefore
 /// has a tag of its own, so that it delays no other deletion or patch.
-fn use_template(
-    plan: Plan,
-    observed: &Observed,
-    template: &PodTemplate,
-    action: &TemplateAction<'_>,
-) -> Plan {
+fn use_template(plan: Plan, observed: &Observed, action: &TemplateAction<'_>) -> Plan {
     let pool = &*observed.pool;
+    let Ok(template) = &observed.spec.template else {
+        return plan;
+    };
+    let mut manifest = render::new_pod(observed, template);
     let new_pods = match action {
         TemplateAction::CreatePods(new_pods) => new_pods,
         TemplateAction::RaiseEpoch => {
@@ -100,17 +89,15 @@ fn use_template(
             return plan.write([entries.store(pool)]);
         }
         TemplateAction::DryRun(record) => {
-            let (name, pod) = (
-                names::join(pool.name(), "trial"),
-                render::new_pod(observed, template, None),
-            );
-            return plan.write([record
-                .store(pool)
-                .if_valid::<PoolPod>(&name, pod)
-                .tagged("dry-run")]);
+            let name = names::join(pool.name(), "trial");
+            let write = record.store(pool).if_valid::<PoolPod>(&name, manifest);
+            return plan.write([write.tagged("dry-run")]);
         }
     };
-    let manifest = render::new_pod(observed, template, new_pods.failed_predecessors);
+    if new_pods.failed_predecessors > 0 {
+        let count = new_pods.failed_predecessors.to_string();
+        manifest["metadata"]["annotations"][FAILURES_ANNOTATION] = count.into();
+    }
     let validation = observed.field_validation();
     let create = |name: &str, pod: &Value| {
         Write::create::<PoolPod>(name, pod).with_field_validation(validation)
@@ -122,9 +109,8 @@ fn use_template(
         } else {
             "its template has changed"
         };
-        delete(old, why)
-            .if_accepted(create(&new_pods.dry_run_name, &manifest))
-            .tagged("outdated")
+        let dry_run = create(&new_pods.dry_run_name, &manifest);
+        delete(old, why).if_accepted(dry_run).tagged("outdated")
     });
     let creates = new_pods.pods.iter().map(|(name, old)| {
         let mut pod = manifest.clone();
@@ -137,8 +123,6 @@ fn use_template(
 }
 
 fn delete(pod: &PoolPod, why: &str) -> Write {
-    Write::delete(pod).with_event(
-        reasons::SUCCESSFUL_DELETE,
-        format!("Deleted pod {}: {why}", pod.name()),
-    )
+    let message = format!("Deleted pod {}: {why}", pod.name());
+    Write::delete(pod).with_event(reasons::SUCCESSFUL_DELETE, message)
 }

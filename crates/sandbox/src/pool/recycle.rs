@@ -1,4 +1,6 @@
-//! Decides what happens to a pod that its holder no longer uses.
+//! Decides what happens to a pool pod that its holder, the sandbox that it was assigned to, no
+//! longer uses. As `spec.recycleStrategy` says, the pod is deleted, or becomes idle again, with or
+//! without a restart of its containers.
 
 use std::time::Duration;
 
@@ -6,6 +8,7 @@ use drover_api::sandbox::{EVICT_LABEL, Pool, Recycle};
 use drover_core::{conditions::stored_time, meta::MetaExt, pod::Phase};
 use drover_runtime::parse_duration;
 use jiff::Timestamp;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
@@ -13,11 +16,16 @@ use super::{
     observe::Observed,
     restarter::RestartAttempt,
 };
-use crate::model::pool_pod::{PoolPod, RestartRecord};
+use crate::model::{
+    json::positive,
+    pool_pod::{PoolPod, RestartRecord},
+};
 
 const CONFIG_ANNOTATION: &str = "sandbox.opensandbox.io/restart-config";
 
+/// The settings in [`CONFIG_ANNOTATION`].
 struct RestartConfig {
+    /// The containers that are not restarted.
     blacklist: Vec<String>,
     interval: Duration,
     attempts: u32,
@@ -28,36 +36,26 @@ impl RestartConfig {
     /// Each setting that is missing or invalid has its default.
     fn of(pool: &Pool) -> Self {
         let given: Value = pool.json_annotation(CONFIG_ANNOTATION).unwrap_or_default();
-        let words = |key: &str| {
-            serde_json::from_value::<Vec<String>>(given[key].clone())
-                .ok()
-                .filter(|words| !words.is_empty())
-        };
-        let interval = given["retryInterval"]
-            .as_str()
-            .and_then(|text| parse_duration(text).ok());
-        let attempts = given["maxRetries"]
-            .as_u64()
-            .and_then(|attempts| attempts.try_into().ok());
+        let strings = |key| Vec::<String>::deserialize(&given[key]).unwrap_or_default();
+        let interval = given["retryInterval"].as_str().map(parse_duration);
         Self {
-            blacklist: words("blacklist").unwrap_or_default(),
-            interval: interval
-                .filter(|interval| !interval.is_zero())
-                .unwrap_or(Duration::from_secs(30)),
-            attempts: attempts.filter(|attempts| *attempts > 0).unwrap_or(3),
-            command: words("restartCommand").unwrap_or_else(|| vec!["kill".into(), "1".into()]),
+            blacklist: strings("blacklist"),
+            interval: match interval {
+                Some(Ok(interval)) if !interval.is_zero() => interval,
+                _ => Duration::from_secs(30),
+            },
+            attempts: positive(&given["maxRetries"]).unwrap_or(3),
+            command: match strings("restartCommand") {
+                command if command.is_empty() => vec!["kill".into(), "1".into()],
+                command => command,
+            },
         }
     }
 }
 
 fn strategy(observed: &Observed) -> Recycle {
-    observed
-        .pool
-        .spec
-        .recycle_strategy
-        .as_ref()
-        .map(|strategy| strategy.type_)
-        .unwrap_or_default()
+    let strategy = observed.pool.spec.recycle_strategy.as_ref();
+    strategy.map(|strategy| strategy.type_).unwrap_or_default()
 }
 
 /// Whether the pod must be deleted now.
@@ -75,8 +73,8 @@ pub(super) fn must_delete(observed: &Observed, held: &HeldPod) -> bool {
     }
 }
 
-/// The released pods that can be reused. A pod that the ledger still mentions must wait, because
-/// without its holder annotation it would count as granted again.
+/// The released pods that can be reused. A pod must wait while the pool's ledger annotation still
+/// assigns it to the holder, because that assignment would apply again once the pod is idle.
 fn reusable(observed: &Observed) -> impl Iterator<Item = &HeldPod> {
     observed.held.iter().filter(|held| {
         held.state == HeldState::Released
@@ -92,99 +90,75 @@ pub(super) enum RecycleStep {
     DeleteOrphan,
     /// Delete the pod, which has not restarted in this many attempts.
     DeleteUnrestarted(u32),
-    /// Store an attempt to restart the pod. The restarter runs an attempt only once it is stored.
+    /// Store an attempt to restart the pod. The command is run only once the attempt is stored.
     RecordRestart(RestartRecord),
     /// Make the pod idle again.
     Free,
+    /// Give the restart command until this time to take effect.
+    WaitUntil(Timestamp),
 }
 
-/// The next step for each pod whose holder is done with it, and the time at which a further step is
-/// due.
-pub(super) fn steps(
-    observed: &Observed,
-    now: Timestamp,
-) -> (Vec<(&HeldPod, RecycleStep)>, Option<Timestamp>) {
-    let deletions = observed
-        .held
-        .iter()
-        .filter(|held| must_delete(observed, held))
-        .map(|held| {
-            let is_orphan = held.state == HeldState::Orphaned && !held.holder.name.is_empty();
-            (
-                held,
-                if is_orphan {
-                    RecycleStep::DeleteOrphan
-                } else {
-                    RecycleStep::Delete
-                },
-            )
-        });
-    let (mut steps, mut deadlines) = (Vec::from_iter(deletions), Vec::new());
-    let config = RestartConfig::of(&observed.pool);
-    // If a pod were freed while its restart command runs, the command could hit the next sandbox.
-    for held in reusable(observed)
-        .filter(|held| !observed.running_restarts.contains_key(held.pod.uid_str()))
-    {
-        // A restart that has begun is completed, even if the strategy has changed since.
-        match held.pod.restart_record(&held.holder.uid) {
-            Some(record) => match continue_restart(&held.pod, record, &config, now) {
-                Ok(step) => steps.push((held, step)),
-                Err(deadline) => deadlines.push(deadline),
-            },
-            None if strategy(observed) == Recycle::Noop => steps.push((held, RecycleStep::Free)),
-            None => steps.push((
-                held,
-                RecycleStep::RecordRestart(first_record(held, &config, now)),
-            )),
+/// The next step for each pod whose holder is done with it. The deletions come first.
+pub(super) fn steps(observed: &Observed, now: Timestamp) -> Vec<(&HeldPod, RecycleStep)> {
+    let mut steps = Vec::new();
+    for held in &observed.held {
+        if held.state == HeldState::Orphaned && !held.holder.name.is_empty() {
+            steps.push((held, RecycleStep::DeleteOrphan));
+        } else if must_delete(observed, held) {
+            steps.push((held, RecycleStep::Delete));
         }
     }
-    (steps, deadlines.into_iter().min())
+    let config = RestartConfig::of(&observed.pool);
+    for held in reusable(observed) {
+        let step = match held.pod.restart_record(&held.holder.uid) {
+            // If the pod became idle while its command runs, the command could hit the next sandbox.
+            _ if observed.running_restarts.contains_key(held.pod.uid_str()) => continue,
+            // A restart that has begun is completed, even if the strategy has changed since.
+            Some(record) => continue_restart(&held.pod, record, &config, now),
+            None if strategy(observed) == Recycle::Noop => RecycleStep::Free,
+            None => RecycleStep::RecordRestart(first_record(held, &config, now)),
+        };
+        steps.push((held, step));
+    }
+    steps
 }
 
 fn first_record(held: &HeldPod, config: &RestartConfig, now: Timestamp) -> RestartRecord {
     let statuses = held.pod.view.status.container_statuses.iter();
     let restarted = statuses.filter(|status| !config.blacklist.contains(&status.name));
+    let ids = restarted.map(|status| (status.name.clone(), status.container_id.clone()));
     RestartRecord {
         id: held.holder.name.clone(),
         uid: held.holder.uid.clone(),
         start_time: stored_time(now),
-        containers: restarted
-            .map(|status| (status.name.clone(), status.container_id.clone()))
-            .collect(),
+        containers: ids.collect(),
         last_retry_time: stored_time(now),
         retry_count: 1,
     }
 }
 
-/// The next step of a restart, or the time at which that step is due.
 fn continue_restart(
     pod: &PoolPod,
-    record: RestartRecord,
+    mut record: RestartRecord,
     config: &RestartConfig,
     now: Timestamp,
-) -> Result<RecycleStep, Timestamp> {
+) -> RecycleStep {
     let has_restarted = |(name, old_id): (&String, &String)| {
-        pod.view
-            .container_status(name)
-            .is_some_and(|status| status.state.is_running() && status.container_id != *old_id)
+        let status = pod.view.container_status(name);
+        status.is_some_and(|status| status.state.is_running() && status.container_id != *old_id)
     };
-    let due = record
-        .last_retry_time
-        .0
-        .checked_add(config.interval)
-        .unwrap_or(Timestamp::MAX);
+    let retry_at = record.last_retry_time.0.checked_add(config.interval);
+    let retry_at = retry_at.unwrap_or(Timestamp::MAX);
     if record.containers.iter().all(has_restarted) {
-        Ok(RecycleStep::Free)
-    } else if now < due {
-        Err(due)
+        RecycleStep::Free
+    } else if now < retry_at {
+        RecycleStep::WaitUntil(retry_at)
     } else if record.retry_count >= config.attempts {
-        Ok(RecycleStep::DeleteUnrestarted(record.retry_count))
+        RecycleStep::DeleteUnrestarted(record.retry_count)
     } else {
-        Ok(RecycleStep::RecordRestart(RestartRecord {
-            last_retry_time: stored_time(now),
-            retry_count: record.retry_count + 1,
-            ..record
-        }))
+        record.last_retry_time = stored_time(now);
+        record.retry_count += 1;
+        RecycleStep::RecordRestart(record)
     }
 }
 
@@ -211,14 +185,11 @@ pub(super) fn restart_attempts(observed: &Observed) -> Vec<(String, RestartAttem
         .collect()
 }
 
+/// The containers that still run with the ID that they had before the restart.
 fn still_running(pod: &PoolPod, record: &RestartRecord) -> Vec<String> {
-    let statuses = pod
-        .view
-        .status
-        .container_statuses
-        .iter()
-        .filter(|status| status.state.is_running());
+    let statuses = pod.view.status.container_statuses.iter();
     statuses
+        .filter(|status| status.state.is_running())
         .filter(|status| record.containers.get(&status.name) == Some(&status.container_id))
         .map(|status| status.name.clone())
         .collect()

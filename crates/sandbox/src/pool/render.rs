@@ -5,23 +5,21 @@ use drover_core::meta::MetaExt;
 use drover_runtime::template::PodTemplate;
 use serde_json::Value;
 
-use super::{backoff::FAILURES_ANNOTATION, observe::Observed};
+use super::observe::Observed;
 use crate::model::{containers, pod_defaults, pool_pod::TEMPLATE_ANNOTATIONS};
 
-pub(super) fn new_pod(observed: &Observed, template: &PodTemplate, failures: Option<u32>) -> Value {
+pub(super) fn new_pod(observed: &Observed, template: &PodTemplate) -> Value {
     let own_annotations: Vec<_> = template.annotations.keys().map(String::as_str).collect();
     let mut template = pod_defaults::apply(template.clone(), &observed.keys).with_labels([
         (POOL_LABEL, observed.pool.name()),
         (REVISION_LABEL, &observed.revision),
     ]);
     if !own_annotations.is_empty() {
+        let keys = own_annotations.join(",");
         template
             .annotations
-            .insert(TEMPLATE_ANNOTATIONS.into(), own_annotations.join(","));
+            .insert(TEMPLATE_ANNOTATIONS.into(), keys);
     }
     containers::record(&mut template);
-    template
-        .annotations
-        .extend(failures.map(|failures| (FAILURES_ANNOTATION.into(), failures.to_string())));
     template.into_pod(&*observed.pool)
 }

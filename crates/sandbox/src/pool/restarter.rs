@@ -1,4 +1,5 @@
-//! Runs restart commands in the background, so that a slow command delays no grant.
+//! Restarts the containers of a pool pod that a sandbox has given back, by running a command in each
+//! of them. This is a background task, so that a slow command does not delay the pool's reconcile.
 
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug)]
 pub(super) struct RestartAttempt {
     pub(super) pod_name: String,
-    /// The UID of the pod's last holder.
+    /// The UID of the sandbox that used the pod last.
     pub(super) holder_uid: String,
     pub(super) number: u32,
     pub(super) containers: Vec<String>,
@@ -39,20 +40,15 @@ impl Task for Restarter {
     type Input = RestartAttempt;
     type Output = ();
 
-    /// A command that was sent cannot be taken back, and the pod must not be freed until it has
+    /// A command that was sent cannot be taken back, and the pod must not be reused until it has
     /// ended.
     const IS_CANCELLABLE: bool = false;
 
     async fn run(&self, context: &TaskContext<Self>) {
         let attempt = context.input();
         let pods = Api::<Pod>::namespaced(self.client.clone(), context.object().namespace());
-        join_all(
-            attempt
-                .containers
-                .iter()
-                .map(|container| restart(&pods, &attempt, container)),
-        )
-        .await;
+        let containers = attempt.containers.iter();
+        join_all(containers.map(|container| restart(&pods, &attempt, container))).await;
     }
 }
 
@@ -61,10 +57,8 @@ async fn restart(pods: &Api<Pod>, attempt: &RestartAttempt, container: &str) {
     // Only the container's restart counts as success, and the next attempt follows if there is
     // none.
     if let Err(error) = result.unwrap_or_else(|_| Err(format!("no answer in {TIMEOUT:?}"))) {
-        warn!(
-            pod = attempt.pod_name,
-            container, error, "the restart command failed"
-        );
+        let pod = &attempt.pod_name;
+        warn!(pod, container, error, "the restart command failed");
     }
 }
 
@@ -81,8 +75,10 @@ async fn exec(pods: &Api<Pod>, attempt: &RestartAttempt, container: &str) -> Res
     let Some(status) = process.take_status() else {
         return Ok(());
     };
-    let failure = status
-        .await
-        .filter(|status| status.status.as_deref() == Some("Failure"));
-    failure.map_or(Ok(()), |status| Err(status.message.unwrap_or_default()))
+    match status.await {
+        Some(end) if end.status.as_deref() == Some("Failure") => {
+            Err(end.message.unwrap_or_default())
+        }
+        _ => Ok(()),
+    }
 }

@@ -25,13 +25,10 @@ pub(super) struct ValidatedSpec {
 
 impl ValidatedSpec {
     pub(super) fn new(spec: &PoolSpec) -> Self {
-        let parse = |field, limit: &Option<UnavailableLimit>| {
-            let value = limit
-                .as_ref()
-                .and_then(|limit| limit.max_unavailable.as_ref());
-            value
-                .map(|value| IntOrPercent::parse(field, value))
-                .transpose()
+        let limit_of = |field, limit: &Option<UnavailableLimit>| {
+            let parse = |value| IntOrPercent::parse(field, &value);
+            let value = limit.clone().and_then(|limit| limit.max_unavailable);
+            value.map(parse).transpose()
         };
         let is_positive = |limit: &IntOrPercent| {
             !matches!(limit, IntOrPercent::Number(0) | IntOrPercent::Percent(0))
@@ -40,9 +37,9 @@ impl ValidatedSpec {
         Self {
             template: pod_template(template_json.as_ref()),
             template_json,
-            scale_limit: parse("spec.scaleStrategy.maxUnavailable", &spec.scale_strategy)
+            scale_limit: limit_of("spec.scaleStrategy.maxUnavailable", &spec.scale_strategy)
                 .map(|limit| limit.unwrap_or(IntOrPercent::Percent(25))),
-            max_unavailable: parse("spec.updateStrategy.maxUnavailable", &spec.update_strategy)
+            max_unavailable: limit_of("spec.updateStrategy.maxUnavailable", &spec.update_strategy)
                 .map(|limit| limit.filter(is_positive)),
         }
     }
@@ -50,31 +47,25 @@ impl ValidatedSpec {
     /// How many pods may be starting or stopping at once. An invalid limit counts as 1, because
     /// lost pods must still be replaced.
     pub(super) fn scale_limit(&self) -> IntOrPercent {
-        *self
-            .scale_limit
-            .as_ref()
-            .unwrap_or(&IntOrPercent::Number(1))
+        self.scale_limit.clone().unwrap_or(IntOrPercent::Number(1))
     }
 
     /// The first error.
     pub(super) fn error(&self) -> Option<&Cause> {
-        self.template
-            .as_ref()
-            .err()
-            .or(self.scale_limit.as_ref().err())
-            .or(self.max_unavailable.as_ref().err())
+        let limit_error = self.scale_limit.as_ref().err();
+        let limit_error = limit_error.or(self.max_unavailable.as_ref().err());
+        self.template.as_ref().err().or(limit_error)
     }
 
     /// The hash that labels the pods of this template, or `None` if the template is invalid.
     pub(super) fn revision(&self) -> Option<String> {
         self.template.as_ref().ok()?;
-        Some(hash::sha256_prefix(
-            &self.template_json.as_ref()?.to_string(),
-            16,
-        ))
+        let json = self.template_json.as_ref()?.to_string();
+        Some(hash::sha256_prefix(&json, 16))
     }
 
-    /// The hash that identifies this template in the pool's template record.
+    /// The hash that identifies this template in the pool's
+    /// [`TemplateRecord`](crate::model::template_record::TemplateRecord).
     pub(super) fn template_hash(&self) -> String {
         hash::template_hash(self.template_json.as_ref(), None)
     }

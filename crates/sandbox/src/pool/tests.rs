@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::{
-    arrivals::Arrivals,
+    creation_order::CreationOrder,
     decide,
     observe::{Inputs, Observed},
     recycle,
@@ -16,13 +16,15 @@ use crate::{model::ledger::Ledger, testing::*};
 
 const LEDGER: &str = "drover.dev/ledger";
 
-/// Pods that name no revision are of the present one.
+/// A pod that has no revision label gets the current revision.
 fn observe(pool: &Value, pods: &[Value], sandboxes: &[Value]) -> Observed {
     let with = |pods: &[Value]| {
+        let mut sandboxes = decode_all(sandboxes);
+        CreationOrder::default().sort(&mut sandboxes);
         let inputs = Inputs {
             ledger: Arc::new(Ledger::of(&decode(pool))),
             pods: decode_all(pods),
-            sandboxes: Arrivals::default().oldest_first(decode_all(sandboxes)),
+            sandboxes,
             running_restarts: Default::default(),
             find_sandbox: &|_| None,
             keys: Arc::default(),
@@ -484,17 +486,20 @@ fn by_default_an_outdated_pod_goes_only_once_its_replacement_is_ready() {
         .collect();
     assert_eq!(made, ["a"]);
 
-    let beside = |new: Value| {
+    let with_old_pod = |new: Value| {
         [
             old.clone(),
             merged(new, json!({"metadata": {"annotations": {REPLACES: "a"}}})),
         ]
     };
-    assert_eq!(writes(&pool, &beside(unready("b")), &[]), [""; 0]);
-    assert_eq!(writes(&pool, &beside(pool_pod("b")), &[]), ["delete Pod a"]);
+    assert_eq!(writes(&pool, &with_old_pod(unready("b")), &[]), [""; 0]);
+    assert_eq!(
+        writes(&pool, &with_old_pod(pool_pod("b")), &[]),
+        ["delete Pod a"]
+    );
 
     // A replacement that ends is made again, and the next one waits longer.
-    let ended = beside(merged(unready("b"), json!({"status": {"phase": "Failed"}})));
+    let ended = with_old_pod(merged(unready("b"), json!({"status": {"phase": "Failed"}})));
     let pool = annotated(
         pool.clone(),
         LEDGER,

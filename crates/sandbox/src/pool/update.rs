@@ -1,4 +1,5 @@
-//! Decides how to replace idle pods after an edit of the template.
+//! Decides how a pool replaces its idle pods after an edit of the template. An idle pod is one that
+//! is not assigned to any sandbox.
 //!
 //! By default the new pod is created first, and names the old pod in an annotation. The two count
 //! as one idle pod, and the old pod is deleted when the new pod is ready. A template that does not
@@ -19,7 +20,8 @@ use crate::model::pool_pod::PoolPod;
 pub(super) const REPLACES_ANNOTATION: &str = "drover.dev/replaces";
 const DEFAULT_SURGE: IntOrPercent = IntOrPercent::Percent(25);
 
-pub(super) const LEAST_USEFUL: &[Criterion] = &[
+/// The order in which idle pods are deleted.
+pub(super) const DELETION_ORDER: &[Criterion] = &[
     Criterion::Unscheduled,
     Criterion::NotRunning,
     Criterion::NotReady,
@@ -40,79 +42,61 @@ pub(super) struct Update<'a> {
     pub(super) lacks_room: bool,
 }
 
-fn ready_and_outdated(observed: &Observed) -> impl Iterator<Item = &Arc<PoolPod>> {
-    observed.available().filter(|pod| observed.is_outdated(pod))
-}
-
 /// The new pods whose old pod is still ready and idle.
 pub(super) fn replacements(observed: &Observed) -> Vec<&Arc<PoolPod>> {
-    let old: HashSet<_> = ready_and_outdated(observed).map(|pod| pod.name()).collect();
-    let new = observed
-        .idle
-        .iter()
-        .chain(&observed.finished)
-        .filter(|pod| !observed.is_outdated(pod));
-    new.filter(|pod| {
-        pod.annotation(REPLACES_ANNOTATION)
-            .is_some_and(|name| old.contains(name))
-    })
-    .collect()
+    let old = observed.available().filter(|pod| observed.is_outdated(pod));
+    let old: HashSet<_> = old.map(|pod| pod.name()).collect();
+    let names_old_pod = |pod: &PoolPod| {
+        let replaced = pod.annotation(REPLACES_ANNOTATION);
+        replaced.is_some_and(|name| old.contains(name))
+    };
+    let pods = observed.idle.iter().chain(&observed.ended);
+    pods.filter(|pod| !observed.is_outdated(pod) && names_old_pod(pod))
+        .collect()
 }
 
-/// `terminating_idle` is the number of idle pods that are being deleted.
 pub(super) fn next_step<'a>(
     observed: &'a Observed,
     replacements: &[&'a Arc<PoolPod>],
-    counts: &PodCounts,
-    terminating_idle: usize,
+    counts: &PodCounts<'_>,
 ) -> Update<'a> {
-    let Ok(max_unavailable) = &observed.spec.max_unavailable else {
-        return Update::default();
+    let mut update = Update::default();
+    let Ok(max_unavailable) = observed.spec.max_unavailable else {
+        return update;
     };
-    let (ready, starting): (Vec<_>, Vec<_>) = replacements
-        .iter()
-        .copied()
-        .partition(|pod| observed.is_available(pod));
-    let is_named_by = |new: &[&Arc<PoolPod>], old: &PoolPod| {
-        new.iter()
-            .any(|new| new.annotation(REPLACES_ANNOTATION) == Some(old.name()))
-    };
-    let (replaced, mut old): (Vec<_>, Vec<_>) =
-        ready_and_outdated(observed).partition(|pod| is_named_by(&ready, pod));
-    old.retain(|pod| !is_named_by(&starting, pod));
-    old.sort_by(|a, b| pod::compare(LEAST_USEFUL, &a.view, &b.view));
+    let is_ready = |pod: &PoolPod| observed.is_available(pod);
+    let (ready, starting): (Vec<&Arc<PoolPod>>, Vec<_>) =
+        replacements.iter().partition(|pod| is_ready(pod));
+    // These are the ready outdated pods that have no replacement yet.
+    let mut old = Vec::new();
+    for pod in observed.idle.iter().filter(|pod| observed.is_outdated(pod)) {
+        let replaces_it =
+            |new: &&Arc<PoolPod>| new.annotation(REPLACES_ANNOTATION) == Some(pod.name());
+        if !is_ready(pod) {
+            update.to_delete.push(pod);
+        } else if ready.iter().any(replaces_it) {
+            update.replaced.push(pod);
+        } else if !starting.iter().any(replaces_it) {
+            old.push(pod);
+        }
+    }
+    old.sort_by(|a, b| pod::compare(DELETION_ORDER, &a.view, &b.view));
 
-    let unready = observed
-        .idle
-        .iter()
-        .filter(|pod| observed.is_outdated(pod) && !observed.is_available(pod));
-    let mut update = Update {
-        replaced,
-        to_delete: unready.collect(),
-        ..Update::default()
+    let budget = |limit: IntOrPercent, in_progress: usize| {
+        let limit = limit.of(counts.size()).max(1);
+        limit.saturating_sub(counts.unready + in_progress)
     };
-    let budget = |limit: &IntOrPercent, busy: usize| {
-        limit
-            .of(counts.size())
-            .max(1)
-            .saturating_sub(counts.unready + busy)
-    };
-    let room = counts.room(&observed.pool.spec.capacity_spec);
     if let Some(limit) = max_unavailable {
-        update
-            .to_delete
-            .extend(old.into_iter().take(budget(limit, terminating_idle)));
-    } else if room > 0 {
-        update.to_replace.extend(
-            old.into_iter()
-                .take(budget(&DEFAULT_SURGE, starting.len()).min(room)),
-        );
-    } else if counts.leaving == 0 && counts.unready == 0 {
+        old.truncate(budget(limit, counts.terminating_idle));
+        update.to_delete.extend(old);
+    } else if counts.room() > 0 {
+        old.truncate(budget(DEFAULT_SURGE, starting.len()).min(counts.room()));
+        update.to_replace = old;
+    } else if counts.extra == 0 && counts.unready == 0 {
         // At poolMax, one old pod has to be deleted first. The last ready pod stays until the new
         // template has worked.
-        let has_worked = observed
-            .non_terminating()
-            .any(|pod| !observed.is_outdated(pod) && observed.is_available(pod));
+        let mut pods = observed.non_terminating();
+        let has_worked = pods.any(|pod| !observed.is_outdated(pod) && is_ready(pod));
         update.lacks_room = !old.is_empty() && !has_worked && observed.available().count() == 1;
         if !update.lacks_room {
             update.to_delete.extend(old.first());

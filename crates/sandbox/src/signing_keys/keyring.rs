@@ -1,4 +1,5 @@
-//! The signing keys that were read last.
+//! The signing keys that were read last from their Secret. The controller signs its calls to each
+//! pod's task executor, the program that runs commands in the pod. A pod gets only a public key.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -47,10 +48,8 @@ impl Keyring {
 
     /// Whether `pod` was given a key, and the controller can still sign for it.
     pub(crate) fn protects(&self, pod: &PodView) -> bool {
-        self.is_current_in(pod)
-            || pod
-                .annotation(KEY_ANNOTATION)
-                .is_some_and(|key| self.get(key).is_some())
+        let key = pod.annotation(KEY_ANNOTATION);
+        self.is_current_in(pod) || key.is_some_and(|key| self.get(key).is_some())
     }
 }
 
@@ -71,13 +70,11 @@ impl SigningKeys {
     /// Enqueues all `objects` after a key was added or removed.
     pub(crate) fn enqueue_all_on_change<K: View>(&self, queue: Queue, objects: &Cache<K>) {
         let objects = objects.clone();
-        let enqueue_all = move || {
-            objects
-                .scan(|_| true)
-                .into_iter()
-                .for_each(|key| queue.enqueue(key))
-        };
-        self.listeners.lock().push(Box::new(enqueue_all));
+        self.listeners.lock().push(Box::new(move || {
+            for key in objects.scan(|_| true) {
+                queue.enqueue(key);
+            }
+        }));
     }
 
     /// Returns whether the keys have changed.

@@ -1,4 +1,5 @@
-//! The keys with which the controller signs its calls to task executors. Pods get only a public key.
+//! The keys with which the controller signs its calls to task executors. An executor is the program
+//! that runs a sandbox's commands in its pod. Pods get only a public key.
 
 pub(crate) mod keyring;
 mod secret;
@@ -24,10 +25,8 @@ pub(crate) struct KeyOptions {
 /// is impossible.
 pub(crate) fn watch(manager: &mut Manager, options: &KeyOptions) -> SigningKeys {
     let (keys, client) = (SigningKeys::default(), manager.client());
-    let namespace = options
-        .executor_key_namespace
-        .as_deref()
-        .unwrap_or(client.default_namespace());
+    let namespace = options.executor_key_namespace.as_deref();
+    let namespace = namespace.unwrap_or(client.default_namespace());
     let secret = Key::new(namespace, &options.executor_key_secret);
     let is_dry_run = manager.fence().is_dry_run();
     manager.before_reconciling(secret::follow(client, secret, is_dry_run, keys.clone()));

@@ -1,9 +1,9 @@
-//! The Secret that holds the signing keys.
+//! The Secret with the keys that sign the controller's calls to the task executors in pods.
 //!
 //! Each entry `key-<number>` is a private key, and the highest number is the current one. The
-//! controller creates the Secret and never updates it, so of two replicas that race, one create
-//! wins and both read that. If the Secret is deleted, it creates it again with the keys that it has
-//! read, which pods in use depend on.
+//! controller creates the Secret and never updates it. So if two replicas race, one create succeeds
+//! and both replicas read its key. If the Secret is deleted, the controller creates it again with the
+//! keys that it has read, because running pods depend on those.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,9 +11,7 @@ use drover_core::text::error_chain;
 use drover_executor::signature::{self, KEY_LENGTH, SigningKey};
 use drover_runtime::{Error, Key, from_watcher, with_timeout};
 use futures::{FutureExt, StreamExt, stream::BoxStream};
-use k8s_openapi::{
-    ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::ObjectMeta,
-};
+use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{Api, Client, api::PostParams, runtime::watcher};
 use tracing::{debug, info, warn};
 
@@ -21,6 +19,7 @@ use super::keyring::{Keyring, SigningKeys};
 
 const ENTRY_PREFIX: &str = "key-";
 const CREATE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many transient failures in a row are logged without a warning.
 const QUIET_FAILURES: u32 = 5;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
@@ -45,7 +44,7 @@ pub(super) async fn follow(
         keys,
     };
     while let Err(error) = watch.load_next_version().await {
-        if is_lasting(&error) {
+        if is_permanent(&error) {
             return Err(error);
         }
         watch.wait_after(&error).await;
@@ -61,7 +60,7 @@ pub(super) async fn follow(
 }
 
 /// Whether a retry cannot help.
-fn is_lasting(error: &Error) -> bool {
+fn is_permanent(error: &Error) -> bool {
     let Error::Refused { cause, .. } = error else {
         return true;
     };
@@ -117,12 +116,8 @@ impl SecretWatch {
             let secret = new_secret(&self.name, self.entries.clone())?;
             // In a dry run, the client would log the private key.
             if self.is_dry_run {
-                info!(
-                    resource = "secrets",
-                    namespace = self.name.namespace(),
-                    name = self.name.name(),
-                    "would create"
-                );
+                let (namespace, name) = (self.name.namespace(), self.name.name());
+                info!(resource = "secrets", namespace, name, "would create");
                 self.is_missing = false;
                 return Ok(secret);
             }
@@ -135,16 +130,11 @@ impl SecretWatch {
     }
 
     async fn create(&mut self, secret: &Secret) -> Result<(), Error> {
-        match with_timeout(
-            CREATE_TIMEOUT,
-            self.api.create(&PostParams::default(), secret),
-        )
-        .await
-        {
+        let params = PostParams::default();
+        match with_timeout(CREATE_TIMEOUT, self.api.create(&params, secret)).await {
+            Ok(_) => Ok(()),
             Err(kube::Error::Api(status)) if status.code == 409 => Ok(()),
-            answer => answer
-                .map(drop)
-                .map_err(|error| self.refused("create", error)),
+            Err(error) => Err(self.refused("create", error)),
         }
     }
 
@@ -161,17 +151,16 @@ impl SecretWatch {
 
     /// The keys that were read last stay in use meanwhile.
     async fn wait_after(&mut self, error: &Error) {
-        // A watch breaks now and then, and comes back with nothing to report.
-        if is_lasting(error) || self.failures == QUIET_FAILURES {
+        // A watch that breaks usually recovers by itself, so the first failures give no warning.
+        let is_serious = is_permanent(error) || self.failures == QUIET_FAILURES;
+        let error = error_chain(error);
+        if is_serious {
             warn!(
-                error = error_chain(error),
+                error,
                 "cannot read the signing keys; any that were read stay in use"
             );
         } else {
-            debug!(
-                error = error_chain(error),
-                "cannot read the signing keys; retrying"
-            );
+            debug!(error, "cannot read the signing keys; retrying");
         }
         tokio::time::sleep((FIRST_RETRY * (1 << self.failures.min(6))).min(LONGEST_RETRY)).await;
         self.failures = self.failures.saturating_add(1);
@@ -181,15 +170,11 @@ impl SecretWatch {
 fn new_secret(name: &Key, entries: Option<Entries>) -> Result<Secret, Error> {
     let key =
         signature::random::<KEY_LENGTH>().map_err(|error| Error::Internal(error.to_string()))?;
-    Ok(Secret {
-        metadata: ObjectMeta {
-            name: Some(name.name().to_owned()),
-            ..ObjectMeta::default()
-        },
-        data: entries
-            .or_else(|| Some([(format!("{ENTRY_PREFIX}1"), ByteString(key.into()))].into())),
-        ..Secret::default()
-    })
+    let first_entry = (format!("{ENTRY_PREFIX}1"), ByteString(key.into()));
+    let mut secret = Secret::default();
+    secret.metadata.name = Some(name.name().to_owned());
+    secret.data = entries.or(Some([first_entry].into()));
+    Ok(secret)
 }
 
 /// A malformed entry is left out, so that a mistake during a rotation does not stop the controller.
@@ -197,18 +182,16 @@ fn keyring(name: &Key, secret: &Secret) -> Result<Keyring, Error> {
     let rule = format!("an entry must be named {ENTRY_PREFIX}<number> and hold {KEY_LENGTH} bytes");
     let (mut keys, mut malformed) = (BTreeMap::new(), Vec::new());
     for (entry, bytes) in secret.data.iter().flatten() {
-        let number = entry
-            .strip_prefix(ENTRY_PREFIX)
-            .and_then(|number| number.parse::<u64>().ok());
+        let suffix = entry.strip_prefix(ENTRY_PREFIX);
+        let number = suffix.and_then(|suffix| suffix.parse::<u64>().ok());
         match number.zip(SigningKey::new(&bytes.0)) {
             Some((number, key)) => drop(keys.insert((number, entry), key)),
             None => malformed.push(entry),
         }
     }
     if keys.is_empty() {
-        return Err(Error::Configuration(format!(
-            "the Secret {name} has no key: {rule}"
-        )));
+        let message = format!("the Secret {name} has no key: {rule}");
+        return Err(Error::Configuration(message));
     }
     if !malformed.is_empty() {
         warn!(secret = %name, entries = ?malformed, "ignoring entries: {rule}");

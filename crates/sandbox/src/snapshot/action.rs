@@ -1,30 +1,28 @@
-//! The steps that a snapshot can take. Each step depends on the one before, so a round takes at
-//! most one.
+//! The steps that a snapshot can take. Each step depends on the one before, so a decision has at
+//! most one. [`super`] explains the commit Job, the unpause Job, and freezing and thawing.
 
 use drover_core::{conditions::Cause, job::JobView};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
-use crate::model::{pool_pod::PoolPod, snapshots::ContainerIds, source::SourcePod};
+use super::target::Target;
+use crate::model::{pool_pod::PoolPod, source::SourcePod};
 
 pub(super) const FINALIZER: &str = "sandboxsnapshot.sandbox.opensandbox.io/cleanup";
 
 pub(super) enum Action<'a> {
     /// Store the chosen pod and containers in the annotations, and add the finalizer.
-    StoreTarget {
-        pod: &'a SourcePod,
-        ids: ContainerIds,
-        is_for_pause: bool,
-    },
+    StoreTarget(Target<'a>),
     AddFinalizer,
     RemoveFinalizer,
-    /// Keep a pool pod from being reused.
+    /// Annotate the pod of a Pool, so that it never goes to another sandbox.
     MarkSnapshotted(&'a PoolPod),
-    SetKeepsFrozen(bool),
+    /// Set or remove the annotation that says that the pod stays frozen after the commit.
+    SetKeepsFrozen(Option<&'static str>),
     /// Store why the pod needs a thaw, or that it no longer needs one.
     SetNeedsThaw(Option<String>),
-    CreateCommitJob(&'a SourcePod, ContainerIds),
+    CreateCommitJob(Target<'a>),
     CreateUnpauseJob(&'a SourcePod),
-    /// Store the parts of the committer's result that the status has no field for.
+    /// Store the parts of the commit Job's result that the status has no field for.
     StoreResult {
         is_pullable: bool,
         saved_volumes: Option<String>,
@@ -47,11 +45,6 @@ impl NextStep<'_> {
             requeue_at,
             ..Self::default()
         }
-    }
-
-    /// Waits until it is known which pods the sandbox holds. No watch event tells a snapshot that.
-    pub(super) fn wait_for_source(now: Timestamp) -> Self {
-        Self::wait_until(now.checked_add(SignedDuration::from_secs(1)).ok())
     }
 
     pub(super) fn with_warning(mut self, warning: Option<Cause>) -> Self {

@@ -1,4 +1,5 @@
-//! What the committer reports when it has pushed the images.
+//! What the committer, the program that saves a pod's files as images, reports when it has pushed
+//! those images.
 
 use serde::Deserialize;
 
@@ -8,7 +9,7 @@ use serde::Deserialize;
 pub(super) struct CommitResult {
     pub(super) containers: Vec<Pushed>,
     pub(super) volumes: Option<Vec<Pushed>>,
-    /// Whether the digests are those of manifests.
+    /// Whether the digests are those of manifests, by which a node can pull the images.
     pub(super) pullable: bool,
 }
 

@@ -1,4 +1,7 @@
-//! Decides a snapshot's next step, and its phase.
+//! Decides a snapshot's next step and its phase, from its [`Stage`].
+//!
+//! The commit Job freezes the pod's processes and saves each container's files as an image. The
+//! unpause Job thaws the processes, which lets them continue, if the commit Job has not done so.
 
 use drover_api::sandbox::{SandboxSnapshot, SnapshotPhase};
 use drover_core::{
@@ -12,17 +15,18 @@ use serde_json::json;
 use super::{
     action::{Action, FINALIZER, NextStep},
     commit_result::CommitResult,
+    context::Context,
     deletion,
     job::Role,
     observe::Observed,
     stage::{self, Stage},
-    target, thaw, volumes,
+    target::{self, Target},
+    thaw, volumes,
 };
 use crate::{
     model::{
         saved_volumes::{SAVED_ANNOTATION, UnsavedVolumes},
-        snapshots::{ContainerIds, POD_ANNOTATION, PULLABLE_ANNOTATION},
-        source::{SourcePod, SourceSandbox},
+        snapshots::PULLABLE_ANNOTATION,
     },
     reasons::{self, FAILED},
 };
@@ -41,20 +45,22 @@ pub(super) struct Decision<'a> {
 
 pub(super) fn decide<'a>(
     observed: &'a Observed,
-    failures: &[Failure],
+    failures: &'a [Failure],
     now: Timestamp,
 ) -> Decision<'a> {
-    let stage = stage::of(observed, now);
-    if observed.snapshot.is_terminating() {
-        return Decision {
-            stage,
-            next: deletion::next_step(observed, failures, now),
-            phase: None,
-            now,
-        };
-    }
-    let next = next_step(observed, &stage, failures, now);
-    let phase = phase(observed, &stage, next.action.as_ref(), failures, now);
+    let context = Context {
+        observed,
+        snapshot: &observed.snapshot,
+        failures,
+        now,
+    };
+    let stage = stage::of(context);
+    let (phase, next) = if observed.snapshot.is_terminating() {
+        (None, deletion::next_step(context))
+    } else {
+        let next = next_step(context, &stage);
+        (phase(context, &stage, next.action.as_ref()), next)
+    };
     Decision {
         stage,
         next,
@@ -63,52 +69,31 @@ pub(super) fn decide<'a>(
     }
 }
 
-fn next_step<'a>(
-    observed: &'a Observed,
-    stage: &Stage<'a>,
-    failures: &[Failure],
-    now: Timestamp,
-) -> NextStep<'a> {
-    let snapshot = &*observed.snapshot;
-    match *stage {
-        Stage::Chosen {
-            pod,
-            ref ids,
-            is_for_pause,
-            ..
-        } if !is_target_stored(snapshot, pod, ids, is_for_pause) => Action::StoreTarget {
-            pod,
-            ids: ids.clone(),
-            is_for_pause,
+fn next_step<'a>(context: Context<'a>, stage: &Stage<'a>) -> NextStep<'a> {
+    let snapshot = context.snapshot;
+    let unsaved_volumes = || UnsavedVolumes::of(snapshot).warning();
+    match stage {
+        Stage::Chosen(target, _) if !target.is_stored_in(snapshot) => {
+            Action::StoreTarget(target.clone()).into()
         }
-        .into(),
         _ if !snapshot.has_finalizer(FINALIZER) => Action::AddFinalizer.into(),
-        Stage::ReadyToCommit {
-            source,
-            pod,
-            ref ids,
-        } => start_commit(observed, source, pod, ids, failures).into(),
-        Stage::Committing(deadline) => {
-            NextStep::wait_until(deadline).with_warning(UnsavedVolumes::of(snapshot).warning())
+        Stage::ReadyToCommit(target) => start_commit(context, target).into(),
+        Stage::Committing(end) => NextStep::wait_until(*end).with_warning(unsaved_volumes()),
+        Stage::Thawing(thaw) if thaw.is_needed => {
+            thaw::next_step(context, thaw.pod, &thaw.cause.message)
         }
-        Stage::Thawing {
-            pod,
-            ref cause,
-            is_needed: true,
-            ..
-        } => thaw::next_step(observed, pod, &cause.message, now),
-        Stage::Thawing { pod, .. } if observed.unpause.is_none() => {
-            Action::CreateUnpauseJob(pod).into()
+        Stage::Thawing(thaw) => match context.observed.unpause {
+            None => Action::CreateUnpauseJob(thaw.pod).into(),
+            Some(_) => NextStep::wait_until(thaw.deadline),
+        },
+        Stage::Succeeded(result) => {
+            let step = store_result(snapshot, result).map(NextStep::from);
+            step.unwrap_or_default().with_warning(unsaved_volumes())
         }
-        Stage::Thawing { deadline, .. } => NextStep::wait_until(deadline),
-        Stage::Succeeded(ref result) => store_result(snapshot, result)
-            .map(NextStep::from)
-            .unwrap_or_default()
-            .with_warning(UnsavedVolumes::of(snapshot).warning()),
         // An abandoned commit Job must not freeze the pod later, nor leave it frozen if it has run
         // after all.
         Stage::Finished if snapshot.stored_phase() == Some(SnapshotPhase::Failed) => {
-            deletion::stop_and_thaw(observed, "the commit was abandoned", now)
+            deletion::stop_and_thaw(context, "the commit was abandoned")
                 .unwrap_or_default()
                 .with_warning(failure_event(snapshot))
         }
@@ -116,44 +101,23 @@ fn next_step<'a>(
     }
 }
 
-/// Whether the annotations hold this choice.
-fn is_target_stored(
-    snapshot: &SandboxSnapshot,
-    pod: &SourcePod,
-    ids: &ContainerIds,
-    is_for_pause: bool,
-) -> bool {
-    snapshot.annotation(POD_ANNOTATION) == Some(pod.view.uid_str())
-        && target::stored_ids(snapshot).as_ref() == Some(ids)
-        && snapshot.annotation(volumes::CHOSEN_ANNOTATION).is_some() == is_for_pause
-        && !target::should_leave_pod_frozen(snapshot)
-}
-
-fn start_commit<'a>(
-    observed: &Observed,
-    source: &SourceSandbox,
-    pod: &'a SourcePod,
-    ids: &ContainerIds,
-    failures: &[Failure],
-) -> Action<'a> {
-    let (snapshot, phase) = (&*observed.snapshot, observed.snapshot.stored_phase());
-    let is_for_pause = target::is_for_pause(snapshot, &source.sandbox);
-    let is_refused = observed
-        .create_failure(Role::Commit, failures)
-        .is_some_and(|failure| failure.reason.is_refusal());
-    if let Some(pod) = pod.pool_pod.as_deref().filter(|pod| !pod.is_snapshotted()) {
+fn start_commit<'a>(context: Context<'_>, target: &Target<'a>) -> Action<'a> {
+    let (snapshot, phase) = (context.snapshot, context.snapshot.stored_phase());
+    let failure = context.create_failure(Role::Commit);
+    let is_refused = failure.is_some_and(|failure| failure.reason.is_refusal());
+    let pool_pod = target.pod.pool_pod.as_deref();
+    if let Some(pod) = pool_pod.filter(|pod| !pod.is_snapshotted()) {
         Action::MarkSnapshotted(pod)
-    } else if is_for_pause != target::should_leave_pod_frozen(snapshot)
-        && (is_for_pause || phase == Some(SnapshotPhase::Pending))
+    } else if target.is_for_pause != target::should_leave_pod_frozen(snapshot)
+        && (target.is_for_pause || phase == Some(SnapshotPhase::Pending))
     {
-        Action::SetKeepsFrozen(is_for_pause)
+        Action::SetKeepsFrozen(target.is_for_pause.then_some("true"))
     } else if is_refused && phase == Some(SnapshotPhase::Committing) {
         // An earlier Job, which is gone, may have left the pod frozen.
-        Action::SetNeedsThaw(Some(
-            "the commit Job is gone, and another was refused".into(),
-        ))
+        let why = "the commit Job is gone, and another was refused";
+        Action::SetNeedsThaw(Some(why.into()))
     } else {
-        Action::CreateCommitJob(pod, ids.clone())
+        Action::CreateCommitJob(target.clone())
     }
 }
 
@@ -168,7 +132,8 @@ fn store_result<'a>(snapshot: &SandboxSnapshot, result: &CommitResult) -> Option
     })
 }
 
-/// The Warning event of a failed snapshot, with the reason that OpenSandbox's controller uses.
+/// The Warning event of a failed snapshot. Its reason is the one that the controller of
+/// OpenSandbox, the project that defines this API, would give.
 fn failure_event(snapshot: &SandboxSnapshot) -> Option<Cause> {
     let failed = conditions::find_true(&snapshot.status.as_ref()?.conditions, FAILED)?;
     let reason = match &*failed.reason {
@@ -180,109 +145,79 @@ fn failure_event(snapshot: &SandboxSnapshot) -> Option<Cause> {
 }
 
 fn phase(
-    observed: &Observed,
+    context: Context<'_>,
     stage: &Stage<'_>,
     action: Option<&Action<'_>>,
-    failures: &[Failure],
-    now: Timestamp,
 ) -> Option<(SnapshotPhase, Readiness)> {
+    use SnapshotPhase::{Committing, Failed, Pending, Succeed};
+
     // Only the Job that is needed now can fail the snapshot.
-    let final_failure = match action {
-        Some(Action::CreateCommitJob(..)) => observed.create_failure(Role::Commit, failures),
-        Some(Action::CreateUnpauseJob(_)) => observed.create_failure(Role::Unpause, failures),
+    let failure = match action {
+        Some(Action::CreateCommitJob(_)) => context.create_failure(Role::Commit),
+        Some(Action::CreateUnpauseJob(_)) => context.create_failure(Role::Unpause),
         _ => None,
-    }
-    .filter(|failure| is_final(observed, failure, now));
-    let working = |phase, reason, message: &str| {
-        let cause = failures.first().map_or_else(
-            || Cause::new(reason, message),
-            |failure| failure.cause.clone(),
-        );
-        (phase, Readiness::Working(cause))
     };
-    let failed = |cause| (SnapshotPhase::Failed, Readiness::Stalled(cause));
-    let unchanged = observed
-        .snapshot
-        .stored_phase()
-        .unwrap_or(SnapshotPhase::Pending);
-    let starting = |phase| {
-        working(
-            phase,
-            reasons::STARTING,
-            "the commit Job is about to be created",
-        )
+    let final_failure = failure.filter(|failure| is_final(context, failure));
+    let failed = |cause| (Failed, Readiness::Stalled(cause));
+    let working = |phase, reason, message: &str| match context.failures.first() {
+        Some(failure) => (phase, Readiness::Working(failure.cause.clone())),
+        None => (phase, Readiness::working(reason, message)),
     };
+    let unchanged = context.snapshot.stored_phase().unwrap_or(Pending);
+    let starting = "the commit Job is about to be created";
     Some(match (stage, final_failure) {
         (Stage::Finished, _) => return None,
         (Stage::Failed(cause), _) => failed(cause.clone()),
-        (
-            Stage::Thawing {
-                cause,
-                is_needed: false,
-                ..
-            },
-            Some(_),
-        ) => failed(stage::unthawed(cause.clone())),
-        (Stage::ReadyToCommit { .. }, Some(failure)) => failed(job_refusal(failure)),
-        (Stage::Chosen { .. }, _) if !matches!(action, Some(Action::StoreTarget { .. })) => {
-            starting(SnapshotPhase::Pending)
+        (Stage::Thawing(thaw), Some(_)) if !thaw.is_needed => {
+            failed(stage::with_failed_thaw(thaw.cause.clone()))
         }
-        (Stage::Chosen { .. } | Stage::ReadyToCommit { .. }, _) => starting(unchanged),
-        (Stage::Waiting, _) => working(
-            unchanged,
-            reasons::WAITING_FOR_POD,
-            "the pod is busy with another snapshot, or not yet known to be the sandbox's",
-        ),
-        (Stage::Thawing { .. }, _) => working(
-            SnapshotPhase::Committing,
-            reasons::THAWING,
-            "the commit has failed, and the pod is being thawed",
-        ),
-        (Stage::Succeeded(result), _) if store_result(&observed.snapshot, result).is_none() => (
-            SnapshotPhase::Succeed,
-            Readiness::done(reasons::SNAPSHOT_READY, "Snapshot is ready"),
-        ),
-        (Stage::Committing(_) | Stage::Succeeded(_), _) => working(
-            SnapshotPhase::Committing,
-            reasons::COMMITTING,
-            "the images are being built and pushed",
-        ),
+        (Stage::ReadyToCommit(_), Some(failure)) => failed(job_refusal(failure)),
+        (Stage::Chosen(target, _), _) if target.is_stored_in(context.snapshot) => {
+            working(Pending, reasons::STARTING, starting)
+        }
+        (Stage::Chosen(..) | Stage::ReadyToCommit(_), _) => {
+            working(unchanged, reasons::STARTING, starting)
+        }
+        (Stage::Waiting, _) => {
+            let why = "the pod is busy with another snapshot, or not yet known to be the sandbox's";
+            working(unchanged, reasons::WAITING_FOR_POD, why)
+        }
+        (Stage::Thawing(_), _) => {
+            let message = "the commit has failed, and the pod is being thawed";
+            working(Committing, reasons::THAWING, message)
+        }
+        (Stage::Succeeded(result), _) if store_result(context.snapshot, result).is_none() => {
+            let ready = Readiness::done(reasons::SNAPSHOT_READY, "Snapshot is ready");
+            (Succeed, ready)
+        }
+        (Stage::Committing(_) | Stage::Succeeded(_), _) => {
+            let message = "the images are being built and pushed";
+            working(Committing, reasons::COMMITTING, message)
+        }
     })
 }
 
 /// Whether a failure to create a Job ends the snapshot. Without a Job, no deadline would end the
 /// wait.
-fn is_final(observed: &Observed, failure: &Failure, now: Timestamp) -> bool {
-    let snapshot = &*observed.snapshot;
-    let is_overdue = snapshot
-        .metadata
-        .creation_timestamp
-        .as_ref()
-        .is_some_and(|created| {
-            now.duration_since(created.0).unsigned_abs() > observed.options.timeout
-        });
-    let has_lasted = snapshot
-        .status
-        .as_ref()
+fn is_final(context: Context<'_>, failure: &Failure) -> bool {
+    let status = context.snapshot.status.as_ref();
+    let has_lasted = status
         .and_then(|status| conditions::find_true(&status.conditions, RECONCILING))
         .filter(|reported| reported.reason == failure.cause.reason)
         .and_then(|reported| reported.last_transition_time.as_ref())
-        .is_some_and(|since| now.duration_since(since.0) >= TRANSIENT_FAILURE_TIMEOUT);
+        .is_some_and(|since| context.now.duration_since(since.0) >= TRANSIENT_FAILURE_TIMEOUT);
     failure.reason.is_refusal()
-        || (is_overdue && (failure.reason == FailureReason::NameTaken || has_lasted))
+        || (context.is_overdue() && (failure.reason == FailureReason::NameTaken || has_lasted))
 }
 
 fn job_refusal(failure: &Failure) -> Cause {
+    let mut message = failure.cause.message.clone();
     // Only the message tells Pod Security admission from other refusals, and only this hint depends
     // on it.
-    let hint = if failure.cause.message.contains("PodSecurity") {
-        "the commit Job needs a namespace whose Pod Security level is privileged; label this one, or name \
-         another with --commit-job-namespace (snapshots.jobNamespace in the chart); "
-    } else {
-        ""
-    };
-    Cause::new(
-        reasons::BUILD_COMMIT_JOB_FAILED,
-        format!("{hint}{}", failure.cause.message),
-    )
+    if message.contains("PodSecurity") {
+        let hint = "the commit Job needs a namespace whose Pod Security level is privileged; label this one, or name \
+            another with --commit-job-namespace (snapshots.jobNamespace in the chart); ";
+        message.insert_str(0, hint);
+    }
+    Cause::new(reasons::BUILD_COMMIT_JOB_FAILED, message)
 }

@@ -15,67 +15,44 @@ use crate::{
 
 const TAG_LIMIT: usize = 128;
 
-/// The image of a container. Its tag starts with the whole tag that OpenSandbox's controller would
-/// use.
+/// The image of a container. Its tag starts with the whole tag that the controller of OpenSandbox,
+/// the project that defines this API, would use.
 pub(super) fn of_container(
     snapshot: &SandboxSnapshot,
     sandbox: &BatchSandbox,
     container: &str,
     options: &SnapshotOptions,
 ) -> String {
-    let is_id = |id: &&str| {
-        id.len() == 32
-            && id
-                .bytes()
-                .all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+    let is_hex = |digit| matches!(digit, '0'..='9' | 'a'..='f');
+    let generation = sandbox.metadata.generation.unwrap_or(0);
+    // OpenSandbox's server gives its snapshots names with this prefix and an ID.
+    let label = match snapshot.name().strip_prefix("osb-snap-") {
+        _ if target::is_for_pause(snapshot, sandbox) => format!("{PAUSE_TAG_LABEL}{generation}"),
+        Some(id) if id.len() == 32 && id.chars().all(is_hex) => id.to_owned(),
+        _ => hash::sha256_prefix(snapshot.name(), 32),
     };
-    let label = match snapshot.name().strip_prefix("osb-snap-").filter(is_id) {
-        _ if target::is_for_pause(snapshot, sandbox) => {
-            format!(
-                "{PAUSE_TAG_LABEL}{}",
-                sandbox.metadata.generation.unwrap_or(0)
-            )
-        }
-        Some(id) => id.to_owned(),
-        None => hash::sha256_prefix(snapshot.name(), 32),
-    };
-    format!(
-        "{}/{}:{}",
-        options.registry,
-        Key::of(snapshot).namespace(),
-        tag(snapshot, &label, container)
-    )
+    let (key, tag) = (Key::of(snapshot), tag(snapshot, &label, container));
+    format!("{}/{}:{tag}", options.registry, key.namespace())
 }
 
 /// The image of a volume. Its name is derived from the stored image of the first container, so a
 /// later edit or flag does not change it.
 pub(super) fn of_volume(snapshot: &SandboxSnapshot, volume: &str) -> Option<String> {
     let (repository, first_tag) = snapshot.containers().first()?.image_uri.rsplit_once(':')?;
+    let label = first_tag.split('-').nth(1)?;
     // No container's name has a dot, so this tag cannot collide with a container's.
-    Some(format!(
-        "{repository}:{}",
-        tag(
-            snapshot,
-            first_tag.split('-').nth(1)?,
-            &format!("volume.{volume}")
-        )
-    ))
+    let tag = tag(snapshot, label, &format!("volume.{volume}"));
+    Some(format!("{repository}:{tag}"))
 }
 
 /// The names are truncated to fit. A hash of the snapshot's UID and of the whole `part` keeps the
 /// tags unique.
 fn tag(snapshot: &SandboxSnapshot, label: &str, part: &str) -> String {
-    let (start, end) = (
-        format!("{TAG_PREFIX}{label}"),
-        hash::sha256_prefix(&format!("{}/{part}", snapshot.uid_str()), 12),
-    );
-    let (room, sandbox) = (
-        TAG_LIMIT.saturating_sub(start.len() + end.len() + 3),
-        &snapshot.spec.sandbox_name,
-    );
+    let start = format!("{TAG_PREFIX}{label}");
+    let end = hash::sha256_prefix(&format!("{}/{part}", snapshot.uid_str()), 12);
+    let room = TAG_LIMIT.saturating_sub(start.len() + end.len() + 3);
+    let sandbox = &snapshot.spec.sandbox_name;
     let part = &part[..part.floor_char_boundary(room.saturating_sub(sandbox.len()).max(room / 2))];
-    format!(
-        "{start}-{}-{part}-{end}",
-        &sandbox[..sandbox.floor_char_boundary(room - part.len())]
-    )
+    let sandbox = &sandbox[..sandbox.floor_char_boundary(room - part.len())];
+    format!("{start}-{sandbox}-{part}-{end}")
 }

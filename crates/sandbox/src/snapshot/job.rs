@@ -1,4 +1,5 @@
-//! The names and the pods of the Jobs that run the committer.
+//! The names and the pods of a snapshot's Jobs. The Jobs run the committer, a program that freezes a
+//! pod's processes and saves its containers' files as images.
 
 use std::sync::Arc;
 
@@ -23,8 +24,8 @@ pub(super) struct CommitPod {
     pub(super) status: PodStatus,
 }
 
-/// A commit pod in a sandbox's namespace, while Jobs are created in another namespace. These pods
-/// have a type of their own, so that they get a cache of their own.
+/// The pod of a Job that an earlier release has created in a sandbox's namespace. These pods have a
+/// type of their own, so that they get a cache of their own.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "CommitPod")]
 pub(super) struct LegacyCommitPod {
@@ -33,9 +34,7 @@ pub(super) struct LegacyCommitPod {
 
 impl From<CommitPod> for LegacyCommitPod {
     fn from(pod: CommitPod) -> Self {
-        Self {
-            view: Arc::new(pod),
-        }
+        Self { view: pod.into() }
     }
 }
 
@@ -43,25 +42,24 @@ drover_runtime::pod_view!(LegacyCommitPod);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Role {
+    /// Saves the containers' files.
     Commit,
-    /// Thaws the containers, after a committer was killed or a pause was abandoned.
+    /// Lets frozen processes continue, after a committer was killed or a pause was abandoned.
     Unpause,
 }
 
-/// The Job gets OpenSandbox's name if that name is unique: in the snapshot's own namespace, and
+/// The controller of OpenSandbox, the project that defines this API, calls a Job
+/// `<snapshot>-<role>`. That name is kept where it is unique: in the snapshot's own namespace, and
 /// without truncation.
 pub(super) fn name(snapshot: &SandboxSnapshot, role: Role, options: &SnapshotOptions) -> String {
-    let role = if role == Role::Commit {
-        "commit"
-    } else {
-        "unpause"
+    let role = match role {
+        Role::Commit => "commit",
+        Role::Unpause => "unpause",
     };
     let plain = format!("{}-{role}", snapshot.name());
     if options.job_namespace.is_none() && plain.len() <= LABEL_LIMIT {
         return plain;
     }
-    names::join(
-        snapshot.name(),
-        &format!("{}-{role}", hash::sha256_prefix(snapshot.uid_str(), 12)),
-    )
+    let hash = hash::sha256_prefix(snapshot.uid_str(), 12);
+    names::join(snapshot.name(), &format!("{hash}-{role}"))
 }

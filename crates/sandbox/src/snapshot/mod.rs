@@ -1,8 +1,17 @@
-//! The reconciler for SandboxSnapshot. A Job on the pod's node commits and pushes each container.
+//! The reconciler for SandboxSnapshot, which saves the files of a sandbox's containers as images.
+//!
+//! | Term | Meaning |
+//! |---|---|
+//! | Commit | To save a container's files as an image, as `docker commit` does |
+//! | Committer | The program that does that. It runs in the commit Job, on the pod's node |
+//! | Freeze | To stop all processes of a container. The committer does that during a commit |
+//! | Thaw | To let them continue. If the committer has not done that, the unpause Job does |
+//! | Pause | A sandbox takes a snapshot and then deletes its pod. That snapshot leaves the pod frozen |
 
 mod action;
 mod children;
 mod commit_result;
+mod context;
 mod decide;
 mod deletion;
 mod image;
@@ -45,26 +54,21 @@ pub(crate) fn register(
     find_source: SourceLookup,
     options: &SnapshotOptions,
 ) {
-    let options = options
-        .clone()
-        .with_own_namespace(manager.client().default_namespace());
+    let client = manager.client();
+    let options = options.with_own_namespace(client.default_namespace());
     // Without a registry, the controller needs no permission on Jobs.
-    let children = options
-        .is_configured()
-        .then(|| Children::watch(manager, options.job_namespace.as_deref()));
-    let by_sandbox = caches
-        .snapshots
-        .index(|snapshot| Some(&snapshot.spec.sandbox_name));
-    let siblings = by_sandbox.clone();
+    let watch_children = || Children::watch(manager, options.job_namespace.as_deref());
+    let children = options.is_configured().then(watch_children);
+    let by_sandbox = caches.snapshots.index(|it| Some(&it.spec.sandbox_name));
+    let index = by_sandbox.clone();
+    let to_siblings = move |changed: &SandboxSnapshot| pending_siblings(changed, &index);
     let mut builder = manager
         .controller("sandboxsnapshot", &caches.snapshots)
         // Two snapshots of one sandbox must see each other start, or one would thaw what the other
         // has frozen.
         .with_lock(|snapshot| snapshot.spec.sandbox_name.clone())
         .watches_referenced(&caches.sandboxes, by_sandbox.clone())
-        .watches(&caches.snapshots, move |changed| {
-            pending_siblings(changed, &siblings)
-        });
+        .watches(&caches.snapshots, to_siblings);
     if let Some(children) = &children {
         let pods = children.pods.clone();
         builder = builder
@@ -78,28 +82,21 @@ pub(crate) fn register(
             builder = builder.watches(legacy_pods, snapshot_of);
         }
     }
-    builder.build(
-        manager,
-        SnapshotReconciler {
-            options: Arc::new(options),
-            find_source,
-            by_sandbox,
-            children,
-        },
-    );
+    let reconciler = SnapshotReconciler {
+        options: Arc::new(options),
+        find_source,
+        by_sandbox,
+        children,
+    };
+    builder.build(manager, reconciler);
 }
 
 /// The other snapshots of the same sandbox that may be waiting for `changed`.
 fn pending_siblings(changed: &SandboxSnapshot, by_sandbox: &Index<SandboxSnapshot>) -> Vec<Key> {
-    by_sandbox
-        .get(changed, &changed.spec.sandbox_name)
-        .iter()
-        .filter(|other| {
-            other.stored_phase() == Some(SnapshotPhase::Pending)
-                && other.uid_str() != changed.uid_str()
-        })
-        .map(|other| Key::of(&**other))
-        .collect()
+    let mut others = by_sandbox.get(changed, &changed.spec.sandbox_name);
+    others.retain(|other| other.uid_str() != changed.uid_str());
+    others.retain(|other| other.stored_phase() == Some(SnapshotPhase::Pending));
+    others.iter().map(|other| Key::of(&**other)).collect()
 }
 
 struct SnapshotReconciler {
@@ -118,11 +115,7 @@ impl Controller for SnapshotReconciler {
         let children = self.children.as_ref();
         let job = |snapshot: &SandboxSnapshot, role| children?.job(snapshot, role, &self.options);
         let run = |role| Some(children?.run_of(job(&snapshot, role)?));
-        let legacy_pods = |snapshot: &SandboxSnapshot| {
-            children
-                .map(|it| it.legacy_pods(snapshot))
-                .unwrap_or_default()
-        };
+        let legacy_pods = |of: &SandboxSnapshot| children.map_or(vec![], |it| it.legacy_pods(of));
         let is_committing = |other: &Arc<SandboxSnapshot>| match other.stored_phase() {
             // The phase is stored some time after the Job is created.
             Some(SnapshotPhase::Pending) => {
@@ -131,7 +124,7 @@ impl Controller for SnapshotReconciler {
             Some(SnapshotPhase::Committing) => true,
             _ => false,
         };
-        let holds_the_pod = |other: &Arc<SandboxSnapshot>| {
+        let keeps_pod_frozen = |other: &Arc<SandboxSnapshot>| {
             target::is_freezing_pod(other)
                 && other.annotation(POD_ANNOTATION) == snapshot.annotation(POD_ANNOTATION)
         };
@@ -145,7 +138,7 @@ impl Controller for SnapshotReconciler {
             unpause: run(Role::Unpause),
             legacy_pods: legacy_pods(&snapshot),
             is_behind_another: others.iter().any(is_committing),
-            is_held_by_pause: others.iter().any(holds_the_pod),
+            is_held_by_pause: others.iter().any(keeps_pod_frozen),
         }
     }
 

@@ -1,15 +1,14 @@
-//! A snapshot, its sandbox and its Jobs.
+//! What the snapshot reconciler reads: a snapshot, its sandbox and its Jobs.
+//!
+//! The commit Job freezes the pod's processes and saves each container's files as an image. The
+//! unpause Job thaws the processes, which lets them continue.
 
 use std::sync::Arc;
 
 use drover_api::sandbox::SandboxSnapshot;
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{Failure, Verb};
 
-use super::{
-    job::{self, CommitPod, Role},
-    outcome::JobRun,
-};
+use super::{job::CommitPod, outcome::JobRun};
 use crate::{
     model::{
         snapshots::POD_ANNOTATION,
@@ -26,29 +25,16 @@ pub(super) struct Observed {
     pub(super) source: Option<SourceSandbox>,
     pub(super) commit: Option<JobRun>,
     pub(super) unpause: Option<JobRun>,
-    /// The pods of a commit Job in the snapshot's own namespace, if Jobs are now created in
-    /// another.
+    /// The pods of a commit Job that an earlier release has created in the snapshot's own
+    /// namespace. The list is empty unless this release creates Jobs in another namespace.
     pub(super) legacy_pods: Vec<Arc<CommitPod>>,
     /// Whether another snapshot of the sandbox is being committed.
     pub(super) is_behind_another: bool,
-    /// Whether another snapshot holds the same pod frozen for a pause.
+    /// Whether another snapshot keeps the same pod frozen, in order to pause the sandbox.
     pub(super) is_held_by_pause: bool,
 }
 
 impl Observed {
-    /// The failure to create the Job with this role. The dry run of the Job's pod has the same
-    /// name.
-    pub(super) fn create_failure<'a>(
-        &self,
-        role: Role,
-        failures: &'a [Failure],
-    ) -> Option<&'a Failure> {
-        let name = job::name(&self.snapshot, role, &self.options);
-        failures
-            .iter()
-            .find(|failure| failure.verb == Verb::Create && failure.name == name)
-    }
-
     /// Whether a Job may be created to thaw the pod.
     pub(super) fn may_thaw(&self) -> bool {
         self.options.is_configured() && !self.is_held_by_pause
@@ -58,39 +44,33 @@ impl Observed {
     /// pods are not known.
     pub(super) fn pod(&self) -> Result<Option<(&SourceSandbox, &SourcePod)>, Cause> {
         let (snapshot, name) = (&*self.snapshot, &self.snapshot.spec.sandbox_name);
-        let is_meant = |source: &&SourceSandbox| {
-            snapshot.controller().is_none_or(|owner| {
-                owner.kind != "BatchSandbox" || owner.uid == source.sandbox.uid_str()
-            })
+        // The owner may be an earlier sandbox of the same name.
+        let owner = snapshot.controller().filter(|it| it.kind == "BatchSandbox");
+        let source = match &self.source {
+            Some(source) if owner.is_none_or(|it| it.uid == source.sandbox.uid_str()) => source,
+            _ => {
+                let message = format!("there is no sandbox {name:?} in this namespace");
+                return Err(Cause::new(reasons::BATCH_SANDBOX_LOOKUP_FAILED, message));
+            }
         };
-        let source = self.source.as_ref().filter(is_meant);
-        let source = source.ok_or_else(|| {
-            Cause::new(
-                reasons::BATCH_SANDBOX_LOOKUP_FAILED,
-                format!("there is no sandbox {name:?} in this namespace"),
-            )
-        })?;
         let Some(pods) = &source.pods else {
             return Ok(None);
         };
-        let chosen = snapshot
-            .status
-            .as_ref()
-            .filter(|status| !status.containers.is_empty())
-            .map(|status| &*status.source_pod_name);
-        let target_uid = snapshot.annotation(POD_ANNOTATION);
-        let is_it = |pod: &&SourcePod| {
-            chosen.is_none_or(|name| pod.view.name() == name)
-                && target_uid.is_none_or(|uid| uid == pod.view.uid_str())
+        let status = snapshot.status.iter().find(|it| !it.containers.is_empty());
+        let chosen_name = status.map(|status| &*status.source_pod_name);
+        let chosen_uid = snapshot.annotation(POD_ANNOTATION);
+        let is_chosen = |pod: &&SourcePod| {
+            chosen_name.is_none_or(|name| name == pod.view.name())
+                && chosen_uid.is_none_or(|uid| uid == pod.view.uid_str())
         };
-        let missing = || match (chosen, target_uid) {
+        if let Some(pod) = pods.iter().find(is_chosen) {
+            return Ok(Some((source, pod)));
+        }
+        let message = match (chosen_name, chosen_uid) {
             (Some(pod), _) => format!("sandbox {name} no longer runs pod {pod}"),
             (None, Some(uid)) => format!("sandbox {name} has no running pod with the UID {uid:?}"),
             (None, None) => format!("sandbox {name} has no running pod"),
         };
-        pods.iter()
-            .find(is_it)
-            .map(|pod| Some((source, pod)))
-            .ok_or_else(|| Cause::new(reasons::SOURCE_POD_NOT_FOUND, missing()))
+        Err(Cause::new(reasons::SOURCE_POD_NOT_FOUND, message))
     }
 }

@@ -1,4 +1,7 @@
-//! How a Job that runs the committer has ended, or why it cannot start.
+//! How one of a snapshot's Jobs has ended, or why it cannot start.
+//!
+//! The Jobs run the committer, a program that freezes a pod's processes, saves its containers' files
+//! as images, and then thaws the processes, which lets them continue.
 
 use std::sync::Arc;
 
@@ -8,16 +11,16 @@ use drover_core::{
     pod::{ContainerStatus, Phase, Terminated},
 };
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::{
-    api::core::v1::Event,
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
-};
+use k8s_openapi::{api::core::v1::Event, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::Resource;
 use serde::Deserialize;
 
 use super::job::CommitPod;
 use crate::{
-    model::committer_pod::{CONTAINER, SOCKET_VOLUME},
+    model::{
+        committer_pod::{CONTAINER, SOCKET_VOLUME},
+        deadline::after,
+    },
     options::SnapshotOptions,
 };
 
@@ -31,7 +34,8 @@ pub(super) const END_TIMEOUT: SignedDuration = SignedDuration::from_secs(60);
 const STILL_FROZEN: &str = "still frozen";
 /// The codes with which the committer exits by itself: after a failure, and after SIGTERM.
 const OWN_EXIT_CODES: [i32; 2] = [1, 143];
-const TERMINAL_WAITING_REASONS: [&str; 5] = [
+/// A container that waits for one of these reasons is not expected to start.
+const FINAL_WAITING_REASONS: [&str; 5] = [
     "ImagePullBackOff",
     "InvalidImageName",
     "ErrImageNeverPull",
@@ -76,17 +80,11 @@ pub(super) enum JobOutcome<'a> {
     NotStarted(String),
 }
 
-pub(super) fn after(time: Option<&Time>, wait: SignedDuration) -> Option<Timestamp> {
-    time?.0.checked_add(wait).ok()
-}
-
 impl CommitPod {
     /// Admission may inject other containers, whose exits say nothing about the commit.
     fn committer(&self) -> Option<&ContainerStatus> {
-        self.status
-            .container_statuses
-            .iter()
-            .find(|container| container.name == CONTAINER)
+        let mut statuses = self.status.container_statuses.iter();
+        statuses.find(|container| container.name == CONTAINER)
     }
 
     pub(super) fn exit(&self) -> Option<&Terminated> {
@@ -110,92 +108,64 @@ impl CommitPod {
     }
 
     fn has_started(&self) -> bool {
-        self.committer()
-            .is_some_and(|it| it.state.is_running() || !it.container_id.is_empty())
+        let committer = self.committer();
+        committer.is_some_and(|it| it.state.is_running() || !it.container_id.is_empty())
+    }
+
+    fn has_running_container(&self) -> bool {
+        let mut statuses = self.status.container_statuses.iter();
+        !self.is_terminating() && statuses.any(|container| container.state.is_running())
     }
 }
 
 impl JobRun {
     pub(super) fn outcome(&self, options: &SnapshotOptions, now: Timestamp) -> JobOutcome<'_> {
         let job = &*self.job;
-        if let Some(exit) = self
-            .pods
-            .iter()
-            .filter_map(|pod| pod.exit())
-            .find(|exit| exit.exit_code == 0)
-        {
+        if let Some(exit) = self.exits().find(|exit| exit.exit_code == 0) {
             return JobOutcome::Succeeded(&exit.message);
         }
         if let Some(success) = job.success() {
-            let end =
-                after(success.last_transition_time.as_ref(), POD_TIMEOUT).filter(|end| *end > now);
-            return end.map_or(JobOutcome::Succeeded(""), |end| {
-                JobOutcome::Pending(Some(end))
-            });
+            return match after(&success.last_transition_time, POD_TIMEOUT) {
+                Some(end) if end > now => JobOutcome::Pending(Some(end)),
+                _ => JobOutcome::Succeeded(""),
+            };
         }
         if let Some(failure) = job.failure() {
             // On a node that does not answer, the Job's pod never ends.
-            let end = after(failure.last_transition_time.as_ref(), END_TIMEOUT);
+            let end = after(&failure.last_transition_time, END_TIMEOUT);
             if !job.is_finished() && end.is_none_or(|end| end > now) {
                 return JobOutcome::Pending(end);
             }
-            return JobOutcome::Failed(match self.last_termination_message() {
-                _ if failure.reason == "DeadlineExceeded" => format!(
-                    "the commit did not end within --commit-job-timeout (snapshots.jobTimeout in the chart): {}",
-                    failure.message
-                ),
-                message => message.unwrap_or(&failure.message).to_owned(),
-            });
+            if failure.reason == "DeadlineExceeded" {
+                let why = "the commit did not end within --commit-job-timeout (snapshots.jobTimeout in the chart)";
+                return JobOutcome::Failed(format!("{why}: {}", failure.message));
+            }
+            return JobOutcome::Failed(self.last_message().unwrap_or(&failure.message).into());
         }
         // The Job does not fail while an injected sidecar keeps its pod alive.
-        let is_kept_alive = |pod: &&Arc<CommitPod>| {
-            !pod.is_terminating()
-                && pod
-                    .status
-                    .container_statuses
-                    .iter()
-                    .any(|it| it.state.is_running())
-        };
-        if let Some(exit) = self
-            .pods
-            .iter()
-            .filter(is_kept_alive)
-            .find_map(|pod| pod.exit())
-        {
-            let code = || {
-                format!(
-                    "the committer exited with code {} ({})",
-                    exit.exit_code, exit.reason
-                )
-            };
-            return JobOutcome::Failed(
-                self.last_termination_message()
-                    .map_or_else(code, str::to_owned),
-            );
+        let mut alive = self.pods.iter().filter(|pod| pod.has_running_container());
+        if let Some(exit) = alive.find_map(|pod| pod.exit()) {
+            let (code, reason) = (exit.exit_code, &exit.reason);
+            let default = format!("the committer exited with code {code} ({reason})");
+            return JobOutcome::Failed(self.last_message().map_or(default, str::to_owned));
         }
-        let Some((why, timeout)) = self.start_blocker(options) else {
-            return JobOutcome::Pending(None);
-        };
-        match timeout {
-            Some(end) if end > now => JobOutcome::Pending(Some(end)),
-            _ if self.may_have_run() => JobOutcome::Failed(why),
-            _ => JobOutcome::NotStarted(why),
+        let may_have_run = self.pods.iter().any(|pod| pod.has_started()) || self.has_lost_a_pod();
+        match self.start_blocker(options) {
+            None => JobOutcome::Pending(None),
+            Some((_, Some(end))) if end > now => JobOutcome::Pending(Some(end)),
+            Some((why, _)) if may_have_run => JobOutcome::Failed(why),
+            Some((why, _)) => JobOutcome::NotStarted(why),
         }
     }
 
-    fn last_termination_message(&self) -> Option<&str> {
-        let exits = self
-            .pods
-            .iter()
-            .filter_map(|pod| pod.exit())
-            .filter(|exit| !exit.message.trim().is_empty());
-        exits
-            .max_by_key(|exit| &exit.finished_at)
-            .map(|exit| exit.message.trim())
+    fn exits(&self) -> impl Iterator<Item = &Terminated> {
+        self.pods.iter().filter_map(|pod| pod.exit())
     }
 
-    fn may_have_run(&self) -> bool {
-        self.pods.iter().any(|pod| pod.has_started()) || self.has_lost_a_pod()
+    /// The latest termination message that is not empty.
+    fn last_message(&self) -> Option<&str> {
+        let exits = self.exits().filter(|exit| !exit.message.trim().is_empty());
+        Some(exits.max_by_key(|exit| &exit.finished_at)?.message.trim())
     }
 
     /// A pod that has failed and is gone may have run, and nothing says how it ended.
@@ -205,15 +175,14 @@ impl JobRun {
     }
 
     pub(super) fn is_running(&self) -> bool {
-        self.pods
-            .iter()
-            .any(|pod| pod.has_started() && !pod.has_ended())
+        let mut pods = self.pods.iter();
+        pods.any(|pod| pod.has_started() && !pod.has_ended())
     }
 
-    /// Whether a committer of this commit Job has ended, and may have left the pod frozen.
+    /// Whether a committer of this Job has ended, and may have left the pod frozen. A committer that
+    /// succeeds leaves the pod frozen only if the snapshot was taken to pause the sandbox.
     pub(super) fn has_left_frozen(&self, is_for_pause: bool) -> bool {
-        let mut exits = self.pods.iter().filter_map(|pod| pod.exit());
-        if self.job.success().is_some() || exits.any(|exit| exit.exit_code == 0) {
+        if self.job.success().is_some() || self.exits().any(|exit| exit.exit_code == 0) {
             return is_for_pause;
         }
         self.pods.iter().any(|pod| pod.has_left_frozen())
@@ -223,81 +192,56 @@ impl JobRun {
     /// What keeps the committer from starting, and the time until which that may still resolve
     /// itself.
     fn start_blocker(&self, options: &SnapshotOptions) -> Option<(String, Option<Timestamp>)> {
-        let (job, created) = (&*self.job, self.job.metadata.creation_timestamp.as_ref());
+        let (job, name) = (&*self.job, self.job.name());
+        let created = &job.metadata.creation_timestamp;
         if job.spec.suspend {
-            let why = format!(
-                "Job {} is suspended; a queue such as Kueue must admit it at once",
-                job.name()
-            );
+            let why =
+                format!("Job {name} is suspended; a queue such as Kueue must admit it at once");
             return Some((why, Some(after(created, START_TIMEOUT)?)));
         }
-        let Some(pod) = self
-            .pods
-            .iter()
-            .max_by_key(|pod| &pod.meta().creation_timestamp)
-        else {
-            let why = self
-                .latest_warning(job.uid_str())
-                .unwrap_or_else(|| "its events say why".into());
+        let pods = self.pods.iter();
+        let Some(pod) = pods.max_by_key(|pod| &pod.metadata.creation_timestamp) else {
+            let warning = self.latest_warning(job.uid_str());
+            let why = warning.as_deref().unwrap_or("its events say why");
+            let why = format!("Job {name} has created no pod: {why}");
             // A Job's start time is reset when it is resumed.
-            let end = after(job.status.start_time.as_ref().or(created), POD_TIMEOUT)?;
-            let why = format!("Job {} has created no pod: {why}", job.name());
+            let end = after(&job.status.start_time, POD_TIMEOUT).or(after(created, POD_TIMEOUT))?;
             return (job.status.active + job.status.failed == 0).then_some((why, Some(end)));
         };
         if pod.has_started() {
             return None;
         }
-        let cannot_start = |why: String| format!("the committer cannot start: {why}");
-        let wait = pod
-            .committer()
-            .and_then(|committer| committer.state.waiting.as_deref());
-        let lacks_socket = |warning: &Arc<WarningEvent>| {
-            warning.involved_object.uid == pod.uid_str()
-                && warning.message.contains(SOCKET_VOLUME)
+        let wait = pod.committer().and_then(|it| it.state.waiting.as_deref());
+        let lacks_socket = self.warnings_about(pod.uid_str()).any(|warning| {
+            warning.message.contains(SOCKET_VOLUME)
                 && warning.message.contains("hostPath type check failed")
+        });
+        let mut deadline = None;
+        let why = if pod.status.phase == Phase::Failed && !pod.status.reason.is_empty() {
+            format!("{}: {}", pod.status.reason, pod.status.message)
+        } else if let Some(wait) = wait.filter(|it| FINAL_WAITING_REASONS.contains(&&*it.reason)) {
+            format!("{}: {}", wait.reason, wait.message)
+        } else if lacks_socket {
+            let hint = "set --containerd-socket-path (snapshots.containerdSocket in the chart)";
+            format!("the node has no socket at {}; {hint}", options.socket)
+        } else {
+            deadline = Some(after(&pod.metadata.creation_timestamp, START_TIMEOUT)?);
+            let (name, seconds) = (pod.name(), START_TIMEOUT.as_secs());
+            let state = wait.map_or("Pending", |wait| &wait.reason);
+            let warning = self.latest_warning(pod.uid_str());
+            let why = warning.as_deref().unwrap_or("its events may say why");
+            format!("pod {name} is still {state} after {seconds} s: {why}")
         };
-        if pod.status.phase == Phase::Failed && !pod.status.reason.is_empty() {
-            return Some((
-                cannot_start(format!("{}: {}", pod.status.reason, pod.status.message)),
-                None,
-            ));
-        }
-        if let Some(wait) = wait.filter(|wait| TERMINAL_WAITING_REASONS.contains(&&*wait.reason)) {
-            return Some((
-                cannot_start(format!("{}: {}", wait.reason, wait.message)),
-                None,
-            ));
-        }
-        if self.warnings.iter().any(lacks_socket) {
-            let why = format!(
-                "the node has no socket at {}; set --containerd-socket-path (snapshots.containerdSocket in the chart)",
-                options.socket
-            );
-            return Some((cannot_start(why), None));
-        }
-        let state = wait.map_or("Pending", |wait| &wait.reason);
-        let why = self
-            .latest_warning(pod.uid_str())
-            .unwrap_or_else(|| "its events may say why".into());
-        let why = format!(
-            "pod {} is still {state} after {} s: {why}",
-            pod.name(),
-            START_TIMEOUT.as_secs()
-        );
-        Some((
-            cannot_start(why),
-            Some(after(
-                pod.meta().creation_timestamp.as_ref(),
-                START_TIMEOUT,
-            )?),
-        ))
+        Some((format!("the committer cannot start: {why}"), deadline))
+    }
+
+    fn warnings_about(&self, uid: &str) -> impl Iterator<Item = &Arc<WarningEvent>> {
+        let warnings = self.warnings.iter();
+        warnings.filter(move |warning| warning.involved_object.uid == uid)
     }
 
     fn latest_warning(&self, uid: &str) -> Option<String> {
-        let warnings = self
-            .warnings
-            .iter()
-            .filter(|warning| warning.involved_object.uid == uid);
+        let warnings = self.warnings_about(uid);
         let latest = warnings.max_by_key(|warning| &warning.metadata.creation_timestamp)?;
         Some(format!("{}: {}", latest.reason, latest.message))
     }

@@ -1,4 +1,4 @@
-//! Turns the decision for a snapshot into a write.
+//! Turns the decision for a snapshot into a write. [`Action`] describes each write.
 
 use drover_api::sandbox::SandboxSnapshot;
 use drover_core::meta::MetaExt;
@@ -11,56 +11,41 @@ use super::{
     decide::Decision,
     observe::Observed,
     render,
-    target::FROZEN_ANNOTATION,
-    thaw,
-    volumes::{self, CHOSEN_ANNOTATION},
+    target::{FROZEN_ANNOTATION, Target, VOLUMES_ANNOTATION},
+    thaw, volumes,
 };
 use crate::{
     model::{
         saved_volumes::{SAVED_ANNOTATION, UNSAVED_ANNOTATION},
-        snapshots::{CONTAINERS_ANNOTATION, ContainerIds, POD_ANNOTATION, PULLABLE_ANNOTATION},
-        source::SourcePod,
+        snapshots::{CONTAINERS_ANNOTATION, POD_ANNOTATION, PULLABLE_ANNOTATION},
     },
     reasons,
 };
 
 pub(super) fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
-    let next = &decision.next;
+    let (next, action) = (&decision.next, decision.next.action.as_ref());
     Plan::default()
-        .write(
-            next.action
-                .as_ref()
-                .and_then(|action| write_of(observed, action)),
-        )
+        .write(action.and_then(|action| write_of(observed, action)))
         .warn(next.warnings.iter().cloned())
         .requeue_at(next.requeue_at)
 }
 
 fn write_of(observed: &Observed, action: &Action<'_>) -> Option<Write> {
-    let (snapshot, options) = (&*observed.snapshot, &*observed.options);
-    let job_namespace = options.job_namespace.as_deref();
+    let snapshot = &*observed.snapshot;
+    let job_namespace = observed.options.job_namespace.as_deref();
     Some(match action {
-        Action::StoreTarget {
-            pod,
-            ids,
-            is_for_pause,
-        } => store_target(snapshot, pod, ids, *is_for_pause),
+        Action::StoreTarget(target) => store_target(snapshot, target),
         Action::AddFinalizer => Write::add_finalizer(snapshot, FINALIZER)?,
         Action::RemoveFinalizer => Write::remove_finalizer(snapshot, FINALIZER)?,
         Action::MarkSnapshotted(pod) => pod.mark_snapshotted(),
-        Action::SetKeepsFrozen(keeps) => {
-            Write::annotate(snapshot, FROZEN_ANNOTATION, keeps.then_some("true"))
-                .tagged("keeps-frozen")
+        Action::SetKeepsFrozen(value) => {
+            Write::annotate(snapshot, FROZEN_ANNOTATION, *value).tagged("keeps-frozen")
         }
         Action::SetNeedsThaw(why) => {
             Write::annotate(snapshot, thaw::ANNOTATION, why.as_deref()).tagged("needs-thaw")
         }
-        Action::CreateCommitJob(pod, ids) => {
-            render::commit(snapshot, &pod.view, ids, options).tagged("commit")
-        }
-        Action::CreateUnpauseJob(pod) => {
-            render::unpause(snapshot, &pod.view, options).tagged("unpause")
-        }
+        Action::CreateCommitJob(target) => render::commit(observed, target).tagged("commit"),
+        Action::CreateUnpauseJob(pod) => render::unpause(observed, &pod.view).tagged("unpause"),
         Action::StoreResult {
             is_pullable,
             saved_volumes,
@@ -74,33 +59,23 @@ fn write_of(observed: &Observed, action: &Action<'_>) -> Option<Write> {
     })
 }
 
-fn store_target(
-    snapshot: &SandboxSnapshot,
-    pod: &SourcePod,
-    ids: &ContainerIds,
-    is_for_pause: bool,
-) -> Write {
+fn store_target(snapshot: &SandboxSnapshot, target: &Target<'_>) -> Write {
     let annotations = json!({
-        POD_ANNOTATION: pod.view.uid_str(),
-        CONTAINERS_ANNOTATION: json!(ids).to_string(),
+        POD_ANNOTATION: target.pod.view.uid_str(),
+        CONTAINERS_ANNOTATION: json!(target.ids).to_string(),
         FROZEN_ANNOTATION: null,
         UNSAVED_ANNOTATION: null,
-        CHOSEN_ANNOTATION: is_for_pause.then(|| volumes::criteria(ids, pod)),
+        VOLUMES_ANNOTATION: target.is_for_pause.then(|| volumes::criteria(target)),
     });
-    let others = snapshot
-        .finalizers()
-        .iter()
-        .map(String::as_str)
-        .filter(|held| *held != FINALIZER);
-    let finalizers: Vec<_> = others.chain([FINALIZER]).collect();
-    let write = Write::patch(
-        snapshot,
-        json!({"metadata": {"annotations": annotations, "finalizers": finalizers}}),
-    );
-    // The caches do not hold a pod's volumes.
-    match &pod.pool_pod {
-        _ if !is_for_pause => write,
+    let mut finalizers = snapshot.finalizers().to_vec();
+    finalizers.retain(|finalizer| finalizer != FINALIZER);
+    finalizers.push(FINALIZER.into());
+    let patch = json!({"metadata": {"annotations": annotations, "finalizers": finalizers}});
+    let write = Write::patch(snapshot, patch);
+    // The caches do not hold a pod's volumes, so they are chosen from a live read of the pod.
+    match &target.pod.pool_pod {
+        _ if !target.is_for_pause => write,
         Some(pod) => write.filled_from(&**pod, volumes::choose),
-        None => write.filled_from(&*pod.view, volumes::choose),
+        None => write.filled_from(&*target.pod.view, volumes::choose),
     }
 }

@@ -1,36 +1,28 @@
-//! How long a container can stay frozen before its liveness probe makes the kubelet kill it.
+//! How long a container can stay frozen before its liveness probe makes the kubelet kill it. A
+//! snapshot's Job freezes, that is stops, a container's processes while it saves the files.
 
 use serde_json::{Value, json};
 
-use crate::model::committer_pod::CONTAINER;
+use crate::model::{
+    committer_pod::CONTAINER,
+    json::{items, positive},
+};
 
 const VARIABLE: &str = "SOURCE_LIVENESS_SECONDS";
 
-/// Gives the committer of `job` that time for each container of `pod` that has a liveness probe.
+/// Passes that time to `job`, for each container of `pod` that has a liveness probe.
 pub(super) fn limit_freeze(job: &mut Value, pod: Value) {
     let limit = |container: &Value| {
-        let probe = container
-            .get("livenessProbe")
-            .filter(|probe| probe.is_object())?;
-        Some(format!(
-            "{}:{}",
-            container["name"].as_str()?,
-            seconds_until_kill(probe)
-        ))
+        let (name, probe) = (container["name"].as_str()?, &container["livenessProbe"]);
+        probe
+            .is_object()
+            .then(|| format!("{name}:{}", seconds_until_kill(probe)))
     };
-    let limits: Vec<_> = pod["spec"]["containers"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(limit)
-        .collect();
-    let containers = job
-        .pointer_mut("/spec/template/spec/containers")
-        .and_then(Value::as_array_mut);
-    let committer = containers
-        .into_iter()
-        .flatten()
-        .find(|container| container["name"] == CONTAINER);
+    let sources = items(pod["spec"].get("containers"));
+    let limits: Vec<_> = sources.iter().filter_map(limit).collect();
+    let containers = job.pointer_mut("/spec/template/spec/containers");
+    let containers = containers.and_then(Value::as_array_mut);
+    let committer = containers.and_then(|all| all.iter_mut().find(|it| it["name"] == CONTAINER));
     if !limits.is_empty()
         && let Some(env) = committer.and_then(|it| it.get_mut("env")?.as_array_mut())
     {
@@ -40,13 +32,7 @@ pub(super) fn limit_freeze(job: &mut Value, pod: Value) {
 
 /// At worst, the first probe to fail begins just as the container is frozen.
 fn seconds_until_kill(probe: &Value) -> u32 {
-    let field = |name: &str, default: u32| {
-        probe[name]
-            .as_u64()
-            .and_then(|it| it.try_into().ok())
-            .filter(|it| *it > 0)
-            .unwrap_or(default)
-    };
+    let field = |name: &str, default: u32| positive(&probe[name]).unwrap_or(default);
     // A runtime refuses a command in a frozen container at once. Any other probe waits for its
     // time-out.
     let wait = if probe["exec"].is_object() {
@@ -55,9 +41,8 @@ fn seconds_until_kill(probe: &Value) -> u32 {
         field("timeoutSeconds", 1)
     };
     let interval = field("periodSeconds", 10).max(wait);
-    (field("failureThreshold", 3) - 1)
-        .saturating_mul(interval)
-        .saturating_add(wait)
+    let retries = field("failureThreshold", 3) - 1;
+    retries.saturating_mul(interval).saturating_add(wait)
 }
 
 #[cfg(test)]

@@ -1,36 +1,37 @@
-//! The writes that create the commit Job and the unpause Job.
+//! The writes that create a snapshot's Jobs. Both Jobs run the committer, a program that works
+//! through the node's containerd. In the commit Job, it freezes the pod's processes and saves each
+//! container's files as an image. In the unpause Job, it lets frozen processes continue.
 
-use drover_api::sandbox::SandboxSnapshot;
+use std::fmt::Display;
+
 use drover_core::{job::JobView, meta::MetaExt, names::LABEL_LIMIT, pod::PodView};
 use drover_runtime::{Key, Write, template::controlled_by};
 use serde_json::{Value, json};
 
 use super::{
     job::{self, CommitPod, Role, SNAPSHOT_LABEL},
-    probes, target, volumes,
+    observe::Observed,
+    probes,
+    target::{self, Target},
+    volumes,
 };
 use crate::{
     model::{
         committer_pod::{self, CommitterInputs, SNAPSHOT_ANNOTATION},
-        snapshots::{CONTAINERD, ContainerIds},
+        snapshots::CONTAINERD,
     },
-    options::SnapshotOptions,
     reasons,
 };
 
 const PRIVILEGE_LABEL: &str = "sandbox.opensandbox.io/privileged-node-access";
 const UNPAUSE_SECONDS: u64 = 60;
 
-fn common_inputs<'a>(
-    snapshot: &SandboxSnapshot,
-    pod: &'a PodView,
-    options: &'a SnapshotOptions,
-) -> CommitterInputs<'a> {
-    let key = Key::of(snapshot);
+fn common_inputs<'a>(observed: &'a Observed, pod: &'a PodView) -> CommitterInputs<'a> {
+    let (key, options) = (Key::of(&*observed.snapshot), &observed.options);
     let mut env = vec![("SOURCE_POD_UID", pod.uid_str().to_owned())];
-    env.extend(
-        target::should_leave_pod_frozen(snapshot).then(|| ("SNAPSHOT_FOR_PAUSE", "true".into())),
-    );
+    if target::should_leave_pod_frozen(&observed.snapshot) {
+        env.push(("SNAPSHOT_FOR_PAUSE", "true".into()));
+    }
     CommitterInputs {
         snapshot: key.to_string(),
         node: &pod.spec.node_name,
@@ -42,43 +43,28 @@ fn common_inputs<'a>(
     }
 }
 
-/// Creates the Job that saves the containers with these `ids`.
-pub(super) fn commit(
-    snapshot: &SandboxSnapshot,
-    pod: &PodView,
-    ids: &ContainerIds,
-    options: &SnapshotOptions,
-) -> Write {
-    let mut inputs = common_inputs(snapshot, pod, options);
-    inputs.args.extend(
-        snapshot
-            .containers()
-            .iter()
-            .map(|it| format!("{}:{}", it.container_name, it.image_uri)),
-    );
-    let ids = ids
-        .iter()
-        .map(|(name, id)| format!("{name}:{}", id.trim_start_matches(CONTAINERD)));
-    inputs
-        .env
-        .push(("SOURCE_CONTAINER_IDS", ids.collect::<Vec<_>>().join(" ")));
-    let volumes: Vec<_> = volumes::chosen(snapshot)
-        .iter()
-        .map(|(name, image)| format!("{name}:{image}"))
-        .collect();
-    inputs
-        .env
-        .extend((!volumes.is_empty()).then(|| ("SNAPSHOT_VOLUMES", volumes.join(" "))));
-    inputs.env.extend(
-        options
-            .is_insecure
-            .then(|| ("SNAPSHOT_REGISTRY_INSECURE", "true".into())),
-    );
-    inputs.env.extend(
-        options
-            .allows_public
-            .then(|| ("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true".into())),
-    );
+/// Creates the Job that saves the containers of `target`.
+pub(super) fn commit(observed: &Observed, target: &Target<'_>) -> Write {
+    let (snapshot, options, pod) = (&*observed.snapshot, &observed.options, &*target.pod.view);
+    let mut inputs = common_inputs(observed, pod);
+    for container in snapshot.containers() {
+        let (name, image) = (&container.container_name, &container.image_uri);
+        inputs.args.push(format!("{name}:{image}"));
+    }
+    let ids = target.ids.iter();
+    let ids = ids.map(|(name, id)| (name, id.trim_start_matches(CONTAINERD)));
+    let env = &mut inputs.env;
+    env.push(("SOURCE_CONTAINER_IDS", join_pairs(ids)));
+    let volumes = volumes::chosen(snapshot);
+    if !volumes.is_empty() {
+        env.push(("SNAPSHOT_VOLUMES", join_pairs(volumes.into_iter())));
+    }
+    if options.is_insecure {
+        env.push(("SNAPSHOT_REGISTRY_INSECURE", "true".into()));
+    }
+    if options.allows_public {
+        env.push(("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true".into()));
+    }
     inputs.push_secret = Some(&*options.push_secret).filter(|secret| !secret.is_empty());
     let spec = json!({
         "backoffLimit": 3,
@@ -88,67 +74,52 @@ pub(super) fn commit(
         "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1]}}]},
     });
     // The caches do not hold a pod's probes.
-    create(snapshot, Role::Commit, spec, &inputs, options).filled_from(pod, probes::limit_freeze)
+    create(observed, Role::Commit, spec, &inputs).filled_from(pod, probes::limit_freeze)
 }
 
-/// Creates the Job that thaws the pod.
-pub(super) fn unpause(
-    snapshot: &SandboxSnapshot,
-    pod: &PodView,
-    options: &SnapshotOptions,
-) -> Write {
-    let mut inputs = common_inputs(snapshot, pod, options);
+/// Formats pairs as `a:1 b:2`.
+fn join_pairs(pairs: impl Iterator<Item = (impl Display, impl Display)>) -> String {
+    let words = pairs.map(|(name, value)| format!("{name}:{value}"));
+    words.collect::<Vec<_>>().join(" ")
+}
+
+/// Creates the Job that lets the frozen processes of `pod` continue.
+pub(super) fn unpause(observed: &Observed, pod: &PodView) -> Write {
+    let mut inputs = common_inputs(observed, pod);
     inputs.args.insert(0, "unpause".into());
-    inputs.args.extend(
-        snapshot
-            .containers()
-            .iter()
-            .map(|container| container.container_name.clone()),
-    );
+    for container in observed.snapshot.containers() {
+        inputs.args.push(container.container_name.clone());
+    }
     let spec = json!({"backoffLimit": 0, "activeDeadlineSeconds": UNPAUSE_SECONDS});
-    create(snapshot, Role::Unpause, spec, &inputs, options)
+    create(observed, Role::Unpause, spec, &inputs)
 }
 
-fn create(
-    snapshot: &SandboxSnapshot,
-    role: Role,
-    mut spec: Value,
-    inputs: &CommitterInputs<'_>,
-    options: &SnapshotOptions,
-) -> Write {
-    let (name, plain) = (
-        job::name(snapshot, role, options),
-        committer_pod::template(inputs),
-    );
-    let template = options
-        .pod_patch
-        .iter()
-        .fold(plain, |template, patch| patch.apply(template));
+fn create(observed: &Observed, role: Role, mut spec: Value, inputs: &CommitterInputs<'_>) -> Write {
+    let (snapshot, options) = (&*observed.snapshot, &observed.options);
+    let name = job::name(snapshot, role, options);
+    let mut template = committer_pod::template(inputs);
+    if let Some(patch) = &options.pod_patch {
+        template = patch.apply(template);
+    }
     spec["template"] = template.clone();
     // Together with the deadline, this removes a Job that has no owner even if the snapshot loses
     // its finalizer.
     spec["ttlSecondsAfterFinished"] = json!(300);
-    let label = snapshot
-        .name()
-        .get(..LABEL_LIMIT)
-        .unwrap_or(snapshot.name())
-        .trim_end_matches(['-', '.']);
+    let truncated = snapshot.name().get(..LABEL_LIMIT);
+    let label = truncated.unwrap_or(snapshot.name());
     let metadata = json!({
-        "labels": {SNAPSHOT_LABEL: label, PRIVILEGE_LABEL: "true"},
+        "labels": {SNAPSHOT_LABEL: label.trim_end_matches(['-', '.']), PRIVILEGE_LABEL: "true"},
         "annotations": {SNAPSHOT_ANNOTATION: inputs.snapshot},
         "ownerReferences": options.job_namespace.is_none().then(|| [controlled_by(snapshot)]),
     });
-    let place = options
-        .job_namespace
-        .as_ref()
-        .map(|namespace| format!(" in namespace {namespace}"));
+    let message = match &options.job_namespace {
+        Some(namespace) => format!("Created Job {name} in namespace {namespace}"),
+        None => format!("Created Job {name}"),
+    };
     // The API server accepts a Job whose pod admission would refuse, and that Job would idle until
     // its deadline.
     Write::create::<JobView>(&name, json!({"metadata": metadata, "spec": spec}))
         .if_valid::<CommitPod>(&name, template)
         .in_namespace(options.job_namespace.as_deref())
-        .with_event(
-            reasons::CREATED_JOB,
-            format!("Created Job {name}{}", place.unwrap_or_default()),
-        )
+        .with_event(reasons::CREATED_JOB, message)
 }

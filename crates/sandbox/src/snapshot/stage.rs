@@ -1,4 +1,8 @@
-//! How far a snapshot has come.
+//! Derives the stage of a snapshot from its status, its annotations and its Jobs.
+//!
+//! The commit Job runs the committer, a program that freezes the pod's processes and saves each
+//! container's files as an image. If it fails, the unpause Job thaws the processes, which lets
+//! them continue.
 
 use drover_api::sandbox::{ContainerSnapshot, SnapshotPhase};
 use drover_core::conditions::Cause;
@@ -6,257 +10,191 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     commit_result::CommitResult,
+    context::Context,
     image,
+    job::CommitPod,
     observe::Observed,
-    outcome::{END_TIMEOUT, JobOutcome, JobRun, after},
-    target, thaw, volumes,
+    outcome::{END_TIMEOUT, JobOutcome},
+    target::{self, Target},
+    thaw, volumes,
 };
 use crate::{
     model::{
-        saved_volumes::UnsavedVolumes,
-        snapshots::{ContainerIds, not_configured},
-        source::{SourcePod, SourceSandbox},
+        deadline::after, saved_volumes::UnsavedVolumes, snapshots::not_configured,
+        source::SourcePod,
     },
     reasons,
 };
+
+/// Once a Job has been created to thaw the pod, a commit can no longer be trusted.
+const STARTED_TOO_LATE: &str = "the committer started only after its Job had been abandoned";
 
 pub(super) enum Stage<'a> {
     /// The stored phase is final.
     Finished,
     /// The pod is not known yet, or is busy with another snapshot.
     Waiting,
-    /// The pod and its containers are chosen. The choice is stored in the annotations, and then in
-    /// the status.
-    Chosen {
-        pod: &'a SourcePod,
-        ids: ContainerIds,
-        containers: Vec<ContainerSnapshot>,
-        is_for_pause: bool,
-    },
+    /// The pod and the images of its containers are chosen. The choice is stored in the
+    /// annotations, and then in the status.
+    Chosen(Target<'a>, Vec<ContainerSnapshot>),
     /// The commit Job has yet to be created.
-    ReadyToCommit {
-        source: &'a SourceSandbox,
-        pod: &'a SourcePod,
-        ids: ContainerIds,
-    },
-    /// The value is the time at which the Job is judged, even if nothing has changed.
+    ReadyToCommit(Target<'a>),
+    /// The value is the time at which the stage may change without a watch event.
     Committing(Option<Timestamp>),
     /// The commit has failed, and the pod may still be frozen.
-    Thawing {
-        pod: &'a SourcePod,
-        cause: Cause,
-        /// Whether the thaw must succeed. If the committer has thawed the pod itself, the thaw is
-        /// tried only once.
-        is_needed: bool,
-        deadline: Option<Timestamp>,
-    },
+    Thawing(Thaw<'a>),
     Succeeded(CommitResult),
     Failed(Cause),
 }
 
-fn commit_failed(message: impl Into<String>) -> Cause {
-    Cause::new(reasons::COMMIT_JOB_FAILED, message)
+pub(super) struct Thaw<'a> {
+    pub(super) pod: &'a SourcePod,
+    /// Why the commit has failed.
+    pub(super) cause: Cause,
+    /// Whether the thaw must succeed. If the committer has thawed the pod itself, the thaw is tried
+    /// only once.
+    pub(super) is_needed: bool,
+    pub(super) deadline: Option<Timestamp>,
 }
 
-pub(super) fn unthawed(cause: Cause) -> Cause {
-    Cause {
-        message: format!(
-            "{}; the Job that makes sure that the pod is thawed did not succeed either",
-            cause.message
-        ),
-        ..cause
-    }
+/// Adds to the `cause` of a failed commit that the unpause Job has failed too.
+pub(super) fn with_failed_thaw(mut cause: Cause) -> Cause {
+    cause.message += "; the Job that makes sure that the pod is thawed did not succeed either";
+    cause
 }
 
-pub(super) fn of(observed: &Observed, now: Timestamp) -> Stage<'_> {
-    if matches!(
-        observed.snapshot.stored_phase(),
-        Some(SnapshotPhase::Succeed | SnapshotPhase::Failed)
-    ) {
+pub(super) fn of(context: Context<'_>) -> Stage<'_> {
+    let (observed, snapshot) = (context.observed, context.snapshot);
+    let phase = snapshot.stored_phase();
+    if matches!(phase, Some(SnapshotPhase::Succeed | SnapshotPhase::Failed)) {
         return Stage::Finished;
     }
     if !observed.options.is_configured() {
         return Stage::Failed(not_configured());
     }
+    let had_job = phase == Some(SnapshotPhase::Committing);
+    if !snapshot.containers().is_empty() {
+        // The push needs no pod, so a Job may succeed even if the pod is gone.
+        if let Some(run) = &observed.commit {
+            return of_commit_job(context, context.outcome(run));
+        }
+        if let Some(why) = thaw::stored(snapshot) {
+            return fail_commit(context, why);
+        }
+        if !observed.legacy_pods.is_empty() || (had_job && target::stored_ids(snapshot).is_none()) {
+            return of_legacy_job(context);
+        }
+    }
+    match without_commit_job(observed) {
+        Ok(stage) => stage,
+        // A Job that somebody has deleted may have left the pod frozen.
+        Err(cause) if had_job => fail_after_thaw(context, cause),
+        Err(cause) => Stage::Failed(cause),
+    }
+}
+
+fn without_commit_job(observed: &Observed) -> Result<Stage<'_>, Cause> {
     let snapshot = &*observed.snapshot;
-    let (is_chosen, is_target_stored) = (
-        !snapshot.containers().is_empty(),
-        target::stored_ids(snapshot).is_some(),
-    );
-    let had_job = snapshot.stored_phase() == Some(SnapshotPhase::Committing);
-    // The push needs no pod, so a Job may succeed even if the pod is gone.
-    if is_chosen && let Some(run) = &observed.commit {
-        return stage_of(observed, run, now);
-    }
-    if is_chosen && let Some(why) = thaw::stored(snapshot) {
-        return fail_after_thaw(observed, commit_failed(why), now);
-    }
-    if is_chosen && (!observed.legacy_pods.is_empty() || (had_job && !is_target_stored)) {
-        return stage_of_legacy_job(observed, now);
-    }
-    let stage = observed.pod().and_then(|found| match found {
-        None => Ok(Stage::Waiting),
-        Some((source, pod)) if !is_chosen || !is_target_stored => {
-            choose_source(observed, source, pod)
-        }
-        Some((source, pod)) => {
-            let names = snapshot
-                .containers()
-                .iter()
-                .map(|container| &container.container_name);
-            let ids = target::container_ids(snapshot, &pod.view, names)?;
-            UnsavedVolumes::of(snapshot).check()?;
-            let has_started = had_job || target::is_freezing_pod(snapshot);
-            let waits = observed.is_held_by_pause || (observed.is_behind_another && !has_started);
-            Ok(if waits {
-                Stage::Waiting
-            } else {
-                Stage::ReadyToCommit { source, pod, ids }
-            })
-        }
-    });
-    // A Job that somebody has deleted may have left the pod frozen.
-    stage.unwrap_or_else(|cause| {
-        if had_job {
-            fail_after_thaw(observed, cause, now)
-        } else {
-            Stage::Failed(cause)
-        }
-    })
-}
-
-fn choose_source<'a>(
-    observed: &Observed,
-    source: &SourceSandbox,
-    pod: &'a SourcePod,
-) -> Result<Stage<'a>, Cause> {
-    let names = pod.containers.as_ref().map_err(Cause::clone)?;
-    let ids = target::container_ids(&observed.snapshot, &pod.view, names)?;
-    let saved = |name: &String| ContainerSnapshot {
-        container_name: name.clone(),
-        image_uri: image::of_container(
-            &observed.snapshot,
-            &source.sandbox,
-            name,
-            &observed.options,
-        ),
-        image_digest: String::new(),
+    let Some((source, pod)) = observed.pod()? else {
+        return Ok(Stage::Waiting);
     };
-
-    Ok(Stage::Chosen {
-        pod,
-        containers: names.iter().map(saved).collect(),
-        ids,
-        is_for_pause: target::is_for_pause(&observed.snapshot, &source.sandbox),
-    })
+    if snapshot.containers().is_empty() || target::stored_ids(snapshot).is_none() {
+        let names = pod.containers.clone()?;
+        let target = Target::new(snapshot, &source.sandbox, pod, &names)?;
+        let containers = names.into_iter().map(|name| ContainerSnapshot {
+            image_uri: image::of_container(snapshot, &source.sandbox, &name, &observed.options),
+            container_name: name,
+            image_digest: String::new(),
+        });
+        return Ok(Stage::Chosen(target, containers.collect()));
+    }
+    let names = snapshot.containers().iter().map(|it| &it.container_name);
+    let target = Target::new(snapshot, &source.sandbox, pod, names)?;
+    UnsavedVolumes::of(snapshot).check()?;
+    let has_started = snapshot.stored_phase() == Some(SnapshotPhase::Committing)
+        || target::is_freezing_pod(snapshot);
+    if observed.is_held_by_pause || (observed.is_behind_another && !has_started) {
+        return Ok(Stage::Waiting);
+    }
+    Ok(Stage::ReadyToCommit(target))
 }
 
-fn stage_of<'a>(observed: &'a Observed, run: &JobRun, now: Timestamp) -> Stage<'a> {
-    match run.outcome(&observed.options, now) {
-        JobOutcome::Failed(why) => fail_after_thaw(observed, commit_failed(why), now),
-        JobOutcome::NotStarted(why) => Stage::Failed(commit_failed(why)),
-        JobOutcome::Succeeded(message) => stage_of_success(observed, message, now),
-        JobOutcome::Pending(_) if has_begun_to_thaw(observed) => {
-            fail_after_thaw(observed, too_late(), now)
+fn of_commit_job<'a>(context: Context<'a>, outcome: JobOutcome<'_>) -> Stage<'a> {
+    let is_thawing = context.observed.unpause.is_some() || thaw::stored(context.snapshot).is_some();
+    let message = match outcome {
+        JobOutcome::Failed(why) => return fail_commit(context, &why),
+        JobOutcome::NotStarted(why) => {
+            return Stage::Failed(Cause::new(reasons::COMMIT_JOB_FAILED, why));
         }
-        JobOutcome::Pending(deadline) => Stage::Committing(deadline),
-    }
-}
-
-fn stage_of_success<'a>(observed: &'a Observed, message: &str, now: Timestamp) -> Stage<'a> {
+        JobOutcome::Pending(_) if is_thawing => return fail_commit(context, STARTED_TOO_LATE),
+        JobOutcome::Pending(deadline) => return Stage::Committing(deadline),
+        JobOutcome::Succeeded(message) => message,
+    };
     let result: CommitResult = serde_json::from_str(message).unwrap_or_default();
-    let has_ignored_volumes = !result.containers.is_empty()
-        && result.volumes.is_none()
-        && !volumes::chosen(&observed.snapshot).is_empty();
-    if has_ignored_volumes {
+    let has_volumes = !volumes::chosen(context.snapshot).is_empty();
+    if has_volumes && !result.containers.is_empty() && result.volumes.is_none() {
         let why = "the committer has not saved the emptyDir volumes; --image-committer-image must be of \
-                       the controller's release";
-        return fail_after_thaw(observed, commit_failed(why), now);
+                   the controller's release";
+        return fail_commit(context, why);
     }
-    if has_begun_to_thaw(observed) {
-        return fail_after_thaw(observed, too_late(), now);
+    if is_thawing {
+        return fail_commit(context, STARTED_TOO_LATE);
     }
     Stage::Succeeded(result)
 }
 
-/// The controller has no permission on Jobs outside the current Job namespace, but it sees their
-/// pods.
-fn stage_of_legacy_job(observed: &Observed, now: Timestamp) -> Stage<'_> {
-    let pods = &observed.legacy_pods;
-    if let Some(exit) = pods
-        .iter()
-        .filter_map(|pod| pod.exit())
-        .find(|exit| exit.exit_code == 0)
-    {
-        return stage_of_success(observed, &exit.message, now);
+/// The stage of a commit Job that an earlier release has created in the snapshot's namespace. The
+/// controller has no permission on Jobs there, but it sees their pods.
+fn of_legacy_job(context: Context<'_>) -> Stage<'_> {
+    let pods = &context.observed.legacy_pods;
+    let exits = || pods.iter().filter_map(|pod| pod.exit());
+    if let Some(exit) = exits().find(|exit| exit.exit_code == 0) {
+        return of_commit_job(context, JobOutcome::Succeeded(&exit.message));
     }
-    let timeout =
-        SignedDuration::try_from(observed.options.timeout).unwrap_or_default() + END_TIMEOUT;
-    let open = pods.iter().filter(|pod| !pod.has_ended());
-    match open
-        .filter_map(|pod| after(pod.metadata.creation_timestamp.as_ref(), timeout))
-        .max()
-    {
-        Some(end) if end > now => Stage::Committing(Some(end)),
-        _ => {
-            let message = pods
-                .iter()
-                .filter_map(|pod| Some(pod.exit()?.message.trim()))
-                .find(|it| !it.is_empty());
-            let lost = "the commit Job from before the controller's upgrade has not succeeded";
-            fail_after_thaw(observed, commit_failed(message.unwrap_or(lost)), now)
-        }
+    let timeout = SignedDuration::try_from(context.observed.options.timeout).unwrap_or_default();
+    let deadline = |pod: &CommitPod| after(&pod.metadata.creation_timestamp, timeout + END_TIMEOUT);
+    let running = pods.iter().filter(|pod| !pod.has_ended());
+    let last_deadline = running.filter_map(|pod| deadline(pod)).max();
+    if last_deadline.is_some_and(|deadline| deadline > context.now) {
+        return Stage::Committing(last_deadline);
     }
+    let mut messages = exits().map(|exit| exit.message.trim());
+    let default = "the commit Job from before the controller's upgrade has not succeeded";
+    let why = messages.find(|message| !message.is_empty());
+    fail_commit(context, why.unwrap_or(default))
 }
 
-fn has_begun_to_thaw(observed: &Observed) -> bool {
-    observed.unpause.is_some() || thaw::stored(&observed.snapshot).is_some()
+fn fail_commit<'a>(context: Context<'a>, why: &str) -> Stage<'a> {
+    fail_after_thaw(context, Cause::new(reasons::COMMIT_JOB_FAILED, why))
 }
 
-/// A failure is reported only once a second Job has made sure that the pod is thawed, or has failed
-/// to do so after the commit's time-out.
-fn fail_after_thaw(observed: &Observed, cause: Cause, now: Timestamp) -> Stage<'_> {
+/// A failure is reported only once the unpause Job has made sure that the pod is thawed, or has
+/// failed to do so after the commit's time-out.
+fn fail_after_thaw(context: Context<'_>, cause: Cause) -> Stage<'_> {
+    let (observed, legacy) = (context.observed, &context.observed.legacy_pods);
     let pod = match observed.pod() {
         Ok(Some((_, pod))) if observed.may_thaw() => pod,
-        Ok(None) => {
-            return Stage::Committing(now.checked_add(SignedDuration::from_secs(1)).ok());
-        }
+        Ok(None) => return Stage::Committing(context.next_pod_check()),
         _ => return Stage::Failed(cause),
     };
-    let legacy = &observed.legacy_pods;
+    let may_be_frozen = |pod: &CommitPod| !pod.has_ended() || pod.has_left_frozen();
     let is_needed = match observed.commit {
-        Some(_) => thaw::is_needed(observed, now),
-        None => {
-            legacy.is_empty()
-                || legacy
-                    .iter()
-                    .any(|pod| !pod.has_ended() || pod.has_left_frozen())
-        }
+        Some(_) => thaw::is_needed(context),
+        None => legacy.is_empty() || legacy.iter().any(|pod| may_be_frozen(pod)),
     };
     // A committer that cannot run at all cannot thaw either. The snapshot then fails, and keeps
     // trying to thaw.
-    let created = observed.snapshot.metadata.creation_timestamp.as_ref();
-    let is_overdue = created
-        .is_some_and(|time| now.duration_since(time.0).unsigned_abs() > observed.options.timeout);
-    let deadline = match observed
-        .unpause
-        .as_ref()
-        .map(|run| run.outcome(&observed.options, now))
-    {
+    let may_give_up = !is_needed || context.is_overdue();
+    let deadline = match context.unpause_outcome() {
         Some(JobOutcome::Succeeded(_)) => return Stage::Failed(cause),
         Some(JobOutcome::Pending(deadline)) => deadline,
-        Some(_) if !is_needed || is_overdue => return Stage::Failed(unthawed(cause)),
+        Some(_) if may_give_up => return Stage::Failed(with_failed_thaw(cause)),
         _ => None,
     };
-    Stage::Thawing {
+    Stage::Thawing(Thaw {
         pod,
         cause,
         is_needed,
         deadline,
-    }
-}
-
-/// Once a Job has been created to thaw the pod, a commit can no longer be trusted.
-fn too_late() -> Cause {
-    commit_failed("the committer started only after its Job had been abandoned")
+    })
 }

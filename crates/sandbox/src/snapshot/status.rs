@@ -3,7 +3,7 @@
 use drover_api::sandbox::{SandboxSnapshotStatus, SnapshotPhase};
 use drover_core::{conditions::Editor, meta::MetaExt};
 
-use super::{action::Action, decide::Decision, observe::Observed, stage::Stage};
+use super::{decide::Decision, observe::Observed, stage::Stage};
 use crate::reasons::FAILED;
 
 pub(super) fn build(observed: &Observed, decision: &Decision<'_>) -> Option<SandboxSnapshotStatus> {
@@ -14,33 +14,24 @@ pub(super) fn build(observed: &Observed, decision: &Decision<'_>) -> Option<Sand
     let mut status = snapshot.status.clone().unwrap_or_default();
     status.observed_generation = generation;
     let Some((phase, readiness)) = &decision.phase else {
-        for stored in status
-            .conditions
-            .iter_mut()
-            .filter_map(|it| it.observed_generation.as_mut())
-        {
-            *stored = generation.unwrap_or(*stored);
+        for condition in &mut status.conditions {
+            if let Some(stored) = &mut condition.observed_generation {
+                *stored = generation.unwrap_or(*stored);
+            }
         }
         return Some(status);
     };
-    let is_target_stored = !matches!(decision.next.action, Some(Action::StoreTarget { .. }));
     match &decision.stage {
-        Stage::Chosen {
-            pod, containers, ..
-        } if is_target_stored => {
-            status.source_pod_name = pod.view.name().into();
-            status.source_node_name.clone_from(&pod.view.spec.node_name);
+        Stage::Chosen(target, containers) if target.is_stored_in(snapshot) => {
+            status.source_pod_name = target.pod.view.name().into();
+            status.source_node_name = target.pod.view.spec.node_name.clone();
             status.containers.clone_from(containers);
         }
         Stage::Succeeded(result) if *phase == SnapshotPhase::Succeed => {
             for container in &mut status.containers {
-                let pushed = result
-                    .containers
-                    .iter()
-                    .find(|pushed| pushed.name == container.container_name);
-                container.image_digest = pushed
-                    .map(|pushed| pushed.digest.clone())
-                    .unwrap_or_default();
+                let name = &container.container_name;
+                let pushed = result.containers.iter().find(|it| it.name == *name);
+                container.image_digest = pushed.map(|it| it.digest.clone()).unwrap_or_default();
             }
         }
         _ => {}

@@ -7,12 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::{
-    decide::decide,
-    image, job,
-    observe::Observed,
-    outcome::JobRun,
-    plan::plan,
-    stage::{self, Stage},
+    decide::decide, image, job, observe::Observed, outcome::JobRun, plan::plan, stage::Stage,
     status,
 };
 use crate::{
@@ -173,9 +168,9 @@ fn a_pool_pod_is_barred_from_reuse_before_a_job_may_read_it() {
         [writes(held_pod("a", "s")), writes(snapshotted_pod())],
         [["update Pod a"], ["create Job n-commit"]]
     );
-    let namesake = merged(snapshotted_pod(), json!({"metadata": {"uid": "another"}}));
+    let same_name = merged(snapshotted_pod(), json!({"metadata": {"uid": "another"}}));
     assert!(
-        failure(status_at(&observe(chosen(), namesake, &[]), &[], NOW))
+        failure(status_at(&observe(chosen(), same_name, &[]), &[], NOW))
             .starts_with("SourcePodNotFound")
     );
 
@@ -595,7 +590,7 @@ fn a_snapshot_of_an_earlier_release_follows_its_jobs_pod_or_thaws() {
             &["--commit-job-namespace=jobs"],
         );
         observed.legacy_pods = run(json!({}), pods).unwrap().pods;
-        if matches!(stage::of(&observed, NOW), Stage::Thawing { .. }) {
+        if matches!(decide(&observed, &[], NOW).stage, Stage::Thawing(_)) {
             store_the_need_to_thaw(&mut observed, NOW);
         }
         described(&plan_at(&observed, NOW)).concat()
