@@ -1,5 +1,5 @@
-//! The first part of the decision: what the observation says about the sandbox's pods, tasks and
-//! pause.
+//! The first part of the decision: the state of the sandbox's pods, tasks and pause, as derived from
+//! the observation. The writes and the status are both decided from it.
 
 use std::{collections::HashSet, ops::Deref};
 
@@ -20,27 +20,25 @@ use super::{
 };
 use crate::model::{
     pod_records::{PodRecord, PodRecords},
-    state::{PauseRequest, TaskOutcome},
+    state::PauseRequest,
 };
 
-/// It dereferences to the observation that it is about.
+/// The facts that follow from an observation. It dereferences to that observation.
 pub(super) struct Assessment<'a> {
     pub(super) observed: &'a Observed,
-    /// The best pool, or why no pool fits, if the sandbox takes any pool.
+    /// The best Pool, or why no Pool fits, if `spec.poolRef` is `*`.
     pub(super) assignment: Option<Result<String, Cause>>,
-    /// The records of the sandbox's own pods, as they should be stored.
+    /// The records of the pods that the sandbox has created, as they should be stored.
     pub(super) records: PodRecords,
-    /// The names of the pods that were lost since the state annotation was stored.
+    /// The names of the pods that were lost since the sandbox's annotations were last written.
     pub(super) lost: Vec<String>,
     pub(super) pause_request: Option<PauseRequest>,
     pub(super) step: PauseStep,
     pub(super) tasks: TaskSummary,
     /// Why the sandbox can get no pod at all.
     pub(super) spec_error: Option<Cause>,
-    /// The error of the first missing pod whose shard patch or saved files make its template
-    /// invalid.
-    pub(super) shard_error: Option<Cause>,
-    /// The value that the endpoints annotation should have, if it has another.
+    /// The value that the endpoints annotation, which lists the pods' IPs for clients, should have.
+    /// It is `None` if the annotation is up to date.
     pub(super) unpublished_endpoints: Option<String>,
 }
 
@@ -54,128 +52,114 @@ impl Deref for Assessment<'_> {
 
 impl<'a> Assessment<'a> {
     pub(super) fn new(observed: &'a Observed) -> Self {
-        let sandbox = &observed.sandbox;
+        let (sandbox, inputs) = (&observed.sandbox, &observed.inputs);
         let pause_request = request::latest(sandbox, &observed.stored_state);
         let step = PauseStep::of(observed, request::pending(sandbox, pause_request.as_ref()));
-        let (records, lost) = match &observed.allocated {
-            Some(_) if step.is_saved() || matches!(step, PauseStep::Saving) => Default::default(),
-            Some(allocated) => (PodRecords::default(), allocated.lost.clone()),
-            None => own_pods::compare(sandbox, &observed.stored_state, &observed.pods, &step),
+        let (records, lost) = if !sandbox.is_pooled() {
+            own_pods::compare(observed, &step)
+        } else if step.is_saved() || matches!(step, PauseStep::Saving) {
+            Default::default()
+        } else {
+            (PodRecords::default(), observed.allocated.lost.clone())
         };
-        let allocation_error = || observed.allocated.as_ref()?.stored.as_ref().err().cloned();
-        let mut assessed = Self {
+        let (pools, profiles) = (&inputs.candidate_pools, inputs.profiles.as_deref());
+        let takes_any_pool = sandbox.pool() == ANY_POOL;
+        Self {
             observed,
-            assignment: (sandbox.pool() == ANY_POOL).then(|| {
-                assign::choose(
-                    sandbox,
-                    &observed.candidate_pools,
-                    observed.profiles.as_deref(),
-                )
-            }),
+            assignment: takes_any_pool.then(|| assign::choose(sandbox, pools, profiles)),
             records,
             lost,
             pause_request,
-            step,
             tasks: TaskSummary::new(observed),
-            spec_error: sandbox.validate().err().or_else(allocation_error),
-            shard_error: None,
-            unpublished_endpoints: None,
-        };
-        let shard_error = assessed
-            .patched_missing_indexes()
-            .find_map(|index| render::full_template(sandbox, index).err());
-        assessed.shard_error = shard_error;
-        assessed.unpublished_endpoints = assessed.new_endpoints();
-        assessed
+            spec_error: sandbox
+                .validate()
+                .err()
+                .or(observed.allocated.error.clone()),
+            unpublished_endpoints: unpublished_endpoints(observed, &step),
+            step,
+        }
     }
 
-    /// Whether the sandbox has had all its pods, and needs none any more.
-    pub(super) fn is_over(&self) -> bool {
-        self.wanted() == 0 && self.sandbox.replicas() > 0
+    /// Whether every pod of the sandbox has completed or was released, so that it needs none.
+    pub(super) fn is_finished(&self) -> bool {
+        self.wanted_pods() == 0 && self.sandbox.replicas() > 0
     }
 
-    fn new_endpoints(&self) -> Option<String> {
-        let is_offered = |member: &&SandboxPod| {
-            // The write that releases a surplus pod must also withdraw its address. During a
-            // resume, a terminating pod is the saved pod.
-            let is_surplus = member.pool_pod.is_some() && member.index >= self.sandbox.replicas();
-            let is_saved =
-                matches!(self.step, PauseStep::Resuming(_)) && member.pod.is_terminating();
-            !(self.step.withdraws_endpoints() || is_surplus || is_saved)
-        };
-        // The IP of a pod that has ended may belong to another tenant by now.
-        let offered = self
-            .active_pods()
-            .filter(is_offered)
-            .map(|member| &member.pod);
-        let addresses: Vec<_> = offered
-            .map(|pod| {
-                if pod.is_finished() {
-                    ""
-                } else {
-                    &pod.status.pod_ip
-                }
-            })
-            .collect();
-        let endpoints = json!(addresses).to_string();
-        let has_changed = match self.sandbox.annotation(ENDPOINTS_ANNOTATION) {
-            Some(published) => published != endpoints,
-            None => addresses.iter().any(|address| !address.is_empty()),
-        };
-        has_changed.then_some(endpoints)
-    }
-
+    /// Whether the main container of the pod at `index` has exited with code 0.
     pub(super) fn has_completed(&self, index: usize) -> bool {
         self.records.0.get(&index) == Some(&PodRecord::Completed)
     }
 
-    /// Whether the sandbox is done with its own pod at `index`, and does not replace it.
-    fn is_done(&self, index: usize) -> bool {
-        self.has_completed(index)
-            || self
-                .tasks
-                .outcomes
-                .get(&index)
-                .is_some_and(TaskOutcome::is_pod_released)
+    /// The pods that are not released and have not completed.
+    pub(super) fn uncompleted_pods(&self) -> impl Iterator<Item = &'a SandboxPod> {
+        let pods = self.observed.active_pods();
+        pods.filter(|pod| !self.has_completed(pod.index))
     }
 
-    /// How many ready pods the sandbox should have: its replicas, less the pods that it is done
-    /// with.
-    pub(super) fn wanted(&self) -> usize {
+    /// Whether a sandbox that creates its pods should have one at `index`. A pod is not replaced if
+    /// it has completed, or was deleted because its task had ended.
+    fn needs_pod_at(&self, index: usize) -> bool {
+        let outcome = self.tasks.outcomes.get(&index);
+        !self.has_completed(index) && outcome.is_none_or(|outcome| !outcome.is_pod_released())
+    }
+
+    /// How many ready pods the sandbox should have: its replicas, less the pods that it does not
+    /// replace.
+    pub(super) fn wanted_pods(&self) -> usize {
         let replicas = self.sandbox.replicas();
-        match &self.allocated {
-            Some(allocated) => allocated.current.wanted(replicas),
-            None => {
-                replicas
-                    - (0..replicas.min(MAX_REPLICAS))
-                        .filter(|index| self.is_done(*index))
-                        .count()
-            }
+        if self.sandbox.is_pooled() {
+            return self.allocated.lists.wanted(replicas);
         }
+        let indexes = 0..replicas.min(MAX_REPLICAS);
+        replicas - indexes.filter(|index| !self.needs_pod_at(*index)).count()
     }
 
     /// The indexes to create a pod for. A pod that is finished or terminating still occupies its
     /// name.
     pub(super) fn missing_indexes(&self) -> impl Iterator<Item = usize> {
+        let sandbox = &self.sandbox;
         let may_create = self.spec_error.is_none()
-            && !self.sandbox.is_pooled()
-            && self.sandbox.wants_pods()
+            && !sandbox.is_pooled()
+            && sandbox.wants_pods()
             && self.step.allows_new_pods();
-        let taken: HashSet<_> = self.pods.iter().map(|member| member.index).collect();
-        let end = if may_create {
-            self.sandbox.replicas()
-        } else {
-            0
-        };
-        (0..end).filter(move |index| !taken.contains(index) && !self.is_done(*index))
+        let taken: HashSet<_> = self.pods.iter().map(|pod| pod.index).collect();
+        let end = if may_create { sandbox.replicas() } else { 0 };
+        (0..end).filter(move |index| !taken.contains(index) && self.needs_pod_at(*index))
     }
 
-    /// The missing indexes whose pod may differ from the others, by a shard patch or by saved
-    /// files. They come first.
+    /// The missing indexes whose pod may differ from the others, because it has an entry in
+    /// `spec.shardPatches` or starts from a snapshot. They are the first of the missing indexes.
     pub(super) fn patched_missing_indexes(&self) -> impl Iterator<Item = usize> {
-        let shards = self.sandbox.templates.pod_patch_count();
+        let patched = self.sandbox.templates.pod_patch_count();
         let restored = usize::from(self.sandbox.annotation(Restore::ANNOTATION).is_some());
         self.missing_indexes()
-            .take_while(move |index| *index < shards.max(restored))
+            .take_while(move |index| *index < patched.max(restored))
     }
+
+    /// Why the first of those pods that has an invalid template cannot be created.
+    pub(super) fn patched_pod_error(&self) -> Option<Cause> {
+        self.patched_missing_indexes()
+            .find_map(|index| render::full_template(&self.sandbox, index).err())
+    }
+}
+
+fn unpublished_endpoints(observed: &Observed, step: &PauseStep) -> Option<String> {
+    let mut addresses = Vec::new();
+    for pod in observed.active_pods() {
+        // The write that releases a surplus pod to its Pool must also remove the pod's address.
+        let is_surplus = pod.pool_pod.is_some() && pod.index >= observed.sandbox.replicas();
+        // During a resume, a terminating pod is the pod that the pause has saved.
+        let is_saved = matches!(step, PauseStep::Resuming(_)) && pod.is_terminating();
+        if !(step.removes_endpoints() || is_surplus || is_saved) {
+            // The IP of a pod that has ended may belong to another tenant.
+            let ip = &*pod.status.pod_ip;
+            addresses.push(if pod.is_finished() { "" } else { ip });
+        }
+    }
+    let endpoints = json!(addresses).to_string();
+    let has_changed = match observed.sandbox.annotation(ENDPOINTS_ANNOTATION) {
+        Some(published) => published != endpoints,
+        None => addresses.iter().any(|address| !address.is_empty()),
+    };
+    has_changed.then_some(endpoints)
 }

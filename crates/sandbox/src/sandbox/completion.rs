@@ -1,7 +1,7 @@
-//! A pod from a template has completed once its main container, the first, has exited for good with
-//! code 0.
+//! Detects that a pod which the sandbox has created has completed: its main container, the first,
+//! has exited with code 0 and will not be restarted.
 
-use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus, SandboxPhase};
+use drover_api::sandbox::{BatchSandboxStatus, SandboxPhase};
 use drover_core::{
     conditions::{self, Cause, READY},
     meta::MetaExt,
@@ -21,34 +21,33 @@ pub(super) fn main_exit(pod: &PodView) -> Option<(&str, &Terminated)> {
     (is_clean && !was_stopped && pod.is_permanently_down()).then_some((&main.name, exit))
 }
 
-/// Describes the pod that completed last, as long as a completed pod exists.
-pub(super) fn cause(observed: &Observed) -> Option<Cause> {
-    let exits = observed
-        .views()
-        .filter_map(|pod| Some((pod, main_exit(pod)?)));
+/// The cause to report for a completed sandbox. A stored cause is kept, because the pod that it
+/// describes may be deleted.
+pub(super) fn cause(observed: &Observed) -> Cause {
+    let message = stored_message(observed.sandbox.stored_status())
+        .or_else(|| describe_last_exit(observed))
+        .unwrap_or_else(|| "every pod has completed".into());
+    Cause::new(reasons::COMPLETED, message)
+}
+
+fn describe_last_exit(observed: &Observed) -> Option<String> {
+    let pods = observed.active_pods();
+    let exits = pods.filter_map(|pod| Some((pod.name(), main_exit(pod)?)));
     let (pod, (container, exit)) = exits.max_by_key(|(_, (_, exit))| &exit.finished_at)?;
-    let when = exit
-        .finished_at
-        .as_ref()
-        .map(|time| format!(" at {}", time.0))
-        .unwrap_or_default();
-    Some(Cause::new(
-        reasons::COMPLETED,
-        format!(
-            "pod {}: container {container:?} exited with code 0{when}",
-            pod.name()
-        ),
-    ))
+    let message = format!("pod {pod}: container {container:?} exited with code 0");
+    match &exit.finished_at {
+        Some(time) => Some(format!("{message} at {}", time.0)),
+        None => Some(message),
+    }
 }
 
-pub(super) fn was_completed(sandbox: &BatchSandbox) -> bool {
-    sandbox.status.as_ref().is_some_and(|it| {
-        it.phase == Some(SandboxPhase::Completed) || stored_completion(it).is_some()
-    })
+/// Whether `status` says that the sandbox has completed.
+pub(super) fn is_stored(status: &BatchSandboxStatus) -> bool {
+    status.phase == Some(SandboxPhase::Completed) || stored_message(status).is_some()
 }
 
-pub(super) fn stored_completion(status: &BatchSandboxStatus) -> Option<Cause> {
-    let ready = conditions::find(&status.conditions, READY)
-        .filter(|ready| ready.reason == reasons::COMPLETED)?;
-    Some(Cause::new(reasons::COMPLETED, &ready.message))
+/// The message of the condition `Ready`, if that condition reports a completion.
+fn stored_message(status: &BatchSandboxStatus) -> Option<String> {
+    let ready = conditions::find(&status.conditions, READY)?;
+    (ready.reason == reasons::COMPLETED).then(|| ready.message.clone())
 }

@@ -1,16 +1,27 @@
-//! Decides what a sandbox needs.
+//! Decides what to write for a sandbox, what to ask of the [executors](super::executors) that run
+//! its tasks, and what its status says.
 
 use std::sync::Arc;
 
 use drover_api::sandbox::{SandboxPhase, SandboxSnapshot};
-use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
+use drover_core::{
+    conditions::{Cause, Readiness},
+    meta::MetaExt,
+    pod::PodView,
+};
 use drover_runtime::{Failure, FailureReason};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value};
 
 use super::{
     assessment::Assessment,
-    executors::{access_check::Target, report::Desired, worker::ExecutorId},
+    completion,
+    conditions::{self, Conditions},
+    executor_access,
+    executors::{
+        access_check::AccessCheckId,
+        report::{Desired, ExecutorId},
+    },
     field_checks, losses, metadata,
     observe::Observed,
     ownership::{self, OwnershipChange},
@@ -18,37 +29,45 @@ use super::{
     phase,
     pods::SandboxPod,
     problems::Problems,
-    protection,
+    readiness,
     task_control::{self, StopProgress},
-    task_spec, waiting,
+    task_spec,
+    waiting::{self, PoolAvailability},
 };
 use crate::model::{saved_volumes::UnsavedVolumes, template_record::TemplateRecord};
 
-/// The most pods to dry-run after an edit. The shard patch of a later pod is checked when that pod
-/// is created.
+/// The most pods to dry-run after an edit. The entry in `spec.shardPatches` for a later pod is
+/// checked when that pod is created.
 const DRY_RUN_LIMIT: usize = 16;
 
 pub(super) struct Decision<'a> {
     pub(super) assessed: Assessment<'a>,
-    pub(super) problems: Problems<'a>,
     pub(super) action: Action<'a>,
     pub(super) executor_requests: Vec<(ExecutorId, Desired)>,
-    pub(super) access_checks: Vec<(Target, bool)>,
-    /// The conditions about the executors' protection, by type.
-    pub(super) executor_findings: [(&'static str, Option<Cause>); 2],
+    /// The access checks to run, each with whether its executor is known to be up.
+    pub(super) access_checks: Vec<(AccessCheckId, bool)>,
     pub(super) warnings: Vec<Cause>,
     pub(super) requeue_at: Option<Timestamp>,
-    /// `None` if the stored status must stay as it is.
-    pub(super) phase: Option<SandboxPhase>,
-    pub(super) is_pause_answered: bool,
+    /// This is `None` if the stored status must stay as it is.
+    pub(super) status: Option<DesiredStatus>,
     pub(super) now: Timestamp,
+}
+
+/// The parts of the status that are not counts.
+pub(super) struct DesiredStatus {
+    pub(super) phase: SandboxPhase,
+    pub(super) pause_observed_generation: Option<i64>,
+    pub(super) conditions: Conditions,
+    pub(super) readiness: Option<Readiness>,
+    /// The cause for the condition `Ready` of a completed sandbox, which is stored as false.
+    pub(super) completion: Option<Cause>,
 }
 
 pub(super) enum Action<'a> {
     /// Delete the sandbox, whose `expireTime` has passed.
     Expire,
     ChangeOwnership(OwnershipChange<'a>),
-    /// Set `poolRef` to this pool.
+    /// Set `poolRef` to this Pool.
     AssignPool(String),
     /// Store [`PauseStep::edited_sandbox`]. Everything else depends on that edit.
     EditForPause,
@@ -74,11 +93,8 @@ pub(super) struct Changes<'a> {
 pub(super) enum PauseAction<'a> {
     CreateSnapshot(&'a SandboxPod),
     DeleteSnapshot(Arc<SandboxSnapshot>),
-    /// Delete the pods whose files are saved. `checks_resume` asks for a dry run of the next pod
-    /// first.
-    DeleteSavedPods {
-        checks_resume: bool,
-    },
+    /// Delete the pods whose files are in the snapshot.
+    DeleteSavedPods,
     DeleteFailedPod(Arc<PodView>),
 }
 
@@ -87,13 +103,13 @@ pub(super) fn decide<'a>(
     failures: &[Failure],
     now: Timestamp,
 ) -> Decision<'a> {
-    let (sandbox, assessed) = (&*observed.sandbox, Assessment::new(observed));
+    let (sandbox, assessed) = (&observed.sandbox, Assessment::new(observed));
     let problems = Problems::of(&assessed, failures, now);
-    let executor_findings = protection::findings(observed);
     let ownership = ownership::change(observed);
-    // A sandbox is not judged by pods that are not yet known to be its own.
+    // The status waits until it is settled which pods belong to the sandbox.
     let is_reportable = ownership.is_none() && phase::is_reportable(&assessed, &problems, failures);
 
+    let in_a_second = now.checked_add(SignedDuration::from_secs(1)).ok();
     let (mut warnings, mut deadlines) = (Vec::new(), Vec::new());
     let action = match (ownership, &assessed.assignment) {
         _ if sandbox.is_terminating() => sync(&assessed, failures),
@@ -101,138 +117,136 @@ pub(super) fn decide<'a>(
         (Some(change), _) => Action::ChangeOwnership(change),
         (None, Some(Ok(pool))) => Action::AssignPool(pool.clone()),
         (None, _) => {
-            warnings.extend(self::warnings(&assessed, &problems));
-            warnings.extend(
-                executor_findings
-                    .iter()
-                    .filter_map(|(_, cause)| cause.clone()),
-            );
-            deadlines.extend([
-                waiting::reported_from(&assessed, now),
-                phase::next_check(&assessed, now),
-            ]);
+            warnings = self::warnings(&assessed, &problems);
+            deadlines.extend(waiting::grace_period_end(&assessed, now));
+            // The next reconcile checks whether the installed CRD has kept the phase `Completed`.
+            let stored = sandbox.stored_phase();
+            let is_final = matches!(stored, Some(SandboxPhase::Completed | SandboxPhase::Failed));
+            if !is_final && phase::has_completed(&assessed) {
+                deadlines.extend(in_a_second);
+            }
             sync(&assessed, failures)
         }
     };
     if !sandbox.is_terminating() && !sandbox.has_expired(now) {
-        deadlines.push(sandbox.spec.expire_time.as_ref().map(|time| time.0));
+        deadlines.extend(sandbox.spec.expire_time.as_ref().map(|time| time.0));
     }
-    // Nothing links the sandbox to a listed pod that the pool deletes or gives to another sandbox,
+    // Nothing links the sandbox to a listed pod that the Pool deletes or gives to another sandbox,
     // so no watch event would enqueue the sandbox.
-    if observed.awaits_adoption() {
-        deadlines.push(now.checked_add(SignedDuration::from_secs(1)).ok());
+    if observed.allocated.awaits_adoption {
+        deadlines.extend(in_a_second);
     }
     Decision {
         executor_requests: task_control::requests(&assessed),
-        access_checks: protection::access_checks(observed),
-        requeue_at: deadlines.into_iter().flatten().min(),
-        phase: is_reportable.then(|| phase::of(&assessed, &problems)),
-        is_pause_answered: phase::is_answered(&assessed),
+        access_checks: executor_access::checks(observed),
+        requeue_at: deadlines.into_iter().min(),
+        status: is_reportable.then(|| desired_status(&assessed, &problems)),
         assessed,
-        problems,
         action,
-        executor_findings,
         warnings,
         now,
     }
 }
 
-fn warnings(
-    assessed: &Assessment<'_>,
-    problems: &Problems<'_>,
-) -> impl Iterator<Item = Cause> + use<> {
-    let unsaved_volumes = match &assessed.snapshot {
-        Some(snapshot) if assessed.step.is_saved() => UnsavedVolumes::of(snapshot).warning(),
-        _ => None,
+fn desired_status(assessed: &Assessment<'_>, problems: &Problems<'_>) -> DesiredStatus {
+    let (sandbox, stored) = (&assessed.sandbox, assessed.sandbox.stored_status());
+    let phase = phase::of(assessed, problems);
+    let mut status = DesiredStatus {
+        phase,
+        pause_observed_generation: stored.pause_observed_generation,
+        conditions: conditions::of(assessed, problems, phase),
+        readiness: readiness::of(assessed, problems, phase),
+        completion: None,
     };
-    let missing_pool = problems.wait.as_ref().filter(|wait| wait.is_pool_missing);
-    [
-        assessed.spec_error.clone(),
-        assessed.shard_error.clone(),
-        assessed.tasks.first_failure().cloned(),
-        field_checks::ignored_task_field(&assessed.sandbox),
-        task_spec::ignored_task_patches(&assessed.sandbox),
-        problems.restart.clone(),
-        losses::first_ended(assessed),
-        unsaved_volumes,
-        missing_pool.map(|wait| wait.cause.clone()),
-    ]
-    .into_iter()
-    .flatten()
+    if assessed.step.has_handled(sandbox.spec.pause) {
+        status.pause_observed_generation = sandbox.metadata.generation;
+    }
+    if phase == SandboxPhase::Completed {
+        status.completion = Some(completion::cause(assessed));
+        // An older CRD does not know the phase `Completed`, and has dropped it from the stored
+        // status. Its clients know only `Failed` as a final phase.
+        if stored.phase != Some(phase) && completion::is_stored(stored) {
+            status.phase = SandboxPhase::Failed;
+        }
+    }
+    status
+}
+
+fn warnings(assessed: &Assessment<'_>, problems: &Problems<'_>) -> Vec<Cause> {
+    let mut warnings = problems.spec_errors.clone();
+    warnings.extend(assessed.tasks.first_failure.clone());
+    warnings.extend(field_checks::ignored_task_field(&assessed.sandbox));
+    warnings.extend(task_spec::ignored_task_patches(&assessed.sandbox));
+    warnings.extend(problems.restart.clone());
+    warnings.extend(losses::first_ended(assessed));
+    if let Some(snapshot) = &assessed.inputs.snapshot
+        && assessed.step.is_saved()
+    {
+        warnings.extend(UnsavedVolumes::of(snapshot).warning());
+    }
+    let pool_wait = problems.pool_wait.as_ref();
+    let missing_pool = pool_wait.filter(|wait| wait.availability == PoolAvailability::Missing);
+    warnings.extend(missing_pool.map(|wait| wait.cause.clone()));
+    let executor_access = problems.executor_access.iter();
+    warnings.extend(executor_access.filter_map(|(_, cause)| cause.clone()));
+    warnings
 }
 
 fn sync<'a>(assessed: &Assessment<'a>, failures: &[Failure]) -> Action<'a> {
-    if assessed.awaits_adoption() {
-        return Action::Sync(Changes::default());
+    let mut changes = Changes::default();
+    if assessed.allocated.awaits_adoption {
+        return Action::Sync(changes);
     }
     let is_terminating = assessed.sandbox.is_terminating();
     if !is_terminating && assessed.step.edited_sandbox().is_some() {
         return Action::EditForPause;
     }
-    let metadata = metadata::patch(assessed);
-    // An evicted pod, and the absence of a pod that has no record, are evidence that only the
-    // metadata patch stores. The evidence is kept until then, unless the API server refuses or
-    // undoes that patch.
+    changes.metadata = metadata::patch(assessed);
+    if !is_terminating {
+        changes.pause = pause_action(assessed, changes.metadata.is_none());
+    }
+    if !is_terminating && changes.metadata.is_none() {
+        changes.dry_run = dry_run(assessed);
+    }
+
+    // The metadata patch records which pods are lost. Deleting an evicted pod, or replacing a pod
+    // that has no record, would hide the loss. So both wait for the patch, unless the API server
+    // refuses or undoes it.
     let is_refused = failures.iter().any(|it| {
         it.kind == "BatchSandbox"
             && (it.reason.is_refusal() || it.reason == FailureReason::NoEffect)
     });
-    let keeps_evidence = metadata.is_some() && !is_refused;
-    let deletion = |member: &'a SandboxPod| {
-        if losses::is_evicted(assessed, member) {
-            return (!keeps_evidence).then_some((member, "its node has stopped it"));
-        }
-        Some((member, deletion_reason(assessed, member)?))
-    };
-    let mut changes = Changes {
-        pause: if is_terminating {
-            None
+    let awaits_patch = changes.metadata.is_some() && !is_refused;
+    for pod in assessed.observed.pods.iter().rev() {
+        let reason = if losses::is_evicted(assessed, pod) {
+            (!awaits_patch).then_some("its node has stopped it")
         } else {
-            pause_action(assessed, metadata.is_none())
-        },
-        dry_run: if metadata.is_none() {
-            dry_run(assessed)
-        } else {
-            None
-        },
-        deletions: assessed
-            .observed
-            .pods
-            .iter()
-            .rev()
-            .filter_map(deletion)
-            .collect(),
-        metadata,
-        ..Changes::default()
-    };
-    if !(keeps_evidence && assessed.stored_state.pods.is_none() && !assessed.lost.is_empty()) {
+            deletion_reason(assessed, pod)
+        };
+        changes.deletions.extend(reason.map(|reason| (pod, reason)));
+    }
+    if !(awaits_patch && assessed.stored_state.pods.is_none() && !assessed.lost.is_empty()) {
         changes.patched_creates = assessed.patched_missing_indexes().collect();
-        changes.creates = assessed
-            .missing_indexes()
-            .skip(changes.patched_creates.len())
-            .collect();
+        let missing = assessed.missing_indexes();
+        changes.creates = missing.skip(changes.patched_creates.len()).collect();
     }
     Action::Sync(changes)
 }
 
-/// Returns `None` if the pod stays, or is left to its pool or to the garbage collector.
-fn deletion_reason(assessed: &Assessment<'_>, member: &SandboxPod) -> Option<&'static str> {
-    if member.pod.is_terminating() || !assessed.is_leaving(member) {
+/// Returns `None` if the pod stays, or is left to its Pool or to the garbage collector.
+fn deletion_reason(assessed: &Assessment<'_>, pod: &SandboxPod) -> Option<&'static str> {
+    if pod.is_terminating() || !assessed.is_unwanted(pod) {
         return None;
     }
     // A pod that is deleted while its record is stored would count as lost if `replicas` were
     // raised again.
-    let is_recorded = assessed.stored_state.pod_record(member.index).is_some();
-    match (&member.pool_pod, task_control::stop(assessed, member)) {
-        (_, StopProgress::Pending) => None,
-        (Some(_), StopProgress::Abandoned) => Some("its task could not be seen to stop"),
-        (Some(_), StopProgress::Confirmed) if member.pool.is_none() => {
-            Some("it has no pool to go back to")
-        }
-        (None, _) if !assessed.sandbox.is_terminating() && !is_recorded => {
-            Some("it is no longer needed")
-        }
-        _ => None,
+    let is_recorded = assessed.stored_state.pod_record(pod.index).is_some();
+    let may_delete_own_pod = !assessed.sandbox.is_terminating() && !is_recorded;
+    match task_control::stop_progress(assessed, pod) {
+        StopProgress::Pending => None,
+        _ if pod.pool_pod.is_none() => may_delete_own_pod.then_some("it is no longer needed"),
+        StopProgress::Abandoned => Some("its task could not be seen to stop"),
+        StopProgress::Confirmed => pod.pool.is_none().then_some("it has no pool to go back to"),
     }
 }
 
@@ -240,29 +254,21 @@ fn pause_action<'a>(
     assessed: &Assessment<'a>,
     is_metadata_stored: bool,
 ) -> Option<PauseAction<'a>> {
-    // A pool pod must be marked, because the sandbox finds the pod by its holder after leaving the
-    // pool.
-    let may_be_saved = |member: &SandboxPod| {
-        task_control::stop(assessed, member) != StopProgress::Pending
-            && member
-                .pool_pod
-                .as_ref()
-                .is_none_or(|pod| pod.holder.is_some())
+    // A pod from a Pool must name the sandbox in its holder annotation first. Once the sandbox has
+    // left the Pool, that annotation is the only way to find the pod.
+    let may_be_saved = |pod: &SandboxPod| {
+        task_control::stop_progress(assessed, pod) != StopProgress::Pending
+            && pod.pool_pod.as_ref().is_none_or(|pod| pod.holder.is_some())
     };
+    let pods = || assessed.observed.live_pods();
     match &assessed.step {
         PauseStep::Running(Some(snapshot)) | PauseStep::Requested(Some(snapshot)) => {
             Some(PauseAction::DeleteSnapshot(snapshot.clone()))
         }
-        PauseStep::Quiescing if is_metadata_stored && assessed.live_pods().all(may_be_saved) => {
-            assessed
-                .observed
-                .live_pods()
-                .next()
-                .map(PauseAction::CreateSnapshot)
+        PauseStep::StoppingTasks if is_metadata_stored && pods().all(may_be_saved) => {
+            pods().next().map(PauseAction::CreateSnapshot)
         }
-        PauseStep::Saved(_) => Some(PauseAction::DeleteSavedPods {
-            checks_resume: assessed.sandbox.stored_phase() == Some(SandboxPhase::Pausing),
-        }),
+        PauseStep::Saved(_) => Some(PauseAction::DeleteSavedPods),
         PauseStep::Resuming(Some(ResumeAction::DeleteFailedPod(pod))) => {
             Some(PauseAction::DeleteFailedPod(pod.clone()))
         }
@@ -270,12 +276,11 @@ fn pause_action<'a>(
     }
 }
 
-/// An edited template gets a dry run while no pod is due, so that an error shows before a lost pod
-/// needs it.
+/// An edited template gets a dry run while no pod is missing, so that an error shows before a lost
+/// pod needs the template.
 fn dry_run(assessed: &Assessment<'_>) -> Option<(TemplateRecord, usize)> {
     let sandbox = &assessed.sandbox;
-    let is_at_rest = !sandbox.is_pooled()
-        && !sandbox.is_terminating()
+    let is_due = !sandbox.is_pooled()
         && sandbox.metadata.generation > Some(1)
         && assessed.spec_error.is_none()
         && matches!(assessed.step, PauseStep::Running(_))
@@ -283,14 +288,12 @@ fn dry_run(assessed: &Assessment<'_>) -> Option<(TemplateRecord, usize)> {
     // The record is stored with the first endpoints, which a sandbox with no replicas does not get.
     let awaits_record =
         sandbox.annotation(TemplateRecord::ANNOTATION).is_none() && sandbox.replicas() > 0;
-    if !is_at_rest || awaits_record {
+    if !is_due || awaits_record {
         return None;
     }
-    let (record, checked) = (
-        field_checks::record(sandbox),
-        field_checks::pod_hash(&sandbox.templates),
-    );
-    if [&record.checked, &record.exempt_pod_template_hash].contains(&&checked) {
+    let record = field_checks::record(sandbox);
+    let checked = field_checks::pod_hash(&sandbox.templates);
+    if checked == record.checked || checked == record.exempt_pod_template_hash {
         return None;
     }
     let distinct_pods =

@@ -5,34 +5,40 @@ use drover_core::{conditions::Cause, meta::MetaExt, pod};
 use super::{assessment::Assessment, pods::SandboxPod, restarts, restore::Restore};
 use crate::{model::state::Loss, reasons};
 
-/// Whether the kubelet has stopped one of the sandbox's own pods, for node pressure or a shutdown.
-/// Such a pod stays until it is deleted, and its name blocks the replacement.
-pub(super) fn is_evicted(assessed: &Assessment<'_>, member: &SandboxPod) -> bool {
-    let pod = &*member.pod;
-    member.pool_pod.is_none()
+/// The most pods that one event names.
+const NAMES_IN_EVENT: usize = 5;
+
+/// Whether the kubelet has stopped a pod that the sandbox has created, for node pressure or a
+/// shutdown. Such a pod stays until it is deleted, and its name blocks the replacement.
+pub(super) fn is_evicted(assessed: &Assessment<'_>, pod: &SandboxPod) -> bool {
+    pod.pool_pod.is_none()
         && assessed.sandbox.wants_pods()
         && (pod.is_finished() && !pod.is_terminating() && restarts::is_disrupted(pod))
-        && !assessed.has_completed(member.index)
+        && !assessed.has_completed(pod.index)
 }
 
-/// A warning about the first pod in use that has ended for good, and has therefore lost its files.
+/// A warning about the first pod in use that has failed permanently, and has therefore lost its
+/// files.
 pub(super) fn first_ended(assessed: &Assessment<'_>) -> Option<Cause> {
-    let in_use = assessed
-        .active_pods()
-        .filter(|it| it.exits_at_handover.is_some() && !assessed.has_completed(it.index));
-    in_use
-        .filter(|member| member.pod.is_permanently_down())
-        .find_map(|member| {
-            let failure = pod::Failure::of(&member.pod)?;
-            Some(Cause::new(
-                failure.reason,
-                format!(
-                    "pod {}: {}; its files are lost",
-                    member.pod.name(),
-                    failure.message
-                ),
-            ))
-        })
+    let (pod, failure) = assessed
+        .uncompleted_pods()
+        .filter(|pod| pod.exits_at_handover.is_some() && pod.is_permanently_down())
+        .find_map(|pod| Some((pod.name(), pod::Failure::of(pod)?)))?;
+    let message = format!("pod {pod}: {}; its files are lost", failure.message);
+    Some(Cause::new(failure.reason, message))
+}
+
+/// The first container restart in a pod that the sandbox still uses. A pod that has failed
+/// permanently is reported as a failed pod instead.
+pub(super) fn first_restart(assessed: &Assessment<'_>) -> Option<Cause> {
+    if assessed.step.is_saved() {
+        return None;
+    }
+    assessed.live_pods().find_map(|pod| {
+        let restart = pod.lost_container()?;
+        let has_failed = pod::Failure::of(pod).is_some_and(|failure| failure.permanent);
+        (!has_failed).then_some(restart)
+    })
 }
 
 /// The stored losses together with the new ones.
@@ -41,67 +47,41 @@ pub(super) fn total(assessed: &Assessment<'_>) -> Option<Loss> {
     let Some(last) = assessed.lost.last() else {
         return stored.cloned();
     };
+    let stored_count = stored.map_or(0, |loss| loss.count);
     let restore = Restore::of(&assessed.sandbox).ok().flatten();
     Some(Loss {
-        count: stored
-            .map_or(0, |loss| loss.count)
-            .saturating_add(assessed.lost.len()),
+        count: stored_count.saturating_add(assessed.lost.len()),
         last: last.clone(),
-        snapshot: restore
-            .map(|restore| restore.describe())
-            .unwrap_or_default(),
+        snapshot: restore.as_ref().map(Restore::describe).unwrap_or_default(),
     })
 }
 
-/// The cause of the condition `PodReplaced`.
-pub(super) fn cause(loss: &Loss) -> Cause {
-    let Loss { count, last, .. } = loss;
-    Cause::new(
-        reasons::POD_LOST,
-        format!(
-            "pods lost with their files: {count}; the last was {last}{}",
-            rollback(loss)
-        ),
-    )
+/// The cause of the condition `PodReplaced`, if the sandbox has ever lost a pod.
+pub(super) fn cause(assessed: &Assessment<'_>) -> Option<Cause> {
+    let loss = total(assessed)?;
+    let (count, last, rollback) = (loss.count, &loss.last, describe_rollback(&loss));
+    let message = format!("pods lost with their files: {count}; the last was {last}{rollback}");
+    Some(Cause::new(reasons::POD_LOST, message))
 }
 
-/// The message of the event for the new losses.
+/// The message of the event for the new losses. A sandbox that is being deleted gets none.
 pub(super) fn event(assessed: &Assessment<'_>) -> Option<String> {
-    const NAMED: usize = 5;
-    if assessed.lost.is_empty() {
+    let lost = &assessed.lost;
+    if lost.is_empty() || assessed.sandbox.is_terminating() {
         return None;
     }
-    let loss = total(assessed)?;
-    let mut names = assessed.lost[..assessed.lost.len().min(NAMED)].join(", ");
-    if assessed.lost.len() > NAMED {
-        names += &format!(" and {} more", assessed.lost.len() - NAMED);
+    let mut names = lost[..lost.len().min(NAMES_IN_EVENT)].join(", ");
+    if lost.len() > NAMES_IN_EVENT {
+        names += &format!(" and {} more", lost.len() - NAMES_IN_EVENT);
     }
-    Some(format!(
-        "Lost pod {names} with its files{}",
-        rollback(&loss)
-    ))
+    let rollback = describe_rollback(&total(assessed)?);
+    Some(format!("Lost pod {names} with its files{rollback}"))
 }
 
-fn rollback(loss: &Loss) -> String {
+/// The replacement of a resumed sandbox's pod starts from the snapshot of the last pause.
+fn describe_rollback(loss: &Loss) -> String {
     match &*loss.snapshot {
         "" => String::new(),
         snapshot => format!("; the files went back to {snapshot}"),
     }
-}
-
-/// The first container restart in a pod that the sandbox still uses. A pod that has ended for good
-/// is reported as a failed pod instead.
-pub(super) fn first_restart(assessed: &Assessment<'_>) -> Option<Cause> {
-    if assessed.step.is_saved() {
-        return None;
-    }
-    let is_restarted = |member: &&SandboxPod| {
-        member.has_lost_a_container()
-            && !member.pod.is_terminating()
-            && pod::Failure::of(&member.pod).is_none_or(|failure| !failure.permanent)
-    };
-    assessed
-        .active_pods()
-        .filter(is_restarted)
-        .find_map(SandboxPod::lost_container)
 }

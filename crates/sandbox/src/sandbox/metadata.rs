@@ -1,6 +1,11 @@
-//! The annotations and finalizers that a sandbox should have. They change in one write, so that
-//! they are always consistent, and so that publishing a granted pod costs only that write and the
-//! status.
+//! Decides the annotations and finalizers that a sandbox should have.
+//!
+//! The annotations list the pods that the sandbox holds from a Pool ([`Allocation`]), the IPs that
+//! clients connect to, and the reconciler's own state ([`StateAnnotation`]). They all change in one
+//! write, so that they are always consistent. A new pod from a Pool thus costs only that write and
+//! the status.
+
+use std::collections::BTreeMap;
 
 use drover_api::sandbox::{
     ENDPOINTS_ANNOTATION, KEPT_POOL_ANNOTATION, POOL_FINALIZER, TASK_FINALIZER,
@@ -10,7 +15,6 @@ use kube::ResourceExt;
 use serde_json::{Map, Value, json};
 
 use super::{
-    allocated_pods::AllocatedPods,
     assessment::Assessment,
     field_checks, losses,
     pause::step::PauseStep,
@@ -23,150 +27,111 @@ use crate::model::{
 
 /// The merge patch for `metadata`, or `None` if the stored metadata is up to date.
 pub(super) fn patch(assessed: &Assessment<'_>) -> Option<Map<String, Value>> {
-    let sandbox = &*assessed.sandbox;
-    let is_readable = assessed
-        .allocated
-        .as_ref()
-        .is_none_or(|allocated| allocated.stored.is_ok());
-    // Until the snapshot has ended, it is not known whether a pool pod that is gone has lost its
-    // files.
-    let is_pending = matches!(assessed.step, PauseStep::Saving)
-        && assessed
-            .allocated
-            .as_ref()
-            .is_some_and(|it| !it.lost.is_empty());
-    let mut patch = Map::new();
-    if !sandbox.is_terminating() && is_readable && !is_pending {
-        let mut annotations = annotations(assessed);
-        annotations.retain(|key, value| value.as_str() != sandbox.annotation(key));
-        patch.extend((!annotations.is_empty()).then(|| ("annotations".into(), annotations.into())));
-    }
+    let (sandbox, allocated) = (&assessed.sandbox, &assessed.allocated);
     let finalizers = finalizers(assessed);
-    // The pods of a terminating sandbox go to other sandboxes one by one, so their addresses are
-    // withdrawn first.
+    // Until the snapshot has ended, it is not known whether a pod that is gone has lost its files.
+    let awaits_snapshot = matches!(assessed.step, PauseStep::Saving) && !allocated.lost.is_empty();
+    let mut annotations = BTreeMap::new();
     if sandbox.is_terminating() && sandbox.is_pooled() {
-        let has_none = !finalizers.iter().any(|held| held == POOL_FINALIZER);
-        let stale = has_none
-            .then_some(Allocation::ANNOTATIONS)
-            .into_iter()
-            .flatten()
-            .chain([ENDPOINTS_ANNOTATION]);
-        let cleared: Map<_, _> = stale
-            .filter(|key| sandbox.annotation(key).is_some())
-            .map(|key| (key.into(), Value::Null))
-            .collect();
-        patch.extend((!cleared.is_empty()).then(|| ("annotations".into(), cleared.into())));
+        // The Pool gives these pods to other sandboxes one by one, so their IPs are removed first.
+        annotations.insert(ENDPOINTS_ANNOTATION, None);
+        if !finalizers.contains(&POOL_FINALIZER) {
+            annotations.extend(Allocation::ANNOTATIONS.map(|key| (key, None)));
+        }
+    } else if !sandbox.is_terminating() && allocated.error.is_none() && !awaits_snapshot {
+        annotations = desired_annotations(assessed);
     }
-    patch.extend(
-        (finalizers != sandbox.finalizers()).then(|| ("finalizers".into(), json!(finalizers))),
-    );
+    annotations.retain(|key, value| value.as_deref() != sandbox.annotation(key));
 
+    let mut patch = Map::new();
+    if !annotations.is_empty() {
+        patch.insert("annotations".into(), json!(annotations));
+    }
+    if finalizers != sandbox.finalizers() {
+        patch.insert("finalizers".into(), json!(finalizers));
+    }
     (!patch.is_empty()).then_some(patch)
 }
 
-fn annotations(assessed: &Assessment<'_>) -> Map<String, Value> {
-    let sandbox = &*assessed.sandbox;
+/// The annotations to set, and with `None` the annotations to remove.
+fn desired_annotations(assessed: &Assessment<'_>) -> BTreeMap<&'static str, Option<String>> {
+    let sandbox = &assessed.sandbox;
     let has_records = assessed.stored_state.pods.is_some()
         || !assessed.records.0.is_empty()
         || !assessed.lost.is_empty();
     let mut state = StateAnnotation {
-        uid: String::new(),
         lost: losses::total(assessed),
         pods: (has_records && !sandbox.is_pooled()).then(|| assessed.records.clone()),
         pause: assessed.pause_request.clone(),
-        stopped: Default::default(),
         outcomes: assessed.tasks.outcomes.clone(),
+        ..StateAnnotation::default()
     };
-    let mut annotations = Map::new();
-    let mut has_pool_pods = false;
-    if let Some(allocated) = &assessed.allocated {
-        let lists = allocation(assessed, allocated, &mut state);
-        has_pool_pods = lists != Allocation::default();
-        annotations.extend(
-            lists
-                .annotations(sandbox.pool())
-                .map(|(key, value)| (key.into(), json!(value))),
-        );
+    let mut annotations = BTreeMap::new();
+    let lists = release_pods(assessed, &mut state);
+    if sandbox.is_pooled() {
+        annotations.extend(lists.annotations(sandbox.pool()));
     }
+    let has_pool_pods = lists != Allocation::default();
     if !has_pool_pods || sandbox.kept_pool().is_none() {
-        annotations.insert(KEPT_POOL_ANNOTATION.into(), Value::Null);
-    }
-    let first_pod = assessed
-        .pods
-        .first()
-        .filter(|member| member.index == 0 && member.pool_pod.is_none());
-    if let Some(restore) = first_pod.and_then(|member| Restore::recovered(sandbox, &member.pod)) {
-        annotations.insert(Restore::ANNOTATION.into(), restore.into());
+        annotations.insert(KEPT_POOL_ANNOTATION, None);
     }
     let has_state = has_pool_pods || state != StateAnnotation::default();
-    let state = has_state.then(|| {
-        json!(StateAnnotation {
-            uid: sandbox.uid_str().into(),
-            ..state
-        })
-        .to_string()
-    });
-    annotations.insert(StateAnnotation::ANNOTATION.into(), json!(state));
-    annotations.extend(
-        assessed
-            .unpublished_endpoints
-            .as_ref()
-            .map(|endpoints| (ENDPOINTS_ANNOTATION.into(), json!(endpoints))),
-    );
+    state.uid = sandbox.uid_str().into();
+    let state = has_state.then(|| json!(state).to_string());
+    annotations.insert(StateAnnotation::ANNOTATION, state);
+
+    if let Some(pod) = assessed.pods.first()
+        && (pod.index == 0 && pod.pool_pod.is_none())
+        && let Some(restore) = Restore::recovered(sandbox, pod)
+    {
+        annotations.insert(Restore::ANNOTATION, Some(restore));
+    }
+    if let Some(endpoints) = &assessed.unpublished_endpoints {
+        annotations.insert(ENDPOINTS_ANNOTATION, Some(endpoints.clone()));
+    }
     let has_endpoints = assessed.unpublished_endpoints.is_some()
         || sandbox.annotation(ENDPOINTS_ANNOTATION).is_some();
     if has_endpoints && sandbox.annotation(TemplateRecord::ANNOTATION).is_none() {
-        annotations.insert(
-            TemplateRecord::ANNOTATION.into(),
-            field_checks::record(&assessed.sandbox).as_annotation(),
-        );
+        let record = json!(field_checks::record(sandbox));
+        annotations.insert(TemplateRecord::ANNOTATION, Some(record.to_string()));
     }
     annotations
 }
 
-/// The lists with the pods that are released now. The pods whose tasks have stopped are added to
-/// `state`.
-fn allocation(
-    assessed: &Assessment<'_>,
-    allocated: &AllocatedPods,
-    state: &mut StateAnnotation,
-) -> Allocation {
-    let mut lists = allocated.current.clone();
-    for member in assessed
-        .pods
-        .iter()
-        .filter(|member| member.pool_pod.is_some() && member.is_listed)
-    {
-        let has_stopped = task_control::stop(assessed, member) == StopProgress::Confirmed;
-        if member.index >= assessed.sandbox.replicas() {
+/// Returns the lists of pods, updated with the pods that go back to their Pool now. A released pod
+/// whose task has stopped is also recorded in `state`, which allows the Pool to reuse it.
+fn release_pods(assessed: &Assessment<'_>, state: &mut StateAnnotation) -> Allocation {
+    let mut lists = assessed.allocated.lists.clone();
+    let pool_pods = assessed.pods.iter().filter(|pod| pod.pool_pod.is_some());
+    for pod in pool_pods.filter(|pod| pod.is_listed) {
+        let has_stopped = task_control::stop_progress(assessed, pod) == StopProgress::Confirmed;
+        let outcome = state.outcomes.get(&pod.index);
+        if pod.index >= assessed.sandbox.replicas() {
             // The index is freed at once, in case `replicas` is raised again.
             if has_stopped {
-                lists
-                    .release
-                    .insert(std::mem::take(&mut lists.pods[member.index]));
+                lists.pods[pod.index].clear();
+                lists.release.insert(pod.name().to_owned());
             }
-        } else if member.is_released {
-            state.stopped.extend(has_stopped.then_some(member.index));
-        } else if state
-            .outcomes
-            .get(&member.index)
-            .is_some_and(|outcome| outcome.is_pod_released())
-        {
-            lists.release.insert(member.pod.name().to_owned());
+        } else if pod.is_released {
+            state.stopped.extend(has_stopped.then_some(pod.index));
+        } else if outcome.is_some_and(|outcome| outcome.is_pod_released()) {
+            lists.release.insert(pod.name().to_owned());
         }
     }
     while lists.pods.pop_if(|pod| pod.is_empty()).is_some() {}
     lists
 }
 
-fn finalizers(assessed: &Assessment<'_>) -> Vec<String> {
-    let sandbox = &*assessed.sandbox;
-    let holds_pool_pods = assessed.pods.iter().any(|member| member.pool_pod.is_some());
-    let (tasks, pool) = if sandbox.is_terminating() {
-        // The sandbox's own pods are deleted together with the sandbox, which ends their tasks.
-        let may_run = |member| match task_control::stop(assessed, member) {
-            StopProgress::Abandoned => member.pool_pod.is_some(),
-            stop => stop == StopProgress::Pending,
+/// One finalizer keeps the sandbox until its tasks have stopped, and the other until its Pool has
+/// taken back its pods.
+fn finalizers<'a>(assessed: &Assessment<'a>) -> Vec<&'a str> {
+    let sandbox = &assessed.observed.sandbox;
+    let holds_pool_pods = assessed.pods.iter().any(|pod| pod.pool_pod.is_some());
+    let (for_tasks, for_pool) = if sandbox.is_terminating() {
+        // The pods that the sandbox has created are deleted with it, which ends their tasks.
+        let may_run = |pod| match task_control::stop_progress(assessed, pod) {
+            StopProgress::Abandoned => pod.pool_pod.is_some(),
+            progress => progress == StopProgress::Pending,
         };
         (assessed.pods.iter().any(may_run), holds_pool_pods)
     } else {
@@ -177,12 +142,12 @@ fn finalizers(assessed: &Assessment<'_>) -> Vec<String> {
             holds_pool_pods || (sandbox.is_pooled() && sandbox.has_finalizer(POOL_FINALIZER)),
         )
     };
-    let mut finalizers = sandbox.finalizers().to_vec();
-    for (finalizer, is_needed) in [(TASK_FINALIZER, tasks), (POOL_FINALIZER, pool)] {
+    let mut finalizers: Vec<_> = sandbox.finalizers().iter().map(String::as_str).collect();
+    for (finalizer, is_needed) in [(TASK_FINALIZER, for_tasks), (POOL_FINALIZER, for_pool)] {
         if !is_needed {
-            finalizers.retain(|held| held != finalizer);
+            finalizers.retain(|existing| *existing != finalizer);
         } else if !sandbox.is_terminating() && !sandbox.has_finalizer(finalizer) {
-            finalizers.push(finalizer.into());
+            finalizers.push(finalizer);
         }
     }
     finalizers

@@ -1,10 +1,16 @@
 //! The reconciler for BatchSandbox.
+//!
+//! A sandbox is a number of isolated pods. It either creates them from its template, or takes them
+//! from a Pool of running pods; [`crate::model`] describes how a Pool grants a pod. A sandbox can
+//! run a task in each pod through an [executor](executors), and can be [paused](pause).
 
 mod allocated_pods;
 mod assessment;
 mod assign;
 mod completion;
+mod conditions;
 mod decide;
+mod executor_access;
 mod executors;
 mod field_checks;
 mod image_pulls;
@@ -18,7 +24,7 @@ mod phase;
 mod plan;
 mod pods;
 mod problems;
-mod protection;
+mod readiness;
 mod render;
 mod restarts;
 mod restore;
@@ -46,11 +52,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use self::{
     allocated_pods::PoolView,
     decide::Decision,
-    executors::{
-        access_check::{AccessCheck, AccessStatus},
-        client::ExecutorClient,
-        worker::ExecutorWorker,
-    },
+    executors::{access_check::AccessCheck, client::ExecutorClient, worker::ExecutorWorker},
     observe::{Inputs, Observed},
     pause::step::snapshot_name,
     waiting::PoolAvailability,
@@ -77,10 +79,8 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         .owns(&own_pods)
         .watches(&own_pods, |pod| Some(Key::beside(pod, orphan_of(pod)?)))
         .watches(&caches.snapshots, |snapshot| {
-            Some(Key::beside(
-                snapshot,
-                snapshot.name().strip_suffix("-pause")?,
-            ))
+            let sandbox = snapshot.name().strip_suffix("-pause")?;
+            Some(Key::beside(snapshot, sandbox))
         })
         .watches_changes(&caches.pools, move |old, new| {
             affected_by_pool(&for_pools, old, new)
@@ -94,11 +94,10 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
             sandboxes.scan(|sandbox| sandbox.pool() == ANY_POOL)
         });
     }
-    caches
-        .keys
-        .enqueue_all_on_change(builder.queue(), &caches.sandboxes);
+    let keys = &caches.keys;
+    keys.enqueue_all_on_change(builder.queue(), &caches.sandboxes);
 
-    let client = ExecutorClient::new(manager.fence(), caches.keys.clone());
+    let client = ExecutorClient::new(manager.fence(), keys.clone());
     let reconciler = SandboxReconciler {
         caches: caches.clone(),
         own_pods: own_pods.index_by_controller(),
@@ -111,9 +110,8 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     };
     builder.build(manager, reconciler.clone());
     Box::new(move |key| {
-        Some(source::of(
-            &reconciler.observe(reconciler.caches.sandboxes.get(key)?),
-        ))
+        let sandbox = reconciler.caches.sandboxes.get(key)?;
+        Some(source::of(&reconciler.observe(sandbox)))
     })
 }
 
@@ -125,8 +123,8 @@ fn orphan_of(pod: &PodView) -> Option<&str> {
     pod.label(NAME_LABEL)
 }
 
-/// A pool can have thousands of sandboxes, and each grant changes the pool, so only the sandboxes
-/// that a change concerns are enqueued.
+/// The sandboxes to enqueue for a change of a Pool. A Pool can have thousands of sandboxes, and it
+/// changes whenever it grants a pod, so the sandboxes that the change does not concern are left out.
 fn affected_by_pool(caches: &Caches, old: Option<&Arc<Pool>>, new: Option<&Arc<Pool>>) -> Vec<Key> {
     let Some(pool) = new.or(old).map(Arc::as_ref) else {
         return Vec::new();
@@ -134,33 +132,29 @@ fn affected_by_pool(caches: &Caches, old: Option<&Arc<Pool>>, new: Option<&Arc<P
     let mut sandboxes = caches.sandboxes_by_pool.get(pool, ANY_POOL);
     let [before, after] = [old, new].map(|pool| PoolAvailability::of(pool.map(Arc::as_ref)));
     if before != after {
-        let concerns_all =
-            before == PoolAvailability::Missing || after == PoolAvailability::Missing;
-        let own = caches.sandboxes_by_pool.get(pool, pool.name()).into_iter();
-        sandboxes.extend(own.filter(|sandbox| concerns_all || waiting::may_wait(sandbox)));
+        let concerns_all = [before, after].contains(&PoolAvailability::Missing);
+        for sandbox in caches.sandboxes_by_pool.get(pool, pool.name()) {
+            let status = sandbox.status.as_ref();
+            if concerns_all || status.is_none_or(|it| it.allocated < sandbox.spec.replicas) {
+                sandboxes.push(sandbox);
+            }
+        }
     }
     let [before, after] =
         [old, new].map(|pool| pool.map(|pool| caches.ledgers.of(pool)).unwrap_or_default());
     let (before, after) = (&before.entries.grants, &after.entries.grants);
-    let changed = after
-        .iter()
-        .chain(before)
-        .filter(|(uid, _)| before.get(*uid) != after.get(*uid));
+    let grants = after.iter().chain(before);
+    let changed = grants.filter(|(uid, _)| before.get(*uid) != after.get(*uid));
     let holders = changed.map(|(_, grant)| Key::beside(pool, &grant.name));
-    sandboxes
-        .iter()
-        .map(|sandbox| Key::of(&**sandbox))
-        .chain(holders)
-        .collect()
+    let keys = sandboxes.iter().map(|sandbox| Key::of(&**sandbox));
+    keys.chain(holders).collect()
 }
 
+/// The sandbox to which a Pool has granted `pod`.
 fn holder_key(caches: &Caches, pod: &PoolPod) -> Option<Key> {
-    let pool = pod
-        .controller()
-        .and_then(|pool| caches.pools.get(&Key::beside(pod, &pool.name)));
-    let ledger = pool
-        .map(|pool| caches.ledgers.of(&pool))
-        .unwrap_or_default();
+    let pool_key = pod.controller().map(|pool| Key::beside(pod, &pool.name));
+    let pool = pool_key.and_then(|key| caches.pools.get(&key));
+    let ledger = pool.map(|it| caches.ledgers.of(&it)).unwrap_or_default();
     Some(Key::beside(pod, &ledger.holder_of(pod)?.name))
 }
 
@@ -171,6 +165,7 @@ struct SandboxReconciler {
     /// The pods without a controller, by the sandbox that their label names.
     orphans: Index<PodView>,
     all_pools: Index<Pool>,
+    /// The ConfigMap that says how to choose a Pool, if one is configured.
     profiles: Option<(Cache<ConfigMap>, Key)>,
     workers: Arc<Tasks<ExecutorWorker>>,
     access_checks: Arc<Tasks<AccessCheck>>,
@@ -188,51 +183,36 @@ impl Controller for SandboxReconciler {
             let pool = caches.pools.get(&Key::beside(sandbox, name))?;
             Some((pool.clone(), caches.ledgers.of(&pool)))
         };
-        // The ledger is read before the pods, because a grant leaves the ledger only once its pod
-        // is marked.
+        // The Pool's ledger of grants is read before the pods, because a grant leaves the ledger
+        // only once it is recorded on its pod.
         let (pool, ledger) = find_pool(sandbox.pool()).unzip();
-        let reports = self.workers.of(&key).into_iter();
-        let access_checks = self.access_checks.of(&key).into_iter();
+        let workers = self.workers.of(&key).into_iter();
+        let reports = workers.map(|(id, task)| (id.pod_uid, ExecutorWorker::report(task)));
+        let pools = PoolView {
+            pool,
+            ledger: ledger.unwrap_or_default(),
+            marked: caches.pods_by_holder.get(sandbox, sandbox.uid_str()),
+            find_pod: &|name| caches.pool_pods.get(&Key::beside(sandbox, name)),
+            find_pool: &find_pool,
+        };
+        let orphans = self.orphans.get(sandbox, sandbox.name());
+        let own_pods = self.own_pods.get(sandbox, sandbox.uid_str());
+        let snapshot_key = Key::beside(sandbox, &snapshot_name(sandbox));
+        let profiles = self.profiles.as_ref();
         let inputs = Inputs {
-            pool: PoolView {
-                pool,
-                ledger: ledger.unwrap_or_default(),
-                marked: caches.pods_by_holder.get(sandbox, sandbox.uid_str()),
-                find_pod: &|name| caches.pool_pods.get(&Key::beside(sandbox, name)),
-                find_pool: &find_pool,
+            orphans,
+            candidate_pools: match sandbox.pool() {
+                ANY_POOL => self.all_pools.all(sandbox),
+                _ => Vec::new(),
             },
-            orphans: self.orphans.get(sandbox, sandbox.name()),
-            own_pods: self.own_pods.get(sandbox, sandbox.uid_str()),
-            candidate_pools: if sandbox.pool() == ANY_POOL {
-                self.all_pools.all(sandbox)
-            } else {
-                Vec::new()
-            },
-            profiles: self
-                .profiles
-                .as_ref()
-                .and_then(|(cache, key)| cache.get(key)),
-            snapshot: caches
-                .snapshots
-                .get(&Key::beside(sandbox, &snapshot_name(sandbox))),
+            profiles: profiles.and_then(|(cache, key)| cache.get(key)),
+            snapshot: caches.snapshots.get(&snapshot_key),
             options: self.options.clone(),
-            reports: reports
-                .map(|(id, task)| (id.pod_uid, ExecutorWorker::report(task)))
-                .collect(),
-            access_checks: access_checks
-                .map(|(target, task)| {
-                    (
-                        target,
-                        AccessStatus {
-                            executor_was_up: task.input,
-                            access: task.output,
-                        },
-                    )
-                })
-                .collect(),
+            reports: reports.collect(),
+            access_checks: self.access_checks.of(&key),
             keys: caches.keys.get(),
         };
-        Observed::new(object.clone(), inputs)
+        Observed::new(object.clone(), own_pods, pools, inputs)
     }
 
     fn decide<'a>(observed: &'a Observed, failures: &'a [Failure], now: Timestamp) -> Decision<'a> {

@@ -1,5 +1,5 @@
-//! Keeps a sandbox with the pods and the snapshot that it has, when its `poolRef` is edited or the
-//! sandbox itself is recreated.
+//! Makes sure that a sandbox keeps its pods and its snapshot when its `poolRef` is edited, or when
+//! the sandbox is deleted with `--cascade=orphan` and created again.
 
 use std::sync::Arc;
 
@@ -13,27 +13,25 @@ use crate::model::snapshots::is_pause_image;
 pub(super) enum OwnershipChange<'a> {
     AdoptSnapshot(&'a SandboxSnapshot),
     AdoptPods(Vec<&'a PodView>),
-    /// Ignore `poolRef`, because the sandbox has pods of its own.
+    /// Ignore `poolRef`, because the sandbox has pods from its template.
     LeavePool,
-    /// Stay with this pool, which `poolRef` no longer names.
+    /// Stay with this Pool, which `poolRef` no longer names.
     KeepPool(&'a str),
 }
 
 pub(super) fn change(observed: &Observed) -> Option<OwnershipChange<'_>> {
-    let sandbox = &*observed.sandbox;
+    let sandbox = &observed.sandbox;
     if sandbox.is_terminating() {
         return None;
     }
-    if let Some(snapshot) = observed
-        .snapshot
-        .as_deref()
-        .filter(|snapshot| is_orphaned_pause(sandbox, snapshot))
+    if let Some(snapshot) = &observed.inputs.snapshot
+        && is_orphaned_pause_snapshot(sandbox, snapshot)
     {
         return Some(OwnershipChange::AdoptSnapshot(snapshot));
     }
-    keep_pod_source(observed).or_else(|| {
+    override_pool_ref(observed).or_else(|| {
         // A pod beyond `replicas` is left alone, because the sandbox would delete it.
-        let orphans = observed.orphans.iter().map(Arc::as_ref);
+        let orphans = observed.inputs.orphans.iter().map(Arc::as_ref);
         let wanted: Vec<_> = orphans
             .filter(|pod| !pod.is_terminating() && index_of(pod) < sandbox.replicas())
             .collect();
@@ -41,38 +39,34 @@ pub(super) fn change(observed: &Observed) -> Option<OwnershipChange<'_>> {
     })
 }
 
-/// A sandbox has either pool pods or pods of its own, never both. If `poolRef` disagrees with the
-/// pods that the sandbox has, the pods win.
-fn keep_pod_source(observed: &Observed) -> Option<OwnershipChange<'_>> {
-    let sandbox = &*observed.sandbox;
+/// A sandbox has pods either from a Pool or from its template, never both. If `poolRef` disagrees
+/// with the pods that the sandbox has, the sandbox keeps the pods and overrides `poolRef`.
+fn override_pool_ref(observed: &Observed) -> Option<OwnershipChange<'_>> {
+    let sandbox = &observed.sandbox;
     if sandbox.has_left_pool() {
         return None;
     }
-    let all = observed.pods.iter().chain(&observed.stray_pool_pods);
-    let (pool_pods, own_pods): (Vec<_>, Vec<_>) = all.partition(|member| member.pool_pod.is_some());
-    if own_pods.iter().any(|member| !member.pod.is_terminating())
-        && !pool_pods.iter().any(|member| member.is_listed)
-    {
-        return (sandbox.is_pooled() || !pool_pods.is_empty())
-            .then_some(OwnershipChange::LeavePool);
+    let all = observed.pods.iter().chain(&observed.leftover_pool_pods);
+    let (pool_pods, own_pods): (Vec<_>, Vec<_>) = all.partition(|pod| pod.pool_pod.is_some());
+    let has_own_pods = own_pods.iter().any(|pod| !pod.is_terminating());
+    if has_own_pods && !pool_pods.iter().any(|pod| pod.is_listed) {
+        let uses_pool = sandbox.is_pooled() || !pool_pods.is_empty();
+        return uses_pool.then_some(OwnershipChange::LeavePool);
     }
     if !["", ANY_POOL].contains(&sandbox.pool()) {
         return None;
     }
-    pool_pods
-        .iter()
-        .find_map(|member| member.pod.label(POOL_LABEL).filter(|pool| !pool.is_empty()))
-        .map(OwnershipChange::KeepPool)
+    let mut pools = pool_pods.iter().filter_map(|pod| pod.label(POOL_LABEL));
+    let pool = pools.find(|pool| !pool.is_empty())?;
+    Some(OwnershipChange::KeepPool(pool))
 }
 
 /// Whether an earlier sandbox of this name has left `snapshot` behind, while that sandbox was
 /// paused or pausing.
-fn is_orphaned_pause(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
+fn is_orphaned_pause_snapshot(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
+    let mut containers = snapshot.containers().iter();
     sandbox.stored_phase().is_none()
         && (snapshot.controller().is_none() && !snapshot.is_terminating())
         && snapshot.spec.sandbox_name == sandbox.name()
-        && snapshot
-            .containers()
-            .iter()
-            .any(|container| is_pause_image(&container.image_uri))
+        && containers.any(|container| is_pause_image(&container.image_uri))
 }

@@ -1,103 +1,74 @@
-//! Decides a sandbox's phase, and whether it is too early to report one.
+//! Decides a sandbox's phase, and whether it is too early to report one. The phase `Succeed` means
+//! that the sandbox is running.
 
-use drover_api::sandbox::SandboxPhase;
-use drover_core::{conditions::Readiness, meta::MetaExt, pod::PodView};
+use std::collections::HashSet;
+
+use drover_api::sandbox::{ENDPOINTS_ANNOTATION, SandboxPhase};
+use drover_core::meta::MetaExt;
 use drover_runtime::Failure;
-use jiff::{SignedDuration, Timestamp};
 
 use super::{assessment::Assessment, pause::step::PauseStep, problems::Problems};
+use crate::model::pod_records::PodRecord;
 
+/// Whether the status may be updated now.
 pub(super) fn is_reportable(
     assessed: &Assessment<'_>,
     problems: &Problems<'_>,
     failures: &[Failure],
 ) -> bool {
-    let sandbox = &*assessed.sandbox;
-    let is_untouched = sandbox.stored_phase().is_none()
+    let sandbox = &assessed.sandbox;
+    let awaits_first_pod = sandbox.stored_phase().is_none()
         && assessed.pods.is_empty()
-        && assessed.wanted() > 0
+        && assessed.wanted_pods() > 0
         && !assessed.step.is_saved();
-    // Until the pod records are stored, the stored status is the only evidence of a loss.
-    let would_forget = assessed.stored_state.pods.is_none()
+    // Until the pod records are stored, only the stored status shows that a pod or a container was
+    // lost, so that status must not be overwritten.
+    let would_hide_loss = assessed.stored_state.pods.is_none()
         && !sandbox.is_pooled()
         && (problems.restart.is_some() || !assessed.lost.is_empty())
         && failures.iter().any(|failure| failure.reason.is_transient());
 
     !(sandbox.is_terminating()
-        || assessed.awaits_adoption()
-        || would_forget
-        || (is_untouched && problems.blocker.is_none() && problems.wait.is_none()))
+        || assessed.allocated.awaits_adoption
+        || would_hide_loss
+        || (awaits_first_pod && problems.error.is_none() && problems.pool_wait.is_none()))
 }
 
 pub(super) fn of(assessed: &Assessment<'_>, problems: &Problems<'_>) -> SandboxPhase {
-    let stored = assessed.sandbox.stored_phase();
     let has_failed = problems.failed_pods.is_some()
-        || problems.lost_unsaved.is_some()
+        || problems.lost_during_pause.is_some()
         || problems.restart.is_some();
+    let has_no_pod = assessed.active_pods().next().is_none();
+    let stored = assessed.sandbox.stored_phase();
     match &assessed.step {
-        PauseStep::Accepted
-        | PauseStep::Quiescing
-        | PauseStep::Saving
-        | PauseStep::Detaching(_) => SandboxPhase::Pausing,
         PauseStep::Saved(_) => stored.unwrap_or(SandboxPhase::Pausing),
+        step if step.is_pausing() => SandboxPhase::Pausing,
         PauseStep::Paused(_) => SandboxPhase::Paused,
         PauseStep::ResumeAccepted | PauseStep::Resuming(Some(_)) => SandboxPhase::Resuming,
         _ if has_failed => SandboxPhase::Failed,
         _ if has_completed(assessed) => SandboxPhase::Completed,
-        _ if assessed.is_over() && !assessed.tasks.outcomes.is_empty() => SandboxPhase::Succeed,
-        // A client that sees this phase connects at once, so the address must be published first.
-        _ if assessed.views().any(PodView::is_serving)
-            && (stored == Some(SandboxPhase::Succeed) || assessed.is_reachable()) =>
-        {
-            SandboxPhase::Succeed
-        }
+        _ if assessed.is_finished() && !assessed.tasks.outcomes.is_empty() => SandboxPhase::Succeed,
+        _ if is_running(assessed) => SandboxPhase::Succeed,
         PauseStep::Resuming(None) => SandboxPhase::Resuming,
-        _ if assessed.views().next().is_none()
-            && matches!(problems.blocker, Some(Readiness::Stalled(_))) =>
-        {
-            SandboxPhase::Failed
-        }
+        _ if has_no_pod && problems.permanent_error().is_some() => SandboxPhase::Failed,
         _ => SandboxPhase::Pending,
     }
 }
 
-/// Whether `spec.pause` has been answered. A request that arrives while another is in progress
-/// stays unanswered until that one has ended.
-pub(super) fn is_answered(assessed: &Assessment<'_>) -> bool {
-    let pause = assessed.sandbox.spec.pause;
-    match &assessed.step {
-        PauseStep::Running(_)
-        | PauseStep::Refused(_)
-        | PauseStep::Accepted
-        | PauseStep::ResumeAccepted
-        | PauseStep::Paused(Some(_)) => true,
-        PauseStep::Requested(_)
-        | PauseStep::Quiescing
-        | PauseStep::Saving
-        | PauseStep::Saved(_)
-        | PauseStep::Detaching(_) => false,
-        PauseStep::Paused(None) => pause != Some(false),
-        PauseStep::Resuming(_) => pause != Some(true),
+/// A client that sees the phase `Succeed` connects at once. So a sandbox enters that phase only once
+/// its endpoints annotation has the address of a ready pod.
+fn is_running(assessed: &Assessment<'_>) -> bool {
+    let mut ready = assessed.active_pods().filter(|pod| pod.is_serving());
+    if assessed.sandbox.stored_phase() == Some(SandboxPhase::Succeed) {
+        return ready.next().is_some();
     }
+    let published = assessed.sandbox.json_annotation(ENDPOINTS_ANNOTATION);
+    let published: HashSet<&str> = published.unwrap_or_default();
+    ready.any(|pod| published.contains(&*pod.status.pod_ip))
 }
 
-fn has_completed(assessed: &Assessment<'_>) -> bool {
-    assessed.is_over()
-        && assessed
-            .records
-            .0
-            .keys()
-            .any(|index| assessed.has_completed(*index))
-}
-
-/// When to check whether the installed CRD has kept the phase `Completed`.
-pub(super) fn next_check(assessed: &Assessment<'_>, now: Timestamp) -> Option<Timestamp> {
-    let is_stored = matches!(
-        assessed.sandbox.stored_phase(),
-        Some(SandboxPhase::Completed | SandboxPhase::Failed)
-    );
-    if is_stored || !has_completed(assessed) {
-        return None;
-    }
-    now.checked_add(SignedDuration::from_secs(1)).ok()
+/// Whether the sandbox needs no more pods, and at least one of its pods has completed.
+pub(super) fn has_completed(assessed: &Assessment<'_>) -> bool {
+    let mut records = assessed.records.0.values();
+    assessed.is_finished() && records.any(|record| *record == PodRecord::Completed)
 }

@@ -1,7 +1,7 @@
-//! Turns the decision for a sandbox into writes and tasks.
+//! Turns the decision for a sandbox into writes and background tasks.
 //!
 //! A write that depends on a dry run fails whenever pod creation does. Each such write therefore
-//! has a tag of its own, so that it delays no other deletion or patch.
+//! has a [tag](Write::tagged) of its own, so that its back-off delays no other deletion or patch.
 
 use std::cell::LazyCell;
 
@@ -30,9 +30,13 @@ use super::{
 };
 use crate::{model::snapshots::target_annotations, reasons};
 
-/// A saved pod is frozen, and has nothing left to finish. With 0, the API server would remove the
-/// pod while it still runs.
+/// The grace period of a pod whose files a pause has saved. Its processes are suspended, and have
+/// nothing left to finish. With 0, the API server would remove the pod while it still runs.
 const GRACE_SECONDS: u32 = 1;
+
+/// The server of OpenSandbox, the project that defines this API, recognizes its own snapshots by
+/// these labels, which have the prefix `opensandbox.io/`. A pause's snapshot must not have them.
+const SERVER_LABELS: [&str; 3] = ["snapshot-id", "snapshot-scope", "source-sandbox-id"];
 
 pub(super) fn plan(decision: &Decision<'_>) -> Plan {
     let (assessed, sandbox) = (&decision.assessed, &*decision.assessed.sandbox);
@@ -52,73 +56,52 @@ pub(super) fn plan(decision: &Decision<'_>) -> Plan {
         Action::AssignPool(pool) => {
             plan.write([Write::patch(sandbox, json!({"spec": {"poolRef": pool}}))])
         }
-        Action::EditForPause => plan.write(
-            assessed
-                .step
-                .edited_sandbox()
-                .map(|edited| edits::patch(&assessed.sandbox, edited)),
-        ),
+        Action::EditForPause => {
+            let edited = assessed.step.edited_sandbox();
+            plan.write(edited.map(|edited| edits::patch(&assessed.sandbox, edited)))
+        }
         Action::Sync(changes) => sync(plan, assessed, changes),
     }
 }
 
 fn sync(plan: Plan, assessed: &Assessment<'_>, changes: &Changes<'_>) -> Plan {
-    let sandbox = &assessed.sandbox;
+    let (sandbox, keys) = (&assessed.sandbox, &assessed.inputs.keys);
+    let pause = changes.pause.as_ref().map(|it| pause_writes(assessed, it));
     let metadata = changes.metadata.as_ref().map(|patch| {
         let write = Write::patch(&**sandbox, json!({"metadata": patch}));
         match losses::event(assessed) {
-            Some(message) if !sandbox.is_terminating() => {
-                write.with_warning(reasons::POD_LOST, message)
-            }
-            _ => write,
+            Some(message) => write.with_warning(reasons::POD_LOST, message),
+            None => write,
         }
     });
     let dry_run = changes.dry_run.as_ref().map(|(record, pods)| {
+        let store = record.store(&**sandbox).tagged("dry-run");
         (0..*pods)
-            .filter_map(|index| {
-                render::create_pod(sandbox, index, &assessed.keys, FieldValidation::Strict)
-            })
-            .fold(
-                record.store(&**sandbox).tagged("dry-run"),
-                Write::if_accepted,
-            )
+            .filter_map(|index| render::create_pod(sandbox, index, keys, FieldValidation::Strict))
+            .fold(store, Write::if_accepted)
     });
     let validation = LazyCell::new(|| field_checks::validation(sandbox));
     let create = |index: &usize| {
+        let write = render::create_pod(sandbox, *index, keys, *validation)?;
         let message = format!("Created pod {}", render::pod_name(sandbox, *index));
-        Some(
-            render::create_pod(sandbox, *index, &assessed.keys, *validation)?
-                .with_event(reasons::SUCCESSFUL_CREATE, message),
-        )
+        Some(write.with_event(reasons::SUCCESSFUL_CREATE, message))
     };
-    plan.write(
-        changes
-            .pause
-            .iter()
-            .flat_map(|action| pause_writes(assessed, action)),
-    )
-    .write(metadata)
-    .write(dry_run)
-    .write(
-        changes
-            .deletions
-            .iter()
-            .map(|(member, why)| delete(member, why)),
-    )
-    // The refusal of a patched pod says nothing about the other pods.
-    .write(changes.patched_creates.iter().filter_map(create))
-    .slow_start(changes.creates.iter().filter_map(create))
+    plan.write(pause.unwrap_or_default())
+        .write(metadata)
+        .write(dry_run)
+        .write(changes.deletions.iter().map(|(pod, why)| delete(pod, why)))
+        // The refusal of a patched pod says nothing about the other pods.
+        .write(changes.patched_creates.iter().filter_map(create))
+        .slow_start(changes.creates.iter().filter_map(create))
 }
 
-fn delete(member: &SandboxPod, why: &str) -> Write {
-    let write = member
-        .pool_pod
-        .as_deref()
-        .map_or_else(|| Write::delete(&*member.pod), Write::delete);
-    write.with_event(
-        reasons::SUCCESSFUL_DELETE,
-        format!("Deleted pod {}: {why}", member.pod.name()),
-    )
+fn delete(pod: &SandboxPod, why: &str) -> Write {
+    let write = match pod.pool_pod.as_deref() {
+        Some(pool_pod) => Write::delete(pool_pod),
+        None => Write::delete(&*pod.view),
+    };
+    let message = format!("Deleted pod {}: {why}", pod.name());
+    write.with_event(reasons::SUCCESSFUL_DELETE, message)
 }
 
 fn ownership_writes(sandbox: &BatchSandbox, change: &OwnershipChange<'_>) -> Vec<Write> {
@@ -130,98 +113,73 @@ fn ownership_writes(sandbox: &BatchSandbox, change: &OwnershipChange<'_>) -> Vec
             pods.iter().map(|pod| adopt(sandbox, *pod, "pod")).collect()
         }
         OwnershipChange::LeavePool => {
+            let write = Write::annotate(sandbox, LEFT_POOL_ANNOTATION, Some(sandbox.uid_str()));
             let message =
                 "spec.poolRef is ignored, since the sandbox already has pods from its template";
-            vec![
-                Write::annotate(sandbox, LEFT_POOL_ANNOTATION, Some(sandbox.uid_str()))
-                    .with_warning(reasons::POOL_REF_IGNORED, message),
-            ]
+            vec![write.with_warning(reasons::POOL_REF_IGNORED, message)]
         }
         OwnershipChange::KeepPool(pool) => {
             let value = format!("{}/{pool}", sandbox.uid_str());
+            let write = Write::annotate(sandbox, KEPT_POOL_ANNOTATION, Some(&value));
             let message = format!("The sandbox stays with pool {pool}, whose pods it has");
-            vec![
-                Write::annotate(sandbox, KEPT_POOL_ANNOTATION, Some(&value))
-                    .with_event(reasons::POOL_KEPT, message),
-            ]
+            vec![write.with_event(reasons::POOL_KEPT, message)]
         }
     }
 }
 
 fn adopt(sandbox: &BatchSandbox, orphan: &impl View, kind: &str) -> Write {
-    let owners: Vec<_> = orphan
-        .owner_references()
-        .iter()
-        .cloned()
-        .chain([controlled_by(sandbox)])
-        .collect();
+    let owners = [orphan.owner_references(), &[controlled_by(sandbox)]].concat();
+    let message = format!("Adopted {kind} {}", orphan.name());
     Write::patch(orphan, json!({"metadata": {"ownerReferences": owners}}))
         .if_alive(sandbox)
-        .with_event(
-            reasons::ADOPTED,
-            format!("Adopted {kind} {}", orphan.name()),
-        )
+        .with_event(reasons::ADOPTED, message)
 }
 
 fn pause_writes(assessed: &Assessment<'_>, action: &PauseAction<'_>) -> Vec<Write> {
     match action {
-        PauseAction::CreateSnapshot(member) => vec![create_snapshot(assessed, member)],
+        PauseAction::CreateSnapshot(pod) => vec![create_snapshot(assessed, pod)],
         PauseAction::DeleteSnapshot(snapshot) => vec![Write::delete(&**snapshot)],
         PauseAction::DeleteFailedPod(pod) => vec![Write::delete(&**pod)],
-        PauseAction::DeleteSavedPods { checks_resume } => {
+        PauseAction::DeleteSavedPods => {
             let resumed = match &assessed.step {
-                PauseStep::Saved(resumed) if *checks_resume => resumed.as_ref(),
+                PauseStep::Saved(resumed) => resumed.as_ref(),
                 _ => None,
             };
-            let delete_saved = |member| {
-                delete(member, "it is saved")
-                    .with_grace_period(GRACE_SECONDS)
-                    .tagged("saved")
+            let delete_saved = |pod| {
+                let write = delete(pod, "it is saved").with_grace_period(GRACE_SECONDS);
+                if_resumable(assessed, write.tagged("saved"), resumed)
             };
-            assessed
-                .live_pods()
-                .map(|member| if_resumable(assessed, delete_saved(member), resumed))
-                .collect()
+            assessed.live_pods().map(delete_saved).collect()
         }
     }
 }
 
-fn create_snapshot(observed: &Observed, member: &SandboxPod) -> Write {
-    let sandbox = &observed.sandbox;
-    // The labels put the snapshot in the sandbox's shard. OpenSandbox's server recognizes its own
-    // snapshots by these three labels.
+fn create_snapshot(observed: &Observed, pod: &SandboxPod) -> Write {
+    let (sandbox, name) = (&observed.sandbox, snapshot_name(&observed.sandbox));
+    // With the sandbox's labels, the snapshot matches the same `--watch-label-selector`.
     let mut labels = sandbox.labels().clone();
-    labels.retain(|key, _| {
-        !["snapshot-id", "snapshot-scope", "source-sandbox-id"]
-            .contains(&key.trim_start_matches("opensandbox.io/"))
+    labels.retain(|key, _| !SERVER_LABELS.contains(&key.trim_start_matches("opensandbox.io/")));
+    let (annotations, owner) = (target_annotations(pod), controlled_by(&**sandbox));
+    let snapshot = json!({
+        "metadata": {"labels": labels, "annotations": annotations, "ownerReferences": [owner]},
+        "spec": {"sandboxName": sandbox.name()},
     });
-    let metadata = json!({"labels": labels, "annotations": target_annotations(&member.pod), "ownerReferences": [controlled_by(&**sandbox)]});
-    let (name, snapshot) = (
-        snapshot_name(sandbox),
-        json!({"metadata": metadata, "spec": {"sandboxName": sandbox.name()}}),
-    );
-    match &member.pool_pod {
-        None => {
-            let create = Write::create::<SandboxSnapshot>(&name, snapshot)
-                .filled_from(&*member.pod, restore::note_pull_secrets);
-            if_resumable(observed, create, Some(sandbox))
-        }
-        Some(pod) => {
-            let detached = pool_template::unchanged(member)
-                .map(|template| edits::detached(sandbox, Some(template)));
-            if_resumable(
-                observed,
-                pool_template::create_with(&name, snapshot, member, pod)
-                    .filled_from(&**pod, restore::note_pull_secrets),
-                detached.as_ref(),
-            )
-        }
-    }
+    let Some(pool_pod) = pod.pool_pod.as_deref() else {
+        let create = Write::create::<SandboxSnapshot>(&name, snapshot)
+            .filled_from(&*pod.view, restore::record_pull_secrets);
+        return if_resumable(observed, create, Some(sandbox));
+    };
+    let create = pool_template::create_snapshot(&name, snapshot, pod, pool_pod)
+        .filled_from(pool_pod, restore::record_pull_secrets);
+    let template = pool_template::if_unchanged(pod);
+    let resumed = template.map(|template| edits::without_pool(sandbox, Some(template)));
+    if_resumable(observed, create, resumed.as_ref())
 }
 
-/// Withholds `write` if the API server would refuse the pod of `resumed`.
+/// Makes `write` depend on a dry run of the pod that `resumed` would create.
 fn if_resumable(observed: &Observed, write: Write, resumed: Option<&ParsedSandbox>) -> Write {
-    let create = resumed
-        .and_then(|it| render::create_pod(it, 0, &observed.keys, field_checks::validation(it)));
+    let keys = &observed.inputs.keys;
+    let create =
+        resumed.and_then(|it| render::create_pod(it, 0, keys, field_checks::validation(it)));
     create.into_iter().fold(write, Write::if_accepted)
 }

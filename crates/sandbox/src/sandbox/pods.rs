@@ -1,62 +1,62 @@
-//! A pod of a sandbox, whether the sandbox has created it or holds it from a pool.
+//! A pod of a sandbox. It is either an own pod, which the sandbox has created from its template, or
+//! a pool pod, which a Pool has granted to the sandbox.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-};
+use std::{net::IpAddr, ops::Deref, sync::Arc};
 
-use drover_api::sandbox::{BatchSandbox, INDEX_LABEL, Pool};
+use drover_api::sandbox::{INDEX_LABEL, Pool};
 use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
-use drover_executor::api::PORT;
 
-use super::restarts;
-use crate::{
-    model::{containers, pool_pod::PoolPod, state::StateAnnotation},
-    reasons,
-};
+use super::{executors::report::ExecutorReport, restarts, spec::ParsedSandbox};
+use crate::model::{containers, pool_pod::PoolPod, state::StateAnnotation};
+
+/// The index of a pod that has none. It is above any `spec.replicas`, so the pod is surplus.
+pub(super) const NO_INDEX: usize = usize::MAX;
 
 pub(super) struct SandboxPod {
-    /// A pod that has no index gets `usize::MAX`, which makes it a surplus pod.
+    /// The pod's position among the sandbox's replicas, or [`NO_INDEX`].
     pub(super) index: usize,
     /// The pod without the containers that admission has injected.
-    pub(super) pod: Arc<PodView>,
-    /// How often the pod's containers had exited when the pod was handed over to the user. It is
-    /// `None` until then.
+    pub(super) view: Arc<PodView>,
+    /// How often the pod's containers had exited at the [handover](restarts), when the user got the
+    /// pod. It is `None` until then.
     pub(super) exits_at_handover: Option<i32>,
-    /// The cached pool pod, unless the sandbox has created the pod itself.
+    /// The cached pool pod, or `None` for an own pod.
     pub(super) pool_pod: Option<Arc<PoolPod>>,
     /// The Pool of a pool pod, unless that Pool is gone or being deleted.
     pub(super) pool: Option<Arc<Pool>>,
-    /// Whether the stored sandbox lists the pod. An own pod always counts as listed.
+    /// Whether the stored sandbox lists the pod in its `alloc-status` annotation. An own pod always
+    /// counts as listed.
     pub(super) is_listed: bool,
+    /// Whether the sandbox is giving the pod back to its Pool.
     pub(super) is_released: bool,
 }
 
+impl Deref for SandboxPod {
+    type Target = PodView;
+
+    fn deref(&self) -> &PodView {
+        &self.view
+    }
+}
+
 impl SandboxPod {
-    /// A pod that the sandbox has created. `has_task` says whether its executor has been seen with
-    /// a task.
+    /// A pod that the sandbox has created. `report` is the last report about the pod's executor.
     pub(super) fn own(
-        sandbox: &BatchSandbox,
-        stored_state: &StateAnnotation,
+        sandbox: &ParsedSandbox,
+        state: &StateAnnotation,
         pod: Arc<PodView>,
-        has_task: bool,
+        report: Option<&ExecutorReport>,
     ) -> Self {
         let index = if sandbox.is_pooled() {
-            usize::MAX
+            NO_INDEX
         } else {
             index_of(&pod)
         };
-        let pod = containers::without_injected(pod);
+        let view = containers::without_injected(pod);
         Self {
-            exits_at_handover: restarts::exits_at_handover(
-                sandbox,
-                stored_state,
-                index,
-                &pod,
-                has_task,
-            ),
+            exits_at_handover: restarts::exits_at_handover(sandbox, state, index, &view, report),
             index,
-            pod,
+            view,
             pool_pod: None,
             pool: None,
             is_listed: true,
@@ -64,24 +64,17 @@ impl SandboxPod {
         }
     }
 
-    /// The address of the pod's executor. The IP of a pod that has ended may belong to another pod
-    /// by now.
-    pub(super) fn executor_address(&self) -> Option<SocketAddr> {
-        if self.pod.is_finished() || self.pod.is_terminating() {
-            return None;
-        }
-        self.last_executor_address()
+    /// Whether a call to the pod's IP reaches this pod. The IP of a pod that has ended may belong
+    /// to another pod.
+    pub(super) fn has_usable_ip(&self) -> bool {
+        let has_ip = self.status.pod_ip.parse::<IpAddr>().is_ok();
+        has_ip && !self.is_finished() && !self.is_terminating()
     }
 
-    /// The executor's address even if the pod has ended, when another pod may have its IP.
-    pub(super) fn last_executor_address(&self) -> Option<SocketAddr> {
-        Some((self.pod.status.pod_ip.parse::<IpAddr>().ok()?, PORT).into())
-    }
-
-    /// Whether one of the template's containers has exited since the pod was handed over.
+    /// Whether one of the template's containers has exited since the user got the pod.
     pub(super) fn has_lost_a_container(&self) -> bool {
         self.exits_at_handover
-            .is_some_and(|before| containers::exits(&self.pod) > before)
+            .is_some_and(|before| containers::exits(self) > before)
     }
 
     /// Describes that exit, if there is one.
@@ -89,27 +82,19 @@ impl SandboxPod {
         if !self.has_lost_a_container() {
             return None;
         }
-        let (container, exit) = restarts::latest_exit(&self.pod)?;
-        let is_oom = exit.is_some_and(|exit| exit.reason == reasons::OOM_KILLED);
+        let (container, exit) = restarts::latest_exit(self)?;
         let how = exit.map(|exit| format!(" after exit code {} ({})", exit.exit_code, exit.reason));
-        let (pod, how) = (self.pod.name(), how.unwrap_or_default());
-        Some(Cause::new(
-            if is_oom {
-                reasons::OOM_KILLED
-            } else {
-                reasons::CONTAINER_RESTARTED
-            },
-            format!(
-                "pod {pod}: container {container:?} was restarted{how}, and has lost its files and memory"
-            ),
-        ))
+        let (pod, how) = (self.name(), how.unwrap_or_default());
+        let message = format!(
+            "pod {pod}: container {container:?} was restarted{how}, and has lost its files and memory"
+        );
+        Some(Cause::new(restarts::reason(exit), message))
     }
 }
 
+/// The index of an own pod, from its label or else from the end of its name.
 pub(super) fn index_of(pod: &PodView) -> usize {
+    let from_label = pod.label(INDEX_LABEL).and_then(|index| index.parse().ok());
     let from_name = || pod.name().rsplit_once('-')?.1.parse().ok();
-    pod.label(INDEX_LABEL)
-        .and_then(|index| index.parse().ok())
-        .or_else(from_name)
-        .unwrap_or(usize::MAX)
+    from_label.or_else(from_name).unwrap_or(NO_INDEX)
 }

@@ -1,13 +1,10 @@
-//! The manifest of each pod that a sandbox creates.
+//! Builds each pod that a sandbox creates from its template.
 
 use drover_api::sandbox::{BatchSandbox, INDEX_LABEL, NAME_LABEL};
 use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
 use drover_runtime::{FieldValidation, Write, template::PodTemplate};
 
-use super::{
-    restore::Restore,
-    spec::{ParsedSandbox, label_overrides},
-};
+use super::{restore::Restore, spec::ParsedSandbox};
 use crate::{
     model::{containers, pod_defaults},
     signing_keys::keyring::Keyring,
@@ -20,7 +17,8 @@ pub(super) fn pod_name(sandbox: &BatchSandbox, index: usize) -> String {
     }
 }
 
-/// The template of the pod of `index`, with what the sandbox's annotations add to it.
+/// The template of the pod of `index`, with the saved images and the labels that the sandbox's
+/// annotations add to it.
 pub(super) fn full_template(sandbox: &ParsedSandbox, index: usize) -> Result<PodTemplate, Cause> {
     let mut template = sandbox.templates.pod_at(index)?;
     // Only a sandbox of one pod can be paused.
@@ -29,7 +27,7 @@ pub(super) fn full_template(sandbox: &ParsedSandbox, index: usize) -> Result<Pod
     {
         restore.apply(&mut template)?;
     }
-    for (key, value) in label_overrides(sandbox)? {
+    for (key, value) in sandbox.label_overrides()? {
         match value {
             Some(value) => template.labels.insert(key, value),
             None => template.labels.remove(&key),
@@ -47,11 +45,8 @@ pub(super) fn create_pod(
 ) -> Option<Write> {
     let mut template = pod_defaults::apply(full_template(sandbox, index).ok()?, keys);
     containers::record(&mut template);
-    let pod = template
-        .with_labels([
-            (NAME_LABEL, sandbox.name()),
-            (INDEX_LABEL, &index.to_string()),
-        ])
-        .into_pod(&**sandbox);
+    let index_text = index.to_string();
+    let labels = [(NAME_LABEL, sandbox.name()), (INDEX_LABEL, &index_text)];
+    let pod = template.with_labels(labels).into_pod(&**sandbox);
     Some(Write::create::<PodView>(&pod_name(sandbox, index), pod).with_field_validation(validation))
 }

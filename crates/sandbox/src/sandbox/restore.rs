@@ -1,5 +1,7 @@
-//! The images and volumes that a resumed sandbox's pod starts from. They are stored in an
-//! annotation, because applying the user's manifest may reset the spec.
+//! The images and volumes that a resumed sandbox's pod starts from.
+//!
+//! A pause saves the pod's files as images, which a SandboxSnapshot lists. The resume copies that
+//! list into an annotation of the sandbox, because applying the user's manifest may reset the spec.
 
 use std::collections::BTreeMap;
 
@@ -15,6 +17,7 @@ use drover_runtime::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::spec::items;
 use crate::{
     model::{
         saved_volumes::{self, SavedVolumes},
@@ -27,15 +30,10 @@ use crate::{
 /// The annotation of a pause's snapshot with the names of the pod's pull Secrets, as a JSON list.
 const PULL_SECRETS_ANNOTATION: &str = "drover.dev/pull-secrets";
 
-/// Completes a new snapshot with the pull Secrets of `pod`.
-pub(super) fn note_pull_secrets(snapshot: &mut Value, pod: Value) {
-    let secrets = pod["spec"]["imagePullSecrets"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    let names: Vec<_> = secrets
-        .filter_map(|secret| secret["name"].as_str())
-        .collect();
+/// Adds the names of the pull Secrets of `pod` to a new snapshot.
+pub(super) fn record_pull_secrets(snapshot: &mut Value, pod: Value) {
+    let secrets = items(&pod["spec"]["imagePullSecrets"]);
+    let names: Vec<_> = secrets.filter_map(|it| it["name"].as_str()).collect();
     snapshot["metadata"]["annotations"][PULL_SECRETS_ANNOTATION] = json!(names).to_string().into();
 }
 
@@ -45,13 +43,10 @@ fn pull_secrets(snapshot: &SandboxSnapshot, options: &SnapshotOptions) -> Vec<St
     if options.pull_secret.is_empty() {
         return Vec::new();
     }
-    let earlier: Vec<String> = snapshot
-        .json_annotation(PULL_SECRETS_ANNOTATION)
-        .unwrap_or_default();
-    earlier
-        .into_iter()
-        .chain([options.pull_secret.clone()])
-        .collect()
+    let recorded = snapshot.json_annotation(PULL_SECRETS_ANNOTATION);
+    let mut names: Vec<String> = recorded.unwrap_or_default();
+    names.push(options.pull_secret.clone());
+    names
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -77,27 +72,18 @@ impl Restore {
         let Some(text) = sandbox.annotation(Self::ANNOTATION) else {
             return Ok(None);
         };
-        let restore: Self = serde_json::from_str(text).map_err(|error| {
-            invalid(
-                &format!("the annotation {}", Self::ANNOTATION),
-                &error.to_string(),
-            )
-        })?;
+        let field = format!("the annotation {}", Self::ANNOTATION);
+        let restore: Self =
+            serde_json::from_str(text).map_err(|error| invalid(&field, &error.to_string()))?;
         Ok((!restore.images.is_empty()).then_some(restore))
     }
 
     pub(super) fn from_snapshot(snapshot: &SandboxSnapshot, options: &SnapshotOptions) -> Self {
-        let images = snapshot
-            .containers()
-            .iter()
-            .map(|it| (it.container_name.clone(), pinned_image(snapshot, it)));
+        let containers = snapshot.containers().iter();
+        let images = containers.map(|it| (it.container_name.clone(), pinned_image(snapshot, it)));
+        let created = snapshot.metadata.creation_timestamp.as_ref();
         Self {
-            time: snapshot
-                .metadata
-                .creation_timestamp
-                .as_ref()
-                .map(|time| time.0.to_string())
-                .unwrap_or_default(),
+            time: created.map(|time| time.0.to_string()).unwrap_or_default(),
             images: images.collect(),
             pull_secrets: pull_secrets(snapshot, options),
             volumes: saved_volumes::of_snapshot(snapshot),
@@ -105,8 +91,8 @@ impl Restore {
     }
 
     /// The annotation for a sandbox that has none, although `pod` has started from a pause's
-    /// snapshot. That happens after `kubectl replace`, an adoption, a takeover, and a resume in
-    /// format version 1.
+    /// snapshot. That happens after `kubectl replace`, after the pod was adopted, and if another
+    /// controller or an earlier release of Drover has resumed the sandbox.
     pub(super) fn recovered(sandbox: &BatchSandbox, pod: &PodView) -> Option<String> {
         if sandbox.annotation(Self::ANNOTATION).is_some() {
             return None;
@@ -114,22 +100,14 @@ impl Restore {
         if let Some(copy) = pod.annotation(Self::ANNOTATION) {
             return Some(copy.to_owned());
         }
-        let saved = pod
-            .spec
-            .containers
-            .iter()
-            .filter(|container| is_pause_image(&container.image));
-        let images: BTreeMap<_, _> = saved
+        let mut restore = Self::default();
+        let containers = pod.spec.containers.iter();
+        let saved = containers.filter(|container| is_pause_image(&container.image));
+        restore.images = saved
             .map(|it| (it.name.clone(), it.image.clone()))
             .collect();
         // A sandbox that was never paused has such an image only because its user has chosen it.
-        (sandbox.spec.pause.is_some() && !images.is_empty()).then(|| {
-            Self {
-                images,
-                ..Self::default()
-            }
-            .to_text()
-        })
+        (sandbox.spec.pause.is_some() && !restore.images.is_empty()).then(|| restore.to_text())
     }
 
     pub(super) fn to_text(&self) -> String {
@@ -145,30 +123,24 @@ impl Restore {
 
     /// Makes the pod of `template` start with the saved files, or says why it cannot.
     pub(super) fn apply(&self, template: &mut PodTemplate) -> Result<(), Cause> {
-        let has = |name: &String| {
-            template
-                .containers
-                .iter()
-                .any(|container| text(container, "name") == name)
-        };
+        let containers = &mut template.containers;
+        let has = |name: &str| containers.iter().any(|it| text(it, "name") == name);
         if let Some(name) = self.images.keys().find(|name| !has(name)) {
             let message =
                 format!("the template no longer has the container {name:?}, whose files are saved");
             return Err(Cause::new(reasons::CONTAINER_NOT_FOUND, message));
         }
-        template
-            .containers
-            .iter_mut()
-            .for_each(|container| self.set_image(container));
-        self.add_pull_secret(&mut template.spec);
-        template
-            .annotations
-            .insert(Self::ANNOTATION.into(), self.to_text());
-        self.volumes
-            .iter()
-            .try_for_each(|volumes| volumes.restore_into(template))
+        containers.iter_mut().for_each(|it| self.set_image(it));
+        self.add_pull_secrets(&mut template.spec);
+        let annotations = &mut template.annotations;
+        annotations.insert(Self::ANNOTATION.into(), self.to_text());
+        match &self.volumes {
+            Some(volumes) => volumes.restore_into(template),
+            None => Ok(()),
+        }
     }
 
+    /// Gives `container` its saved image. That image is in a registry, so it must be pulled.
     pub(super) fn set_image(&self, container: &mut Object) {
         let Some(image) = self.images.get(text(container, "name")) else {
             return;
@@ -179,17 +151,16 @@ impl Restore {
         }
     }
 
-    pub(super) fn add_pull_secret(&self, pod_spec: &mut Object) {
-        let mut secrets = pod_spec
-            .get("imagePullSecrets")
-            .and_then(Value::as_array)
-            .cloned()
-            .unwrap_or_default();
+    pub(super) fn add_pull_secrets(&self, pod_spec: &mut Object) {
+        let existing = pod_spec.get("imagePullSecrets").into_iter().flat_map(items);
+        let mut secrets: Vec<_> = existing.cloned().collect();
         for name in &self.pull_secrets {
             if secrets.iter().all(|secret| secret["name"] != *name) {
                 secrets.push(json!({"name": name}));
             }
         }
-        pod_spec.extend((!secrets.is_empty()).then(|| ("imagePullSecrets".into(), secrets.into())));
+        if !secrets.is_empty() {
+            pod_spec.insert("imagePullSecrets".into(), secrets.into());
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Tells the snapshot reconciler which of a sandbox's pods and containers it may save.
+//! Tells the SandboxSnapshot reconciler which of a sandbox's pods and containers it may save as
+//! images.
 
 use drover_core::{
     conditions::Cause,
@@ -8,7 +9,8 @@ use drover_core::{
 use drover_runtime::template::{PodTemplate, text};
 
 use super::{
-    observe::Observed, pause::pool_template, pods::SandboxPod, protection, task_spec::Processes,
+    executor_access, observe::Observed, pause::pool_template, pods::SandboxPod,
+    task_spec::Processes,
 };
 use crate::{
     model::{
@@ -19,89 +21,73 @@ use crate::{
 };
 
 pub(super) fn of(observed: &Observed) -> SourceSandbox {
-    let is_usable = |member: &&SandboxPod| {
-        member.pod.status.phase == Phase::Running
-            && !member.pod.is_terminating()
-            && !observed.is_leaving(member)
-    };
-    let pod = |member: &SandboxPod| {
-        let template = template(observed, member);
-        SourcePod {
-            view: member.pod.clone(),
-            pool_pod: member.pool_pod.clone(),
-            containers: check_executor(observed, member)
-                .and_then(|()| containers_to_save(&member.pod, template.as_ref())),
-            template_volumes: containers::template_volumes(&member.pod)
-                .or_else(|| template.as_ref().map(containers::empty_dirs)),
-        }
-    };
-    let pods = (!observed.awaits_adoption())
-        .then(|| observed.pods.iter().filter(is_usable).map(pod).collect());
+    let pods = observed
+        .live_pods()
+        .filter(|pod| pod.status.phase == Phase::Running && !observed.is_unwanted(pod))
+        .map(|pod| source_pod(observed, pod));
     SourceSandbox {
         sandbox: observed.sandbox.object.clone(),
-        pods,
+        pods: (!observed.allocated.awaits_adoption).then(|| pods.collect()),
     }
 }
 
-/// An executor that accepts unsigned calls is OpenSandbox's or an old one, and keeps its task's
-/// environment on disk. A pause is exempt from this check, because it deletes the task first.
-fn check_executor(observed: &Observed, member: &SandboxPod) -> Result<(), Cause> {
-    let has_environment = || {
-        let process =
-            Processes::of(&observed.sandbox).and_then(|processes| processes.get(member.index).ok());
-        process.is_some_and(|process| !process.env.is_empty())
-    };
-    if observed.sandbox.is_suspended()
-        || !protection::is_open(observed, &member.pod)
-        || !has_environment()
-    {
+fn source_pod(observed: &Observed, pod: &SandboxPod) -> SourcePod {
+    let template = template(observed, pod);
+    SourcePod {
+        view: pod.view.clone(),
+        pool_pod: pod.pool_pod.clone(),
+        containers: check_executor(observed, pod)
+            .and_then(|()| containers_to_save(pod, template.as_ref())),
+        template_volumes: containers::template_volumes(pod)
+            .or_else(|| template.as_ref().map(containers::empty_dirs)),
+    }
+}
+
+/// Refuses a pod whose files may include secrets from its task's environment. The executor is the
+/// program in the pod that runs the task. One that accepts unsigned calls is old or not Drover's,
+/// and keeps that environment on disk. A pause is exempt, because it deletes the task first.
+fn check_executor(observed: &Observed, pod: &SandboxPod) -> Result<(), Cause> {
+    if observed.sandbox.is_suspended() || !executor_access::is_unprotected(observed, pod) {
+        return Ok(());
+    }
+    let process = Processes::of(&observed.sandbox).and_then(|all| all.get(pod.index).ok());
+    if process.is_none_or(|process| process.env.is_empty()) {
         return Ok(());
     }
     let message = format!(
         "the task executor of pod {} accepts unsigned calls, so it may be one that stores its task's environment in \
          the files to be saved; use a current drover-task-executor with its key",
-        member.pod.name()
+        pod.name()
     );
     Err(Cause::new(EXECUTOR_UNPROTECTED, message))
 }
 
 /// The template that tells a pod's own containers from injected ones, if the pod does not list
-/// them. A pool's template can do that only for pods of its current revision.
-fn template(observed: &Observed, member: &SandboxPod) -> Option<PodTemplate> {
-    if member.pod.annotation(containers::ANNOTATION).is_some() {
+/// them. A Pool's template can do that only for pods of its current revision.
+fn template(observed: &Observed, pod: &SandboxPod) -> Option<PodTemplate> {
+    if pod.annotation(containers::ANNOTATION).is_some() {
         return None;
     }
-    if member.pool_pod.is_none() {
-        return observed.sandbox.templates.pod_at(member.index).ok();
+    match pod.pool_pod {
+        Some(_) => PodTemplate::parse(pool_template::if_unchanged(pod)?).ok(),
+        None => observed.sandbox.templates.pod_at(pod.index).ok(),
     }
-    PodTemplate::parse(pool_template::unchanged(member)?).ok()
 }
 
 fn containers_to_save(pod: &PodView, template: Option<&PodTemplate>) -> Result<Vec<String>, Cause> {
-    let running: Vec<_> = pod
-        .spec
-        .containers
-        .iter()
-        .map(|container| container.name.clone())
-        .collect();
-    let Some(template) = template else {
-        return Ok(running);
+    let names = pod.spec.containers.iter().map(|it| it.name.clone());
+    let Some(PodTemplate { containers, .. }) = template else {
+        return Ok(names.collect());
     };
-    let wanted: Vec<_> = template
-        .containers
-        .iter()
-        .map(|container| text(container, "name"))
-        .collect();
-    let (own, others): (Vec<_>, Vec<_>) = running
-        .into_iter()
-        .partition(|name| wanted.contains(&&**name));
+    let (own, others): (Vec<_>, Vec<_>) =
+        names.partition(|name| containers.iter().any(|it| text(it, "name") == name));
     match others.first() {
-        Some(renamed) if own.len() < wanted.len() => Err(Cause::new(
-            reasons::NO_CONTAINERS,
-            format!(
+        Some(renamed) if own.len() < containers.len() => {
+            let message = format!(
                 "the template has changed its containers since, so the files of {renamed:?} would be lost"
-            ),
-        )),
+            );
+            Err(Cause::new(reasons::NO_CONTAINERS, message))
+        }
         _ => Ok(own),
     }
 }

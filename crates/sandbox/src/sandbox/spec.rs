@@ -1,9 +1,16 @@
 //! Parses and validates a sandbox's spec.
+//!
+//! A shard patch is an entry of `spec.shardPatches` or `spec.shardTaskPatches`. Entry `i` is a
+//! strategic merge patch for the pod or the task of index `i`.
 
-use std::{collections::BTreeMap, ops::Deref, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::Deref,
+    sync::{Arc, LazyLock},
+};
 
 use drover_api::{
-    sandbox::{BatchSandbox, LABEL_OVERRIDES_ANNOTATION},
+    sandbox::{BatchSandbox, BatchSandboxStatus, LABEL_OVERRIDES_ANNOTATION},
     schema::RawObject,
 };
 use drover_core::{conditions::Cause, meta::MetaExt};
@@ -14,17 +21,19 @@ use drover_runtime::{
 };
 use serde_json::Value;
 
-use crate::model::allocation::MAX_POOLED;
+use crate::model::{allocation::MAX_POOLED, pause_state::stored_condition};
 
 /// The endpoints of this many pods fit the API server's 256 KiB for annotations, even as IPv6
 /// addresses.
 pub(super) const MAX_REPLICAS: usize = 5000;
 
-/// A sandbox with its templates parsed. The cache keeps them as text, so this lives for one round
-/// only.
-#[derive(Debug)]
+/// A sandbox with its templates parsed. The cache keeps the templates as text, so they are parsed
+/// again for each decision.
+#[derive(Clone, Debug)]
 pub(super) struct ParsedSandbox {
     pub(super) object: Arc<BatchSandbox>,
+    /// Read these in place of the text in `object`, which an [edit](super::pause::edits) leaves as
+    /// it was.
     pub(super) templates: Templates,
 }
 
@@ -60,95 +69,87 @@ impl ParsedSandbox {
         Self { object, templates }
     }
 
-    /// `object` with the pod template and the shard patches of `templates`.
-    pub(super) fn edited(mut object: BatchSandbox, templates: Templates) -> Self {
-        object.spec.template = templates.pod.as_ref().map(RawObject::from);
-        object.spec.shard_patches = templates.pod_patches.as_ref().map(RawObject::from);
-        Self {
-            object: Arc::new(object),
-            templates,
-        }
+    /// The stored status, or an empty status if there is none.
+    pub(super) fn stored_status(&self) -> &BatchSandboxStatus {
+        static EMPTY: LazyLock<BatchSandboxStatus> = LazyLock::new(BatchSandboxStatus::default);
+        self.status.as_ref().unwrap_or(&EMPTY)
+    }
+
+    /// The reason and message of the stored condition of this type, if that condition is true.
+    pub(super) fn condition(&self, type_: &str) -> Option<Cause> {
+        stored_condition(self, type_)
     }
 
     /// Checks whether the sandbox can get any pod. An invalid shard patch affects only its own pod.
     pub(super) fn validate(&self) -> Result<(), Cause> {
-        let has_state_per_pod = self.is_pooled() || self.spec.task_template.is_some();
-        count(
-            "spec.replicas",
-            self.spec.replicas,
-            if has_state_per_pod {
-                MAX_POOLED
-            } else {
-                MAX_REPLICAS
-            },
-        )?;
+        // The annotations store more for each pod if the sandbox is pooled or has tasks.
+        let limit = if self.is_pooled() || self.spec.task_template.is_some() {
+            MAX_POOLED
+        } else {
+            MAX_REPLICAS
+        };
+        count("spec.replicas", self.spec.replicas, limit)?;
         if self.is_pooled() {
             return Ok(());
         }
-        patch_list("spec.shardPatches", self.templates.pod_patches.as_ref())?;
-        label_overrides(self)?;
+        patch_list("spec.shardPatches", &self.templates.pod_patches)?;
+        self.label_overrides()?;
         PodTemplate::parse(self.templates.required_pod()?).map(drop)
+    }
+
+    /// The labels to set on new pods, or to remove if the value is `None`. The server of
+    /// OpenSandbox, the project that defines this API, changes the labels of running pods itself,
+    /// and records those changes in an annotation.
+    pub(super) fn label_overrides(&self) -> Result<BTreeMap<String, Option<String>>, Cause> {
+        let text = self.annotation(LABEL_OVERRIDES_ANNOTATION);
+        let text = text.filter(|text| !text.is_empty()).unwrap_or("{}");
+        serde_json::from_str(text).map_err(|error| {
+            let field = format!("the annotation {LABEL_OVERRIDES_ANNOTATION}");
+            let fault = format!("must be a JSON object of strings and nulls: {error}");
+            invalid(&field, &fault)
+        })
     }
 }
 
 impl Templates {
     fn required_pod(&self) -> Result<&Value, Cause> {
-        self.pod
-            .as_ref()
-            .ok_or_else(|| invalid("spec", "either template or poolRef is required"))
+        let missing = || invalid("spec", "either template or poolRef is required");
+        self.pod.as_ref().ok_or_else(missing)
     }
 
     pub(super) fn pod_patch_count(&self) -> usize {
-        self.pod_patches
-            .as_ref()
-            .and_then(Value::as_array)
-            .map_or(0, Vec::len)
+        self.pod_patches.iter().flat_map(items).count()
     }
 
     /// The pod template with the shard patch of `index`.
     pub(super) fn pod_at(&self, index: usize) -> Result<PodTemplate, Cause> {
-        let patches = patch_list("spec.shardPatches", self.pod_patches.as_ref())?;
-        let Some(patch) = shard(patches, index) else {
+        let patches = patch_list("spec.shardPatches", &self.pod_patches)?;
+        let Some(patch) = patch_at(patches, index) else {
             return PodTemplate::parse(self.required_pod()?);
         };
-        let invalid_patch =
-            |problem: &str| invalid(&format!("spec.shardPatches[{index}]"), problem);
+        let field = format!("spec.shardPatches[{index}]");
         let patched = strategic::apply(self.required_pod()?, patch, Schema::POD)
-            .map_err(|error| invalid_patch(&error.to_string()))?;
+            .map_err(|error| invalid(&field, &error.to_string()))?;
         PodTemplate::parse(patched)
-            .map_err(|cause| invalid_patch(&format!("with it, {}", cause.message)))
+            .map_err(|cause| invalid(&field, &format!("with it, {}", cause.message)))
     }
 }
 
-pub(super) fn patch_list<'a>(
-    field: &str,
-    patches: Option<&'a Value>,
-) -> Result<&'a [Value], Cause> {
-    patches.map_or(Ok(&[]), |list| {
-        list.as_array()
-            .map(Vec::as_slice)
-            .ok_or_else(|| invalid(field, "must be a list"))
-    })
+/// The shard patches in `field`, which must be a list if it is set.
+pub(super) fn patch_list<'a>(field: &str, list: &'a Option<Value>) -> Result<&'a [Value], Cause> {
+    match list {
+        None => Ok(&[]),
+        Some(Value::Array(patches)) => Ok(patches),
+        Some(_) => Err(invalid(field, "must be a list")),
+    }
 }
 
 /// The patch for `index`, or `None` if that patch is missing or null.
-pub(super) fn shard(patches: &[Value], index: usize) -> Option<&Value> {
+pub(super) fn patch_at(patches: &[Value], index: usize) -> Option<&Value> {
     patches.get(index).filter(|patch| !patch.is_null())
 }
 
-/// OpenSandbox's server changes the labels of running pods itself, and keeps the changes here for
-/// later pods.
-pub(super) fn label_overrides(
-    sandbox: &BatchSandbox,
-) -> Result<BTreeMap<String, Option<String>>, Cause> {
-    let text = sandbox
-        .annotation(LABEL_OVERRIDES_ANNOTATION)
-        .filter(|text| !text.is_empty());
-    serde_json::from_str(text.unwrap_or("{}")).map_err(|error| {
-        let fault = format!("must be a JSON object of strings and nulls: {error}");
-        invalid(
-            &format!("the annotation {LABEL_OVERRIDES_ANNOTATION}"),
-            &fault,
-        )
-    })
+/// The items of a JSON array. Any other value has none.
+pub(super) fn items(list: &Value) -> std::slice::Iter<'_, Value> {
+    list.as_array().map(|list| list.iter()).unwrap_or_default()
 }

@@ -1,8 +1,10 @@
-//! How each task has ended: either its executor has reported the end, or its container has exited.
+//! Works out the outcome of each task, which says how the task has ended.
+//!
+//! A task is a user's command, and the executor is the HTTP server in the pod that runs it. A task
+//! has ended when its executor reports that, or when its container has exited.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use drover_api::sandbox::BatchSandbox;
 use drover_core::{
     conditions::Cause,
     meta::MetaExt,
@@ -11,79 +13,62 @@ use drover_core::{
 };
 use drover_executor::api::START_ERROR;
 
-use super::{
-    allocated_pods::AllocatedPods,
-    executors::report::{ExecutorReport, TaskState},
-    pods::SandboxPod,
-    restarts,
-};
+use super::{executors::report::TaskState, observe::Observed, pods::SandboxPod, restarts};
 use crate::{
     compat::task_counts,
-    model::{
-        allocation::MAX_POOLED,
-        containers,
-        state::{StateAnnotation, TaskOutcome},
-    },
-    reasons::{self, FAILED, POD_FAILED},
+    model::{allocation::MAX_POOLED, containers, state::TaskOutcome},
+    reasons::{self, FAILED, OOM_KILLED, POD_FAILED},
 };
 
 /// Further failures keep only their exit code, which limits the size of the annotation.
 const FAILURES_WITH_MESSAGES: usize = 10;
 /// The exit code of a process that SIGKILL has ended.
 const KILLED: i32 = 137;
+/// The exit code of a task that could not be started, as containerd reports it for a container.
+const NOT_STARTED: i32 = 128;
 
 /// The numbers of running, succeeded and failed tasks in the stored status.
-pub(super) fn counted(sandbox: &BatchSandbox) -> [i32; 3] {
-    sandbox.status.as_ref().map_or([0; 3], |status| {
-        [status.task_running, status.task_succeed, status.task_failed]
-    })
+pub(super) fn stored_counts(observed: &Observed) -> [i32; 3] {
+    let status = observed.sandbox.stored_status();
+    [status.task_running, status.task_succeed, status.task_failed]
 }
 
-/// The outcome of each index that has one. `pods` holds the pods that are not terminating.
+/// The outcome of each index that has one. `pods` holds the pods that are not terminating, by index.
 pub(super) fn collect(
-    sandbox: &BatchSandbox,
-    stored_state: &StateAnnotation,
+    observed: &Observed,
     pods: &BTreeMap<usize, &SandboxPod>,
-    allocated: Option<&AllocatedPods>,
-    reports: &HashMap<String, ExecutorReport>,
 ) -> BTreeMap<usize, TaskOutcome> {
-    // A pod that is being saved is not released.
-    let releases =
+    let (sandbox, status) = (&observed.sandbox, observed.sandbox.stored_status());
+    // A pod that a pause is saving is not released.
+    let releases_pods =
         sandbox.spec.task_resource_policy_when_completed == "Release" && !sandbox.is_suspended();
-    let mut inherited = task_counts::outcomes(if stored_state.uid.is_empty() {
-        counted(sandbox)
-    } else {
-        [0; 3]
-    });
-    // `kubectl replace` drops the state annotation, and keeps the status.
-    let was_over = releases
-        && stored_state.uid.is_empty()
-        && sandbox.status.as_ref().is_some_and(|status| {
-            status.replicas == 0
-                && status.task_succeed.saturating_add(status.task_failed) == sandbox.spec.replicas
-        });
+    // A sandbox has a status but no stored outcomes after `kubectl replace`, and if another
+    // controller has managed it. The outcomes for pods that are gone then come from the counts.
+    let has_no_state = observed.stored_state.uid.is_empty();
+    let mut from_counts = task_counts::outcomes(stored_counts(observed));
+    let had_released_all = releases_pods
+        && status.replicas == 0
+        && status.task_succeed.saturating_add(status.task_failed) == sandbox.spec.replicas;
+
     let (mut outcomes, mut failure_count) = (BTreeMap::new(), 0);
     for index in 0..sandbox.replicas().min(MAX_POOLED) {
-        let is_released = allocated.is_some_and(|allocated| allocated.is_released_at(index));
-        let member = pods.get(&index).copied();
-        let report = member.and_then(|member| reports.get(member.pod.uid_str()));
-        let ended_with_container = || {
-            if sandbox.is_suspended() || is_released {
-                return None;
-            }
-            match allocated.and_then(|allocated| allocated.ended.get(&index)) {
-                Some(pod) => killed(pod),
-                None => member
-                    .filter(|member| is_killed(sandbox, member, report))
-                    .and_then(|member| killed(&member.pod)),
-            }
-        };
-        let outcome = (stored_state.outcomes.get(&index).cloned())
-            .or_else(ended_with_container)
-            .or_else(|| reported(index, member?, report?))
-            .or_else(|| (is_released || was_over).then(|| inherited.next())?);
+        let is_released = observed.allocated.is_released_at(index);
+        let pod = pods.get(&index).copied();
+        let mut outcome = observed.stored_state.outcomes.get(&index).cloned();
+        if outcome.is_none() && !sandbox.is_suspended() && !is_released {
+            outcome = match observed.allocated.ended.get(&index) {
+                Some(ended_pod) => killed_outcome(ended_pod),
+                None => pod
+                    .filter(|pod| is_killed(observed, pod))
+                    .and_then(|pod| killed_outcome(pod)),
+            };
+        }
+        outcome = outcome.or_else(|| reported_outcome(observed, pod?));
+        if outcome.is_none() && has_no_state && (is_released || had_released_all) {
+            outcome = from_counts.next();
+        }
         let Some(mut outcome) = outcome else { continue };
-        if releases || is_released {
+        if releases_pods || is_released {
             outcome.pod.clear();
         }
         failure_count += usize::from(outcome.code != 0);
@@ -95,92 +80,66 @@ pub(super) fn collect(
     outcomes
 }
 
-fn reported(index: usize, member: &SandboxPod, report: &ExecutorReport) -> Option<TaskOutcome> {
-    let (task, outcome) = match &report.state {
-        TaskState::Ended(task, end) => (
-            task,
-            outcome(&member.pod, end.exit_code, &end.reason, &end.message),
-        ),
-        TaskState::Lost(task) => (
-            task,
-            outcome(
-                &member.pod,
-                KILLED,
-                reasons::TASK_LOST,
-                "its executor no longer lists it",
-            ),
-        ),
+/// The outcome that follows from what the executor of `pod` has reported.
+fn reported_outcome(observed: &Observed, pod: &SandboxPod) -> Option<TaskOutcome> {
+    let (task, mut outcome) = match &observed.report(pod)?.state {
+        TaskState::Ended(task, end) => {
+            (task, outcome(pod, end.exit_code, &end.reason, &end.message))
+        }
+        TaskState::Lost(task) => {
+            let message = "its executor no longer lists it";
+            (task, outcome(pod, KILLED, reasons::TASK_LOST, message))
+        }
         // Until the pod is ready, an executor in a sidecar may only be waiting for the main
         // container.
-        TaskState::Refusing(task, message) if member.pod.is_serving() => {
-            (task, outcome(&member.pod, 128, START_ERROR, message))
+        TaskState::Refusing(task, message) if pod.is_serving() => {
+            (task, outcome(pod, NOT_STARTED, START_ERROR, message))
         }
         _ => return None,
     };
-    Some(TaskOutcome {
-        task: Some(*task).filter(|task| *task != index),
-        ..outcome
-    })
+    outcome.task = (*task != pod.index).then_some(*task);
+    Some(outcome)
 }
 
 /// Whether the task has died with a container. On cgroup v2, the OOM killer ends the executor
-/// together with the task. The task may well be the cause, so it is not sent again.
-fn is_killed(sandbox: &BatchSandbox, member: &SandboxPod, report: Option<&ExecutorReport>) -> bool {
-    if member.pod.is_finished() {
-        return member.exits_at_handover.is_some()
+/// together with the task. The task may well be the cause, so it is not started again.
+fn is_killed(observed: &Observed, pod: &SandboxPod) -> bool {
+    let report = observed.report(pod);
+    if pod.is_finished() {
+        return pod.exits_at_handover.is_some()
             && report.is_none_or(|it| !matches!(it.state, TaskState::Ended(..)));
     }
-    let is_down = || {
-        member
-            .pod
-            .status
-            .container_statuses
-            .iter()
-            .any(containers::is_down)
-    };
-    // A controller that has just started knows only from the stored counts that tasks were sent.
-    let was_running = sandbox
-        .status
-        .as_ref()
-        .is_some_and(|status| status.task_running > 0 || status.task_unknown > 0);
-    let is_gone = |report: &ExecutorReport| match report.state {
+    let Some(report) = report else { return false };
+    // A controller that has just started knows only from the stored counts that tasks were started.
+    let status = observed.sandbox.stored_status();
+    let was_running = status.task_running > 0 || status.task_unknown > 0;
+    let mut statuses = pod.status.container_statuses.iter();
+    let is_gone = match report.state {
         TaskState::Missing(_) | TaskState::Lost(_) => true,
         TaskState::Ended(..) => false,
         TaskState::NoTask => was_running,
-        _ => was_running && report.error.is_some() && is_down(),
+        _ => was_running && report.error.is_some() && statuses.any(containers::is_down),
     };
-    member.has_lost_a_container() && report.is_some_and(is_gone)
+    is_gone && pod.has_lost_a_container()
 }
 
-/// The outcome of a task that has died in `pod`. After a disruption the task has no outcome, and
-/// runs in the next pod.
-fn killed(pod: &PodView) -> Option<TaskOutcome> {
+/// The outcome of a task that has died in `pod`. After a disruption, such as an eviction, the task
+/// has no outcome and runs in the next pod.
+fn killed_outcome(pod: &PodView) -> Option<TaskOutcome> {
     if restarts::is_disrupted(pod) {
         return None;
     }
     if let Some(failure) = pod::Failure::of(pod).filter(|failure| failure.permanent) {
-        let reason = if failure.reason == reasons::OOM_KILLED {
-            reasons::OOM_KILLED
-        } else {
-            POD_FAILED
-        };
+        let is_oom = failure.reason == OOM_KILLED;
+        let reason = if is_oom { OOM_KILLED } else { POD_FAILED };
         return Some(outcome(pod, KILLED, reason, &failure.message));
     }
     let (container, exit) = restarts::latest_exit(pod)?;
-    Some(match exit {
-        Some(exit) if exit.reason == reasons::OOM_KILLED => outcome(
-            pod,
-            KILLED,
-            reasons::OOM_KILLED,
-            &format!("container {container:?} ran out of memory"),
-        ),
-        _ => outcome(
-            pod,
-            KILLED,
-            reasons::CONTAINER_RESTARTED,
-            &format!("container {container:?} was restarted"),
-        ),
-    })
+    let message = match restarts::reason(exit) {
+        OOM_KILLED => format!("container {container:?} ran out of memory"),
+        _ => format!("container {container:?} was restarted"),
+    };
+    Some(outcome(pod, KILLED, restarts::reason(exit), &message))
 }
 
 fn outcome(pod: &PodView, code: i32, reason: &str, message: &str) -> TaskOutcome {
@@ -189,30 +148,23 @@ fn outcome(pod: &PodView, code: i32, reason: &str, message: &str) -> TaskOutcome
         code,
         ..TaskOutcome::default()
     };
-    // The pod's user can make its executor say anything.
+    // The texts are sanitized, because the pod's user can make its executor say anything.
     if code != 0 {
-        outcome.reason = reason
-            .chars()
-            .filter(char::is_ascii_alphanumeric)
-            .take(40)
-            .collect();
+        let reason = reason.chars().filter(char::is_ascii_alphanumeric);
+        outcome.reason = reason.take(40).collect();
         outcome.message = shorten(&message.replace(char::is_control, " "), 300);
     }
     outcome
 }
 
-pub(super) fn failure(sandbox: &BatchSandbox, index: usize, outcome: &TaskOutcome) -> Cause {
-    let reason = if outcome.reason.is_empty() {
-        FAILED
-    } else {
-        &outcome.reason
+/// Describes the failed task in the pod at `index`.
+pub(super) fn failure(sandbox_name: &str, index: usize, outcome: &TaskOutcome) -> Cause {
+    let reason = match &*outcome.reason {
+        "" => FAILED,
+        reason => reason,
     };
-    let message = format!(
-        "task {}-{} ended with code {} ({reason}): {}",
-        sandbox.name(),
-        outcome.task.unwrap_or(index),
-        outcome.code,
-        outcome.message
-    );
+    let task = format!("{sandbox_name}-{}", outcome.task.unwrap_or(index));
+    let (code, details) = (outcome.code, &outcome.message);
+    let message = format!("task {task} ended with code {code} ({reason}): {details}");
     Cause::new(reason, message.trim_end_matches([':', ' ']))
 }

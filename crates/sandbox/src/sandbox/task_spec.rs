@@ -1,4 +1,5 @@
-//! The process that a sandbox's spec gives to the task of each index.
+//! Builds the process that each of a sandbox's tasks runs. The process of task `i` comes from
+//! `spec.taskTemplate`, patched with entry `i` of `spec.shardTaskPatches`.
 
 use std::sync::Arc;
 
@@ -12,37 +13,32 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    field_checks,
-    spec::{ParsedSandbox, Templates, patch_list, shard},
+    field_checks::{self, UNKNOWN_TASK_FIELD},
+    spec::{ParsedSandbox, Templates, patch_at, patch_list},
 };
 use crate::reasons;
 
-/// This is less than an executor accepts in one request.
-const TASK_LIMIT: usize = 256 * 1024;
+/// The most bytes of JSON for one process. The [executor](super::executors) in the pod accepts more
+/// than this in one request.
+const SIZE_LIMIT: usize = 256 * 1024;
 
-/// A warning, if entries of `shardTaskPatches` reach no task.
+/// A warning, if entries of `shardTaskPatches` apply to no task.
 pub(super) fn ignored_task_patches(sandbox: &ParsedSandbox) -> Option<Cause> {
-    let list = sandbox.templates.task_patches.as_ref()?.as_array()?;
+    let patches = sandbox.templates.task_patches.as_ref()?.as_array()?;
+    let (replicas, total) = (sandbox.spec.replicas, patches.len());
     let (tasks, why) = match sandbox.spec.task_template {
-        Some(_) => (
-            sandbox.replicas(),
-            format!("spec.replicas is {}", sandbox.spec.replicas),
-        ),
+        Some(_) => (sandbox.replicas(), format!("spec.replicas is {replicas}")),
         None => (0, "there is no spec.taskTemplate".into()),
     };
-    let ignored = list
-        .iter()
-        .skip(tasks)
-        .filter(|patch| !patch.is_null())
-        .count();
+    let surplus = patches.iter().skip(tasks);
+    let ignored = surplus.filter(|patch| !patch.is_null()).count();
     let message = format!(
-        "{ignored} of the {} entries of spec.shardTaskPatches run no task, since {why}",
-        list.len()
+        "{ignored} of the {total} entries of spec.shardTaskPatches run no task, since {why}"
     );
     (ignored > 0).then(|| Cause::new(reasons::SURPLUS_TASK_PATCHES, message))
 }
 
-/// The process of each index, or why it has none.
+/// The process of each task, or why the task has none.
 pub(super) struct Processes<'a> {
     templates: &'a Templates,
     ignores_unknown_fields: bool,
@@ -50,30 +46,26 @@ pub(super) struct Processes<'a> {
 }
 
 impl<'a> Processes<'a> {
+    /// Returns `None` if the sandbox has no task template.
     pub(super) fn of(sandbox: &'a ParsedSandbox) -> Option<Self> {
         let template = sandbox.templates.task.as_ref()?;
         let ignores_unknown_fields = field_checks::ignored_task_field(sandbox).is_some();
-        let unpatched = process(template, "spec.taskTemplate", ignores_unknown_fields);
         Some(Self {
             templates: &sandbox.templates,
             ignores_unknown_fields,
-            unpatched,
+            unpatched: parse(template, "spec.taskTemplate", ignores_unknown_fields),
         })
     }
 
     pub(super) fn get(&self, index: usize) -> Result<Arc<Process>, Cause> {
-        let list = patch_list(
-            "spec.shardTaskPatches",
-            self.templates.task_patches.as_ref(),
-        )?;
-        let (Some(template), Some(patch)) = (&self.templates.task, shard(list, index)) else {
+        let patches = patch_list("spec.shardTaskPatches", &self.templates.task_patches)?;
+        let (Some(template), Some(patch)) = (&self.templates.task, patch_at(patches, index)) else {
             return self.unpatched.clone();
         };
         let source = format!("spec.taskTemplate with spec.shardTaskPatches[{index}]");
-        let patched = strategic::apply(template, patch, Schema::TASK);
-        let patched = patched
+        let patched = strategic::apply(template, patch, Schema::TASK)
             .map_err(|error| Cause::new(reasons::INVALID_TASK, format!("{source}: {error}")))?;
-        process(&patched, &source, self.ignores_unknown_fields)
+        parse(&patched, &source, self.ignores_unknown_fields)
     }
 }
 
@@ -90,45 +82,25 @@ struct TaskSpec {
     timeout_seconds: Option<i64>,
 }
 
-fn process(
-    template: &Value,
-    source: &str,
-    ignores_unknown_fields: bool,
-) -> Result<Arc<Process>, Cause> {
+/// `source` names the fields that `task` comes from, for the error message.
+fn parse(task: &Value, source: &str, ignores_unknown_fields: bool) -> Result<Arc<Process>, Cause> {
     let invalid = |fault: String| Cause::new(reasons::INVALID_TASK, format!("{source}: {fault}"));
-    if !ignores_unknown_fields && let Some(field) = field_checks::unknown_task_field(template) {
-        return Err(invalid(format!(
-            "{} {}",
-            field_checks::UNKNOWN_TASK_FIELD,
-            json!(field)
-        )));
+    if !ignores_unknown_fields && let Some(field) = field_checks::unknown_task_field(task) {
+        return Err(invalid(format!("{UNKNOWN_TASK_FIELD} {}", json!(field))));
     }
-    let TaskTemplate {
-        spec: TaskSpec {
-            process,
-            timeout_seconds,
-        },
-    } = serde_path_to_error::deserialize(template).map_err(|error| invalid(error.to_string()))?;
+    let TaskTemplate { spec } =
+        serde_path_to_error::deserialize(task).map_err(|error| invalid(error.to_string()))?;
+    let mut process = spec.process;
     if process.command.is_empty() && process.args.is_empty() {
         return Err(invalid("spec.process.command is required".into()));
     }
-    if let Some(variable) = process
-        .env
-        .iter()
-        .find(|variable| variable.value_from.is_some())
-    {
-        return Err(invalid(format!(
-            "the variable {} has valueFrom, which only a container's env may",
-            json!(variable.name)
-        )));
+    if let Some(variable) = process.env.iter().find(|it| it.value_from.is_some()) {
+        let name = json!(variable.name);
+        let fault = format!("the variable {name} has valueFrom, which only a container's env may");
+        return Err(invalid(fault));
     }
-    within(
-        &format!("the size of {source} in bytes"),
-        json_size(&process),
-        TASK_LIMIT,
-    )?;
-    Ok(Arc::new(Process {
-        timeout_seconds: timeout_seconds.or(process.timeout_seconds),
-        ..process
-    }))
+    let measure = format!("the size of {source} in bytes");
+    within(&measure, json_size(&process), SIZE_LIMIT)?;
+    process.timeout_seconds = spec.timeout_seconds.or(process.timeout_seconds);
+    Ok(Arc::new(process))
 }

@@ -1,11 +1,14 @@
 //! Decides which task belongs in which pod, and which phase each task is in.
+//!
+//! A task is a user's command, and the executor is the HTTP server in the pod that runs it. A
+//! sandbox has one task for each of its replicas.
 
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
-use drover_api::sandbox::TASK_FINALIZER;
+use drover_api::sandbox::{BatchSandboxStatus, TASK_FINALIZER};
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_executor::api::Process;
 
@@ -20,158 +23,165 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct TaskSummary {
-    /// The stored outcomes, and the outcomes that have become known since. An outcome is final.
+    /// How the task at each index has ended, whether or not that is stored yet. An outcome is final.
     pub(super) outcomes: BTreeMap<usize, TaskOutcome>,
     /// The phase at each index. The list is empty if the sandbox has no tasks.
     pub(super) phases: Vec<TaskPhase>,
+    pub(super) first_failure: Option<Cause>,
+    /// The error of the first executor that does not answer.
+    pub(super) first_unreachable: Option<Cause>,
+    // The counts for the status.
+    pub(super) running: i32,
+    pub(super) succeeded: i32,
+    pub(super) failed: i32,
+    pub(super) pending: i32,
+    pub(super) unknown: i32,
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) enum TaskPhase {
     /// The task has no pod, or is starting.
     Pending,
-    /// The pod is known to run nothing, and should run the task of this index.
+    /// The pod is known to run nothing, and should run the task with this number.
     ReadyToStart(usize, Arc<Process>),
-    /// The executor has not answered since this process started.
+    /// The executor has not answered since the controller started.
     NotYetKnown,
     Running,
     Succeeded,
     Failed(Cause),
     /// The executor does not answer, for this reason.
     Unreachable(Cause),
-    /// The pod was released before the task ended.
+    /// The pod went back to its Pool before the task ended, or the task template was removed.
     Unknown,
 }
 
 impl TaskSummary {
     pub(super) fn new(observed: &Observed) -> Self {
-        let sandbox = &observed.sandbox;
+        let (sandbox, mut summary) = (&observed.sandbox, Self::default());
         let processes = Processes::of(sandbox);
         if processes.is_none() && !sandbox.has_finalizer(TASK_FINALIZER) {
-            return Self::default();
+            return summary;
         }
         let count = sandbox.replicas().min(MAX_POOLED);
-        let live = observed
-            .pods
-            .iter()
-            .filter(|member| member.index < count && !member.pod.is_terminating());
-        let pods: BTreeMap<_, _> = live.map(|member| (member.index, member)).collect();
-        let outcomes = task_outcomes::collect(
-            sandbox,
-            &observed.stored_state,
-            &pods,
-            observed.allocated.as_ref(),
-            &observed.reports,
-        );
+        let pods = observed.pods.iter();
+        let pods = pods.filter(|pod| pod.index < count && !pod.is_terminating());
+        let pods: BTreeMap<_, _> = pods.map(|pod| (pod.index, pod)).collect();
+        let outcomes = task_outcomes::collect(observed, &pods);
         let tasks = assign_tasks(count, |index| match outcomes.get(&index) {
             Some(outcome) => Some(outcome.task.unwrap_or(index)),
             None => observed.report(pods.get(&index)?)?.state.task(),
         });
-        let mut unfinished = pods
+        let may_start = pods
             .values()
-            .filter(|member| !outcomes.contains_key(&member.index));
-        let may_start = !unfinished.any(|member| may_have_unknown_task(observed, member));
+            .all(|pod| outcomes.contains_key(&pod.index) || !may_have_unseen_task(observed, pod));
 
-        let phase = |(index, task)| match outcomes.get(&index) {
-            Some(outcome) if outcome.code == 0 => TaskPhase::Succeeded,
-            Some(outcome) => TaskPhase::Failed(task_outcomes::failure(sandbox, index, outcome)),
-            None if observed
-                .allocated
-                .as_ref()
-                .is_some_and(|it| it.is_released_at(index)) =>
-            {
-                TaskPhase::Unknown
-            }
-            // A pause stops a task that has not ended, and the task runs again after the resume.
-            None if sandbox.is_suspended() => TaskPhase::Pending,
-            None => unfinished_phase(
-                observed,
-                pods.get(&index).copied(),
-                task,
-                processes.as_ref(),
-                may_start,
-            ),
-        };
-        Self {
-            phases: tasks.into_iter().enumerate().map(phase).collect(),
-            outcomes,
+        for (index, task) in tasks.into_iter().enumerate() {
+            let pod = pods.get(&index).copied();
+            summary.phases.push(match outcomes.get(&index) {
+                Some(outcome) if outcome.code == 0 => TaskPhase::Succeeded,
+                Some(outcome) => {
+                    TaskPhase::Failed(task_outcomes::failure(sandbox.name(), index, outcome))
+                }
+                None if observed.allocated.is_released_at(index) => TaskPhase::Unknown,
+                // A pause stops a task that has not ended, and the task runs again after the resume.
+                None if sandbox.is_suspended() => TaskPhase::Pending,
+                None => match unfinished_phase(observed, pod, task, processes.as_ref()) {
+                    TaskPhase::ReadyToStart(..) if !may_start => TaskPhase::Pending,
+                    phase => phase,
+                },
+            });
         }
+        summary.outcomes = outcomes;
+        summary.count_phases(sandbox.stored_status());
+        summary
     }
 
-    pub(super) fn first_failure(&self) -> Option<&Cause> {
-        self.phases.iter().find_map(|state| {
-            if let TaskPhase::Failed(cause) = state {
-                Some(cause)
-            } else {
-                None
+    fn count_phases(&mut self, stored: &BatchSandboxStatus) {
+        let mut not_yet_known = 0;
+        for phase in &self.phases {
+            match phase {
+                TaskPhase::Pending | TaskPhase::ReadyToStart(..) => self.pending += 1,
+                TaskPhase::NotYetKnown => not_yet_known += 1,
+                TaskPhase::Running => self.running += 1,
+                TaskPhase::Succeeded => self.succeeded += 1,
+                TaskPhase::Unknown => self.unknown += 1,
+                TaskPhase::Failed(cause) => {
+                    self.failed += 1;
+                    self.first_failure.get_or_insert_with(|| cause.clone());
+                }
+                TaskPhase::Unreachable(cause) => {
+                    self.unknown += 1;
+                    self.first_unreachable.get_or_insert_with(|| cause.clone());
+                }
             }
-        })
+        }
+        // The stored counts must not drop while a restarted controller waits for the executors.
+        let mut with_not_yet_known = |known: i32, stored: i32| {
+            let kept = stored.saturating_sub(known).clamp(0, not_yet_known);
+            not_yet_known -= kept;
+            known + kept
+        };
+        self.running = with_not_yet_known(self.running, stored.task_running);
+        self.unknown = with_not_yet_known(self.unknown, stored.task_unknown);
+        self.pending += not_yet_known;
+    }
+
+    /// How many tasks have failed, and why the first of them did.
+    pub(super) fn failure_summary(&self) -> Option<Cause> {
+        let (first, all) = (self.first_failure.as_ref()?, self.phases.len());
+        let message = format!("{} of {all} tasks failed; {}", self.failed, first.message);
+        Some(Cause::new(&first.reason, message))
     }
 }
 
 /// The task for the pod of each index. `task_at` returns the task that a pod is known to have.
 ///
-/// OpenSandbox's controller puts a task in any pod. A pod whose own task is elsewhere therefore
-/// takes the task that was displaced.
+/// Task `i` normally runs in pod `i`. But the controller of OpenSandbox, which may have managed the
+/// sandbox before, puts a task in any pod. A pod whose own task is elsewhere therefore takes the
+/// task that was displaced.
 fn assign_tasks(count: usize, task_at: impl Fn(usize) -> Option<usize>) -> Vec<usize> {
-    let places: HashMap<_, _> = (0..count)
+    let pod_of_task: HashMap<_, _> = (0..count)
         .filter_map(|index| Some((task_at(index)?, index)))
         .collect();
     let task_for = |index| {
-        std::iter::successors(Some(index), |task| places.get(task).copied())
-            .take(count + 1)
-            .last()
-            .unwrap_or(index)
+        let displaced = std::iter::successors(Some(index), |task| pod_of_task.get(task).copied());
+        displaced.take(count + 1).last().unwrap_or(index)
     };
     (0..count).map(task_for).collect()
 }
 
 /// Whether the pod may run a task that the controller has not seen yet. No task starts until that
 /// is known.
-fn may_have_unknown_task(observed: &Observed, member: &SandboxPod) -> bool {
-    if member.executor_address().is_none() || member.is_released {
+fn may_have_unseen_task(observed: &Observed, pod: &SandboxPod) -> bool {
+    if !pod.has_usable_ip() || pod.is_released {
         return false;
     }
-    observed
-        .report(member)
-        .is_none_or(|report| match report.state {
-            TaskState::NotPolled => true,
-            // In a sandbox that has run tasks, one missed answer must not count as an empty pod.
-            TaskState::NeverAnswered => {
-                task_outcomes::counted(&observed.sandbox) != [0; 3]
-                    && report.error.is_none()
-                    && member.pod.is_serving()
-            }
-            _ => false,
-        })
+    // In a sandbox that has run tasks, one missed answer must not count as an empty pod.
+    let has_run_tasks = task_outcomes::stored_counts(observed) != [0; 3];
+    observed.report(pod).is_none_or(|it| match it.state {
+        TaskState::NotPolled => true,
+        TaskState::NeverAnswered => has_run_tasks && it.error.is_none() && pod.is_serving(),
+        _ => false,
+    })
 }
 
-/// The phase of `task`, which has no outcome and belongs in the pod `member`.
+/// The phase of `task`, which has no outcome and belongs in `pod`.
 fn unfinished_phase(
     observed: &Observed,
-    member: Option<&SandboxPod>,
+    pod: Option<&SandboxPod>,
     task: usize,
     processes: Option<&Processes<'_>>,
-    may_start: bool,
 ) -> TaskPhase {
-    let member = member.filter(|member| member.executor_address().is_some());
-    if let Some(member) = member
-        && member.pod.is_serving()
-        && let Some(error) = observed
-            .report(member)
-            .and_then(|report| report.error.as_ref())
+    let pod = pod.filter(|pod| pod.has_usable_ip());
+    let report = pod.and_then(|pod| observed.report(pod));
+    if let Some(pod) = pod.filter(|pod| pod.is_serving())
+        && let Some(error) = report.and_then(|report| report.error.as_ref())
     {
-        let message = format!(
-            "the task executor of pod {} does not answer: {error}",
-            member.pod.name()
-        );
+        let pod = pod.name();
+        let message = format!("the task executor of pod {pod} does not answer: {error}");
         return TaskPhase::Unreachable(Cause::new(reasons::EXECUTOR_UNREACHABLE, message));
     }
-    let state = member.map(|member| {
-        observed
-            .report(member)
-            .map_or(&TaskState::NotPolled, |report| &report.state)
-    });
+    let state = pod.map(|_| report.map_or(&TaskState::NotPolled, |report| &report.state));
     let process = match state.and_then(TaskState::task) {
         Some(_) => None,
         None => processes.map(|processes| processes.get(task)),
@@ -180,7 +190,7 @@ fn unfinished_phase(
         (Some(TaskState::Running(_) | TaskState::Missing(_)), _) => TaskPhase::Running,
         (_, Some(Err(invalid))) => TaskPhase::Failed(invalid),
         (Some(TaskState::NotPolled | TaskState::NeverAnswered), _) => TaskPhase::NotYetKnown,
-        (Some(TaskState::NoTask | TaskState::Refusing(..)), Some(Ok(process))) if may_start => {
+        (Some(TaskState::NoTask | TaskState::Refusing(..)), Some(Ok(process))) => {
             TaskPhase::ReadyToStart(task, process)
         }
         (Some(TaskState::NoTask) | None, None) => TaskPhase::Unknown,

@@ -1,22 +1,24 @@
-//! Explains why a pooled sandbox lacks pods. A wait is reported only if no grant is imminent,
-//! because a grant takes less time than a status write.
+//! Explains why a sandbox has not got all its pods from its Pool. A wait is reported only if the
+//! Pool is not about to assign the pods, because that takes less time than a status write.
 
-use drover_api::sandbox::{BatchSandbox, Pool};
+use drover_api::sandbox::Pool;
 use drover_core::{conditions::Cause, meta::MetaExt};
 use jiff::{SignedDuration, Timestamp};
 
 use super::assessment::Assessment;
 use crate::reasons;
 
-/// How long a pool that has available pods may take to grant them.
-const GRACE: SignedDuration = SignedDuration::from_secs(10);
+/// How long a Pool that has available pods may take to assign them to a new sandbox.
+const GRACE_PERIOD: SignedDuration = SignedDuration::from_secs(10);
 
-/// What a pool's status means to a sandbox that lacks pods.
+/// What a Pool's status means to a sandbox that lacks pods.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum PoolAvailability {
+    /// The Pool does not exist, or is being deleted.
     Missing,
-    /// The pool is at `poolMax`, and all its pods are held.
+    /// The Pool is at `poolMax`, and all its pods are in use.
     Exhausted,
+    /// The Pool has no ready pod to spare yet.
     Starting,
     Available,
 }
@@ -26,11 +28,8 @@ impl PoolAvailability {
         let Some(pool) = pool.filter(|pool| !pool.is_terminating()) else {
             return Self::Missing;
         };
-        match pool
-            .status
-            .as_ref()
-            .map_or((0, 0), |status| (status.available, status.allocated))
-        {
+        let counts = pool.status.as_ref().map(|it| (it.available, it.allocated));
+        match counts.unwrap_or_default() {
             (1.., _) => Self::Available,
             (_, allocated) if allocated >= pool.spec.capacity_spec.pool_max => Self::Exhausted,
             _ => Self::Starting,
@@ -38,81 +37,63 @@ impl PoolAvailability {
     }
 }
 
-/// Whether the stored status suggests that a sandbox lacks pods.
-pub(super) fn may_wait(sandbox: &BatchSandbox) -> bool {
-    sandbox
-        .status
-        .as_ref()
-        .is_none_or(|status| status.allocated < sandbox.spec.replicas)
-}
-
-pub(super) struct Wait {
+/// A wait for pods that is worth reporting.
+pub(super) struct PoolWait {
     pub(super) cause: Cause,
-    /// Whether no pod is on its way, so that a client may as well look elsewhere.
-    pub(super) is_blocked: bool,
-    pub(super) is_pool_missing: bool,
+    pub(super) availability: PoolAvailability,
 }
 
-fn shortfall(assessed: &Assessment<'_>) -> usize {
-    let may_wait = assessed.allocated.is_some()
-        && assessed.spec_error.is_none()
-        && assessed.sandbox.wants_pods();
-    if may_wait {
-        assessed
-            .wanted()
-            .saturating_sub(assessed.active_pods().count())
-    } else {
-        0
-    }
-}
-
-/// The time from which the wait is reported, if it is not reported yet.
-pub(super) fn reported_from(assessed: &Assessment<'_>, now: Timestamp) -> Option<Timestamp> {
-    let availability = PoolAvailability::of(assessed.allocated.as_ref()?.pool.as_deref());
-    let is_new = assessed.sandbox.stored_phase().is_none() && assessed.pods.is_empty();
-    let end = assessed
-        .sandbox
-        .metadata
-        .creation_timestamp
-        .as_ref()?
-        .0
-        .checked_add(GRACE)
-        .ok()?;
-    (shortfall(assessed) > 0 && availability == PoolAvailability::Available && is_new && end > now)
-        .then_some(end)
-}
-
-pub(super) fn cause(assessed: &Assessment<'_>, now: Timestamp) -> Option<Wait> {
-    if shortfall(assessed) == 0 || reported_from(assessed, now).is_some() {
-        return None;
-    }
-    let allocated = assessed.allocated.as_ref()?;
-    let (pool, lack) = (assessed.sandbox.pool(), shortfall(assessed));
-    let availability = PoolAvailability::of(allocated.pool.as_deref());
-    let cause = match (&assessed.assignment, availability) {
-        (Some(Ok(_)), _) => return None,
-        (Some(Err(cause)), _) => cause.clone(),
-        (None, PoolAvailability::Missing) => Cause::new(
-            reasons::POOL_NOT_FOUND,
-            format!("there is no pool {pool:?} in this namespace"),
-        ),
-        (None, PoolAvailability::Exhausted) => Cause::new(
-            reasons::POOL_EXHAUSTED,
-            format!(
-                "pool {pool:?} has reached its poolMax, and all its pods are in use; {lack} more are needed"
-            ),
-        ),
-        (None, _) => Cause::new(
-            reasons::WAITING_FOR_POOL,
-            format!("waiting for {lack} more ready pods from pool {pool:?}"),
-        ),
-    };
-    Some(Wait {
-        cause,
-        is_blocked: matches!(
+impl PoolWait {
+    pub(super) fn of(assessed: &Assessment<'_>, now: Timestamp) -> Option<Self> {
+        let (pool, missing) = (assessed.sandbox.pool(), missing_pods(assessed));
+        if missing == 0 || grace_period_end(assessed, now).is_some() {
+            return None;
+        }
+        let availability = PoolAvailability::of(assessed.pool.as_deref());
+        let cause = match (&assessed.assignment, availability) {
+            (Some(assignment), _) => assignment.clone().err()?,
+            (None, PoolAvailability::Missing) => {
+                let message = format!("there is no pool {pool:?} in this namespace");
+                Cause::new(reasons::POOL_NOT_FOUND, message)
+            }
+            (None, PoolAvailability::Exhausted) => {
+                let message = format!(
+                    "pool {pool:?} has reached its poolMax, and all its pods are in use; {missing} more are needed"
+                );
+                Cause::new(reasons::POOL_EXHAUSTED, message)
+            }
+            (None, _) => {
+                let message = format!("waiting for {missing} more ready pods from pool {pool:?}");
+                Cause::new(reasons::WAITING_FOR_POOL, message)
+            }
+        };
+        Some(Self {
+            cause,
             availability,
-            PoolAvailability::Missing | PoolAvailability::Exhausted
-        ),
-        is_pool_missing: availability == PoolAvailability::Missing,
-    })
+        })
+    }
+
+    /// Whether no pod is on its way, so that a client may as well try another Pool.
+    pub(super) fn is_blocked(&self) -> bool {
+        [PoolAvailability::Missing, PoolAvailability::Exhausted].contains(&self.availability)
+    }
+}
+
+fn missing_pods(assessed: &Assessment<'_>) -> usize {
+    let sandbox = &assessed.sandbox;
+    if !sandbox.is_pooled() || !sandbox.wants_pods() || assessed.spec_error.is_some() {
+        return 0;
+    }
+    let held = assessed.active_pods().count();
+    assessed.wanted_pods().saturating_sub(held)
+}
+
+/// When a new sandbox's wait will be reported, if the [`GRACE_PERIOD`] is still running.
+pub(super) fn grace_period_end(assessed: &Assessment<'_>, now: Timestamp) -> Option<Timestamp> {
+    let availability = PoolAvailability::of(assessed.pool.as_deref());
+    let is_new = assessed.sandbox.stored_phase().is_none() && assessed.pods.is_empty();
+    let created = assessed.sandbox.metadata.creation_timestamp.as_ref()?;
+    let end = created.0.checked_add(GRACE_PERIOD).ok()?;
+    let expects_pods = availability == PoolAvailability::Available && missing_pods(assessed) > 0;
+    (is_new && expects_pods && end > now).then_some(end)
 }

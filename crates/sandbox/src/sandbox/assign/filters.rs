@@ -1,16 +1,17 @@
-//! The filters that say whether a pool's pods suit a sandbox.
+//! The filters that say whether a Pool's pods suit a sandbox whose `poolRef` is `*`. They compare the
+//! sandbox's pod template and labels with those of the Pool.
 
-use std::collections::BTreeMap;
+use std::{cmp::Ordering, collections::BTreeMap};
 
 use drover_api::sandbox::{BatchSandbox, Pool};
 use drover_core::{conditions::Cause, meta::MetaExt, quantity};
 use drover_runtime::template::INVALID_TEMPLATE;
-use k8s_openapi::api::core::v1::{Affinity, NodeSelectorRequirement, NodeSelectorTerm};
+use k8s_openapi::api::core::v1::{Affinity, NodeSelector, NodeSelectorRequirement};
 use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::sandbox::spec::ParsedSandbox;
+use crate::sandbox::spec::{ParsedSandbox, items};
 
 /// The fields of a template that the filters read. A sandbox's template only guides the choice, so
 /// it may be a fragment.
@@ -36,138 +37,99 @@ struct Container {
 }
 
 impl Spec {
-    fn read(template: Option<&Value>) -> Result<Self, Cause> {
-        let template = template
-            .map(serde_path_to_error::deserialize::<_, Template>)
-            .transpose();
-        template
-            .map(|template| template.unwrap_or_default().spec)
-            .map_err(|error| Cause::new(INVALID_TEMPLATE, format!("spec.template: {error}")))
-    }
-
-    fn images(&self) -> impl Iterator<Item = &String> {
-        self.containers
-            .iter()
-            .flatten()
-            .map(|container| &container.image)
-            .filter(|image| !image.is_empty())
+    fn images(&self) -> Vec<&str> {
+        let images = self.containers.iter().flatten().map(|it| &*it.image);
+        images.filter(|image| !image.is_empty()).collect()
     }
 
     /// The summed requests of all containers, or `None` if a quantity cannot be parsed.
     fn requests(&self) -> Option<BTreeMap<&str, i128>> {
         let mut sums = BTreeMap::new();
-        for (resource, amount) in self
-            .containers
-            .iter()
-            .flatten()
-            .filter_map(|container| container.resources["requests"].as_object())
-            .flatten()
-        {
-            let amount = amount
-                .as_str()
-                .map_or_else(|| quantity::nanos(&amount.to_string()), quantity::nanos)?;
+        let containers = self.containers.iter().flatten();
+        let requests = containers.filter_map(|it| it.resources["requests"].as_object());
+        for (resource, amount) in requests.flatten() {
             let sum: &mut i128 = sums.entry(&**resource).or_default();
-            *sum = sum.saturating_add(amount);
+            *sum = sum.saturating_add(quantity::of_json(amount)?);
         }
         Some(sums)
     }
 
-    fn required_terms(&self) -> &[NodeSelectorTerm] {
-        let required = || {
-            self.affinity
-                .as_ref()?
-                .node_affinity
-                .as_ref()?
-                .required_during_scheduling_ignored_during_execution
-                .as_ref()
-        };
-        required().map_or(&[], |required| &required.node_selector_terms)
+    fn required_node_affinity(&self) -> Option<&NodeSelector> {
+        let affinity = self.affinity.as_ref()?.node_affinity.as_ref()?;
+        affinity
+            .required_during_scheduling_ignored_during_execution
+            .as_ref()
+    }
+
+    /// Whether a node with these labels satisfies the node selector and the required node affinity.
+    fn fits_node(&self, labels: &BTreeMap<String, String>) -> bool {
+        let mut selector = self.node_selector.iter().flatten();
+        let affinity = self.required_node_affinity();
+        let terms = affinity.map_or(&[][..], |it| &it.node_selector_terms);
+        let matches_a_term = terms.iter().any(|term| {
+            let mut rules = term.match_expressions.iter().flatten();
+            rules.all(|rule| is_satisfied(rule, labels.get(&rule.key)))
+        });
+        selector.all(|(key, value)| labels.get(key) == Some(value))
+            && (terms.is_empty() || matches_a_term)
     }
 }
 
-pub(super) struct Needs<'a> {
+/// What a sandbox requires of a Pool.
+pub(super) struct Requirements<'a> {
     sandbox: &'a BatchSandbox,
     spec: Spec,
 }
 
-impl<'a> Needs<'a> {
+impl<'a> Requirements<'a> {
     pub(super) fn of(sandbox: &'a ParsedSandbox) -> Result<Self, Cause> {
-        Ok(Self {
-            sandbox,
-            spec: Spec::read(sandbox.templates.pod.as_ref())?,
-        })
+        let Template { spec } = match &sandbox.templates.pod {
+            Some(template) => serde_path_to_error::deserialize(template)
+                .map_err(|error| Cause::new(INVALID_TEMPLATE, format!("spec.template: {error}")))?,
+            None => Template::default(),
+        };
+        Ok(Self { sandbox, spec })
     }
 
-    /// Whether `pool` passes `filter`. Every pool passes an unknown filter.
+    /// Whether `pool` passes `filter`. Every Pool passes an unknown filter.
     pub(super) fn passes(&self, filter: &str, arguments: &Value, pool: &Pool) -> bool {
-        let offered = pool
-            .spec
-            .template
-            .as_ref()
-            .and_then(|raw| raw.parse::<Template>().ok());
-        let (wanted, offered) = (&self.spec, offered.unwrap_or_default().spec);
+        let template = pool.spec.template.as_ref();
+        let template = template.and_then(|raw| raw.parse::<Template>().ok());
+        let (wanted, offered) = (&self.spec, template.unwrap_or_default().spec);
         match filter {
             "image" => {
-                wanted.images().next().is_none()
-                    || wanted
-                        .images()
-                        .any(|image| offered.images().any(|other| other == image))
+                let (wanted, offered) = (wanted.images(), offered.images());
+                wanted.is_empty() || wanted.iter().any(|image| offered.contains(image))
             }
             "resource" => wanted.requests().is_some_and(|wanted| {
                 let offered = offered.requests().unwrap_or_default();
-                wanted
-                    .iter()
-                    .all(|(resource, amount)| offered.get(resource).unwrap_or(&0) >= amount)
+                let is_met = |(resource, amount)| *offered.get(resource).unwrap_or(&0) >= amount;
+                wanted.into_iter().all(is_met)
             }),
             "nodeselector" => {
                 let mut labels = pool.labels().clone();
                 labels.extend(offered.node_selector.unwrap_or_default());
-                let holds = |term: &NodeSelectorTerm| {
-                    term.match_expressions
-                        .iter()
-                        .flatten()
-                        .all(|rule| holds(rule, labels.get(&rule.key)))
-                };
-                wanted
-                    .node_selector
-                    .iter()
-                    .flatten()
-                    .all(|(key, value)| labels.get(key) == Some(value))
-                    && (wanted.required_terms().is_empty()
-                        || wanted.required_terms().iter().any(holds))
+                wanted.fits_node(&labels)
             }
-            "labelselector" => {
-                let mut keys = arguments["keys"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter_map(Value::as_str);
-                keys.all(|key| {
-                    pool.label(key).is_some() && pool.label(key) == self.sandbox.label(key)
-                })
-            }
+            "labelselector" => items(&arguments["keys"])
+                .filter_map(Value::as_str)
+                .all(|key| pool.label(key).is_some() && pool.label(key) == self.sandbox.label(key)),
             _ => true,
         }
     }
 }
 
-fn holds(rule: &NodeSelectorRequirement, label: Option<&String>) -> bool {
+fn is_satisfied(rule: &NodeSelectorRequirement, label: Option<&String>) -> bool {
     let values = rule.values.as_deref().unwrap_or_default();
-    let order = || {
-        Some(
-            label?
-                .parse::<i64>()
-                .ok()?
-                .cmp(&values.first()?.parse().ok()?),
-        )
-    };
+    let number = |text: Option<&String>| text?.parse::<i64>().ok();
+    let order = || Some(number(label)?.cmp(&number(values.first())?));
     match &*rule.operator {
         "In" => label.is_some_and(|label| values.contains(label)),
         "NotIn" => label.is_none_or(|label| !values.contains(label)),
         "Exists" => label.is_some(),
         "DoesNotExist" => label.is_none(),
-        "Gt" => order().is_some_and(std::cmp::Ordering::is_gt),
-        "Lt" => order().is_some_and(std::cmp::Ordering::is_lt),
+        "Gt" => order().is_some_and(Ordering::is_gt),
+        "Lt" => order().is_some_and(Ordering::is_lt),
         _ => false,
     }
 }

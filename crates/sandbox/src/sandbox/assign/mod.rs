@@ -1,4 +1,8 @@
-//! Chooses a pool for a sandbox whose `poolRef` is `*`.
+//! Chooses a Pool for a sandbox whose `poolRef` is `*`.
+//!
+//! As in kube-scheduler, a profile names the filters that a Pool must pass, and the plugins that
+//! score the remaining Pools. The profiles are JSON in a ConfigMap. Their format is that of
+//! OpenSandbox, the project that defines this API.
 
 mod filters;
 #[cfg(test)]
@@ -12,11 +16,14 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use self::filters::Needs;
+use self::filters::Requirements;
 use super::spec::ParsedSandbox;
 use crate::reasons;
 
 pub(super) const CONFIG_MAP: &str = "pool-assign-profiles";
+/// The only scoring plugin. It prefers the Pool with the smallest share of its pods in use, or with
+/// the strategy `MostAllocated` the Pool with the largest share.
+const BALANCE_PLUGIN: &str = "resbalance";
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -50,36 +57,28 @@ struct Arguments {
 impl Profile {
     /// The profile called `default`, or else the built-in profile.
     fn of(config: Option<&ConfigMap>) -> Self {
-        let configured = || {
-            let profiles: Vec<Self> =
-                serde_json::from_str(config?.data.as_ref()?.get("profiles")?).ok()?;
-            profiles
-                .into_iter()
-                .find(|profile| profile.name == "default")
-        };
-        let plugins = || Plugins {
-            predicate: Some(
-                ["image", "resource", "nodeselector"]
-                    .map(String::from)
-                    .into(),
-            ),
-            score: Some(vec![Weight {
-                name: "resbalance".into(),
-                weight: 100.0,
-            }]),
-        };
-        configured().unwrap_or_else(|| Self {
-            plugins: plugins(),
-            ..Self::default()
-        })
+        let json = config.and_then(|config| config.data.as_ref()?.get("profiles"));
+        let profiles: Option<Vec<Self>> = json.and_then(|json| serde_json::from_str(json).ok());
+        let mut profiles = profiles.into_iter().flatten();
+        let configured = profiles.find(|profile| profile.name == "default");
+        configured.unwrap_or_else(Self::built_in)
+    }
+
+    fn built_in() -> Self {
+        let mut profile = Self::default();
+        let filters = ["image", "resource", "nodeselector"].map(String::from);
+        profile.plugins.predicate = Some(filters.into());
+        profile.plugins.score = Some(vec![Weight {
+            name: BALANCE_PLUGIN.into(),
+            weight: 100.0,
+        }]);
+        profile
     }
 
     fn arguments(&self, plugin: &str) -> &Value {
-        self.plugin_conf
-            .iter()
-            .flatten()
-            .find(|conf| conf.name == plugin)
-            .map_or(&Value::Null, |conf| &conf.args)
+        let mut all = self.plugin_conf.iter().flatten();
+        let arguments = all.find(|arguments| arguments.name == plugin);
+        arguments.map_or(&Value::Null, |arguments| &arguments.args)
     }
 
     fn score(&self, pool: &Pool) -> f64 {
@@ -87,18 +86,11 @@ impl Profile {
             return 0.0;
         };
         let used = f64::from(status.allocated) / f64::from(status.total);
-        let balance = if self.arguments("resbalance")["strategy"] == "MostAllocated" {
-            used
-        } else {
-            1.0 - used
-        };
-        self.plugins
-            .score
-            .iter()
-            .flatten()
-            .filter(|plugin| plugin.name == "resbalance")
-            .map(|plugin| plugin.weight * balance)
-            .sum()
+        let prefers_used = self.arguments(BALANCE_PLUGIN)["strategy"] == "MostAllocated";
+        let balance = if prefers_used { used } else { 1.0 - used };
+        let plugins = self.plugins.score.iter().flatten();
+        let plugins = plugins.filter(|plugin| plugin.name == BALANCE_PLUGIN);
+        plugins.map(|plugin| plugin.weight * balance).sum()
     }
 }
 
@@ -109,30 +101,24 @@ pub(super) fn choose(
     pools: &[Arc<Pool>],
     config: Option<&ConfigMap>,
 ) -> Result<String, Cause> {
-    let (profile, needs) = (Profile::of(config), Needs::of(sandbox)?);
+    let (profile, requirements) = (Profile::of(config), Requirements::of(sandbox)?);
     let mut best: Option<(f64, &Pool)> = None;
     let mut refusals = Vec::new();
     for pool in pools.iter().filter(|pool| !pool.is_terminating()) {
-        match profile
-            .plugins
-            .predicate
-            .iter()
-            .flatten()
-            .find(|filter| !needs.passes(filter, profile.arguments(filter), pool))
-        {
+        let (mut filters, score) = (
+            profile.plugins.predicate.iter().flatten(),
+            profile.score(pool),
+        );
+        match filters.find(|filter| !requirements.passes(filter, profile.arguments(filter), pool)) {
             Some(filter) => refusals.push(format!("{} fails the filter {filter}", pool.name())),
-            None => {
-                best = best
-                    .filter(|(score, _)| *score >= profile.score(pool))
-                    .or(Some((profile.score(pool), pool)))
-            }
+            None if best.is_some_and(|(best_score, _)| best_score >= score) => {}
+            None => best = Some((score, pool)),
         }
     }
-    let why = if refusals.is_empty() {
-        "this namespace has none".into()
-    } else {
-        refusals.join("; ")
+    let message = match best {
+        Some((_, pool)) => return Ok(pool.name().to_owned()),
+        None if refusals.is_empty() => "no pool fits: this namespace has none".into(),
+        None => format!("no pool fits: {}", refusals.join("; ")),
     };
-    best.map(|(_, pool)| pool.name().to_owned())
-        .ok_or_else(|| Cause::new(reasons::NO_MATCHING_POOL, format!("no pool fits: {why}")))
+    Err(Cause::new(reasons::NO_MATCHING_POOL, message))
 }

@@ -1,4 +1,5 @@
-//! The calls that the controller makes to a task executor.
+//! The calls that the controller makes to an executor, the HTTP server in a pod that runs the
+//! sandbox's task.
 //!
 //! The first call to an executor is unsigned. An executor that has a key refuses that call with a
 //! challenge, which names the key. The client then signs that call and the later ones.
@@ -37,9 +38,13 @@ const REPLY_LIMIT: usize = 1024 * 1024;
 const TEXT_LIMIT: usize = 300;
 /// Each call takes a file descriptor.
 const CALLS_AT_ONCE: usize = 256;
-const GET_TASKS: &str = "/getTasks";
+const GET_TASKS: Endpoint = (Method::GET, "/getTasks");
+const SET_TASKS: Endpoint = (Method::POST, "/setTasks");
 
-/// Whom an executor serves.
+/// The method and the path of a request.
+type Endpoint = (Method, &'static str);
+
+/// Who may call an executor.
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::sandbox) enum Access {
     Anyone,
@@ -62,10 +67,11 @@ pub(super) enum Error {
 pub(in crate::sandbox) struct ExecutorClient {
     http: legacy::Client<HttpConnector, Full<Bytes>>,
     calls: Arc<Semaphore>,
+    /// Tells whether this replica is still the leader, and whether it runs with `--dry-run`.
     fence: Fence,
     keys: SigningKeys,
     /// The UID of the pod for which calls are signed.
-    pod: Arc<str>,
+    pod_uid: Arc<str>,
     /// The latest challenge of that pod's executor.
     challenge: Arc<Mutex<Option<Challenge>>>,
 }
@@ -83,13 +89,12 @@ impl ExecutorClient {
         let http = legacy::Client::builder(TokioExecutor::new())
             .pool_max_idle_per_host(0)
             .build_http();
-        let calls = Arc::new(Semaphore::new(CALLS_AT_ONCE));
         Self {
             http,
-            calls,
+            calls: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
             fence,
             keys,
-            pod: Arc::default(),
+            pod_uid: Arc::default(),
             challenge: Arc::default(),
         }
     }
@@ -97,15 +102,14 @@ impl ExecutorClient {
     /// A client whose calls only the pod with this UID accepts.
     pub(super) fn for_pod(&self, uid: &str) -> Self {
         Self {
-            pod: uid.into(),
+            pod_uid: uid.into(),
             challenge: Arc::default(),
             ..self.clone()
         }
     }
 
     pub(super) async fn get_tasks(&self, address: SocketAddr) -> Result<Vec<Task>, Error> {
-        self.call(address, Method::GET, GET_TASKS, Bytes::new())
-            .await
+        self.call(address, &GET_TASKS, Bytes::new()).await
     }
 
     pub(super) async fn set_tasks(
@@ -119,22 +123,20 @@ impl ExecutorClient {
             info!(%address, tasks = names.join(" "), "would set the tasks");
             // A stop counts as done, so that the writes which follow it are shown. The result of a
             // start cannot be known.
-            return if tasks.is_empty() {
-                Ok(Vec::new())
-            } else {
-                std::future::pending().await
-            };
+            if !tasks.is_empty() {
+                return std::future::pending().await;
+            }
+            return Ok(Vec::new());
         }
         let body = serde_json::to_vec(tasks).map_err(unanswered)?;
-        self.call(address, Method::POST, "/setTasks", body.into())
-            .await
+        self.call(address, &SET_TASKS, body.into()).await
     }
 
-    /// Whom the executor serves, judged by its answer to an unsigned call. Returns `None` if no
+    /// Who may call the executor, judged by its answer to an unsigned call. Returns `None` if no
     /// executor answers.
     pub(super) async fn access(&self, address: SocketAddr) -> Option<Access> {
         let reply = self
-            .send(address, &Method::GET, GET_TASKS, Bytes::new(), None)
+            .send(address, &GET_TASKS, &Bytes::new(), None)
             .await
             .ok()?;
         match &reply.challenge {
@@ -146,21 +148,20 @@ impl ExecutorClient {
     async fn call(
         &self,
         address: SocketAddr,
-        method: Method,
-        path: &str,
+        endpoint: &Endpoint,
         body: Bytes,
     ) -> Result<Vec<Task>, Error> {
         // The challenge is kept only after a reply, because without a reply the executor may have
         // been replaced.
         let mut challenge = self.challenge.lock().take();
         let mut reply = self
-            .send(address, &method, path, body.clone(), challenge.as_ref())
+            .send(address, endpoint, &body, challenge.as_ref())
             .await?;
         // The executor is new to this client, or has restarted.
         if reply.challenge.is_some() && reply.challenge != challenge {
             challenge = reply.challenge;
             reply = self
-                .send(address, &method, path, body, challenge.as_ref())
+                .send(address, endpoint, &body, challenge.as_ref())
                 .await?;
         }
         *self.challenge.lock() = challenge;
@@ -170,71 +171,56 @@ impl ExecutorClient {
     async fn send(
         &self,
         address: SocketAddr,
-        method: &Method,
-        path: &str,
-        body: Bytes,
+        (method, path): &Endpoint,
+        body: &Bytes,
         challenge: Option<&Challenge>,
     ) -> Result<Reply, Error> {
         let _permit = self.calls.acquire().await.map_err(unanswered)?;
         if self.fence.is_expired() {
-            return Err(Error::Unsent(
-                "this replica no longer holds the Lease".into(),
-            ));
+            let message = "this replica no longer holds the Lease";
+            return Err(Error::Unsent(message.into()));
         }
-        let request = Request::builder()
+        let mut request = Request::builder()
             .method(method)
-            .uri(format!("http://{address}{path}"));
-        let mut request = request.header(CONTENT_TYPE, "application/json");
+            .uri(format!("http://{address}{path}"))
+            .header(CONTENT_TYPE, "application/json");
         if let Some(challenge) = challenge {
             let call = Call {
-                pod: &self.pod,
+                pod: &self.pod_uid,
                 method: method.as_str(),
                 path,
-                body: &body,
+                body,
             };
             request = request.header(AUTHORIZATION, self.sign(call, challenge)?);
         }
-        let exchange = async {
-            let reply = self
-                .http
-                .request(request.body(body.into()).map_err(unanswered)?)
-                .await;
-            let reply = reply.map_err(|error| {
-                if error.is_connect() {
-                    Error::Unsent(error_chain(&error))
-                } else {
-                    unanswered(error)
-                }
-            })?;
-            let status = reply.status();
-            let challenge = match reply.headers().get(WWW_AUTHENTICATE) {
-                Some(header) if status == StatusCode::UNAUTHORIZED => {
-                    header.to_str().ok().and_then(Challenge::parse)
-                }
-                _ => None,
-            };
-            let body = Limited::new(reply.into_body(), REPLY_LIMIT).collect().await;
-            let body = body
-                .map_err(|error| Error::Unanswered(error_chain(&*error)))?
-                .to_bytes();
-            Ok(Reply {
-                status,
-                challenge,
-                body,
-            })
+        let request = request.body(body.clone().into()).map_err(unanswered)?;
+        let reply = tokio::time::timeout(TIMEOUT, self.exchange(request)).await;
+        reply.map_err(|_| Error::Unanswered(format!("no answer in {TIMEOUT:?}")))?
+    }
+
+    async fn exchange(&self, request: Request<Full<Bytes>>) -> Result<Reply, Error> {
+        let (head, body) = match self.http.request(request).await {
+            Ok(response) => response.into_parts(),
+            Err(error) if error.is_connect() => return Err(Error::Unsent(error_chain(&error))),
+            Err(error) => return Err(unanswered(error)),
         };
-        let late = |_| Error::Unanswered(format!("no answer in {TIMEOUT:?}"));
-        tokio::time::timeout(TIMEOUT, exchange)
-            .await
-            .map_err(late)?
+        let challenge = match (head.status, head.headers.get(WWW_AUTHENTICATE)) {
+            (StatusCode::UNAUTHORIZED, Some(header)) => header.to_str().ok(),
+            _ => None,
+        };
+        let body = Limited::new(body, REPLY_LIMIT).collect().await;
+        let body = body.map_err(|error| Error::Unanswered(error_chain(&*error)))?;
+        Ok(Reply {
+            status: head.status,
+            challenge: challenge.and_then(Challenge::parse),
+            body: body.to_bytes(),
+        })
     }
 
     fn sign(&self, call: Call<'_>, challenge: &Challenge) -> Result<String, Error> {
         let keys = self.keys.get();
-        let key = keys.get(challenge.public_key());
-        let key = key.ok_or_else(|| {
-            Error::Unsent(format!("its key is not in the Secret {}", keys.secret))
-        })?;
+        let missing = || Error::Unsent(format!("its key is not in the Secret {}", keys.secret));
+        let key = keys.get(challenge.public_key()).ok_or_else(missing)?;
         key.sign(call, challenge, Timestamp::now())
             .map_err(|error| Error::Unsent(error.to_string()))
     }
@@ -242,38 +228,29 @@ impl ExecutorClient {
 
 impl Reply {
     fn into_tasks(self) -> Result<Vec<Task>, Error> {
-        if self.status == StatusCode::OK {
-            let tasks = api::parse::<Option<Vec<Task>>>(&self.body).map(Option::unwrap_or_default);
-            let mut tasks =
-                tasks.map_err(|_| Error::Unanswered("the reply is no list of tasks".into()))?;
-            for end in tasks
-                .iter_mut()
-                .filter_map(|task| task.process_status.as_mut()?.terminated.as_mut())
-            {
-                let [reason, message] =
-                    [&end.reason, &end.message].map(|text| shorten(text, TEXT_LIMIT));
-                *end = Terminated {
-                    exit_code: end.exit_code,
-                    reason,
-                    message,
-                    ..Terminated::default()
-                };
-            }
-            return Ok(tasks);
+        if self.status != StatusCode::OK {
+            return Err(match (self.status, api::parse::<ErrorReply>(&self.body)) {
+                // These answers say nothing about the task, so they must not become its result.
+                (StatusCode::UNAUTHORIZED | StatusCode::REQUEST_TIMEOUT, Ok(reply)) => {
+                    Error::Unsent(reply.message)
+                }
+                (_, Ok(reply)) => Error::Refused(shorten(&reply.message, TEXT_LIMIT)),
+                (status, Err(_)) => Error::Unanswered(format!("HTTP status {status}")),
+            });
         }
-        Err(match api::parse::<ErrorReply>(&self.body) {
-            // These answers say nothing about the task, so they must not become its outcome.
-            Ok(reply)
-                if matches!(
-                    self.status,
-                    StatusCode::UNAUTHORIZED | StatusCode::REQUEST_TIMEOUT
-                ) =>
-            {
-                Error::Unsent(reply.message)
-            }
-            Ok(reply) => Error::Refused(shorten(&reply.message, TEXT_LIMIT)),
-            Err(_) => Error::Unanswered(format!("HTTP status {}", self.status)),
-        })
+        let mut tasks = api::parse::<Option<Vec<Task>>>(&self.body)
+            .map_err(|_| Error::Unanswered("the reply is no list of tasks".into()))?
+            .unwrap_or_default();
+        let statuses = tasks.iter_mut().filter_map(|it| it.process_status.as_mut());
+        for end in statuses.filter_map(|status| status.terminated.as_mut()) {
+            *end = Terminated {
+                exit_code: end.exit_code,
+                reason: shorten(&end.reason, TEXT_LIMIT),
+                message: shorten(&end.message, TEXT_LIMIT),
+                ..Terminated::default()
+            };
+        }
+        Ok(tasks)
     }
 }
 

@@ -1,9 +1,27 @@
-//! What a sandbox wants from an executor, and what is known about that executor.
+//! What a sandbox wants from an executor, and what is known about that executor. An executor is the
+//! HTTP server in a pod that runs the sandbox's task, a user's command.
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
-use drover_executor::api::{Process, Terminated};
+use drover_core::{meta::MetaExt, pod::PodView};
+use drover_executor::api::{PORT, Process, Terminated};
 
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub(in crate::sandbox) struct ExecutorId {
+    pub(in crate::sandbox) pod_uid: String,
+    pub(in crate::sandbox) address: SocketAddr,
+}
+
+impl ExecutorId {
+    /// Returns `None` if the pod has no IP.
+    pub(in crate::sandbox) fn of(pod: &PodView) -> Option<Self> {
+        let address = SocketAddr::new(pod.status.pod_ip.parse().ok()?, PORT);
+        let pod_uid = pod.uid_str().to_owned();
+        Some(Self { pod_uid, address })
+    }
+}
+
+/// What the worker for an executor should do.
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::sandbox) enum Desired {
     /// Keep the report up to date.
@@ -31,12 +49,12 @@ pub(in crate::sandbox) struct ExecutorReport {
 }
 
 impl ExecutorReport {
-    /// Withdraws what the report says in answer to an earlier request, so that it cannot count for
-    /// `desired`.
+    /// Clears the parts of the report that answer an earlier request, so that they are not taken
+    /// for the answer to `desired`.
     pub(super) fn invalidate(&mut self, desired: &Desired) {
         self.is_stop_abandoned = false;
-        // A pause goes from a refresh to a stop, and would go back if the stop withdrew the
-        // refresh.
+        // A pause goes from a refresh to a stop, and would go back if the stop cleared
+        // `is_refreshed`.
         self.is_refreshed &= *desired == Desired::Stop;
         if self.state == TaskState::Stopped {
             self.state = TaskState::Stopping;
@@ -69,6 +87,7 @@ pub(in crate::sandbox) enum TaskState {
 }
 
 impl TaskState {
+    /// The task that the executor has or had.
     pub(in crate::sandbox) fn task(&self) -> Option<usize> {
         match self {
             Self::Starting(task) | Self::Running(task) | Self::Ended(task, _) => Some(*task),

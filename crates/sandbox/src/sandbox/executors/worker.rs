@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{
     client::{Error, ExecutorClient},
-    report::{Desired, ExecutorReport, TaskState},
+    report::{Desired, ExecutorId, ExecutorReport, TaskState},
 };
 
 /// Polls begin at the shortest interval, for short tasks, and slow down to the longest one.
@@ -23,12 +23,6 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the executor may omit a known task before the task counts as lost. The kubelet reports a
 /// container's restart well within this time.
 const MISSING_TIMEOUT: Duration = Duration::from_secs(20);
-
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub(in crate::sandbox) struct ExecutorId {
-    pub(in crate::sandbox) pod_uid: String,
-    pub(in crate::sandbox) address: SocketAddr,
-}
 
 pub(in crate::sandbox) struct ExecutorWorker(pub(in crate::sandbox) ExecutorClient);
 
@@ -57,9 +51,8 @@ impl Task for ExecutorWorker {
                 context.input_changed().await;
                 true
             } else {
-                tokio::time::timeout_at(session.next_call_at, context.input_changed())
-                    .await
-                    .is_ok()
+                let wait = tokio::time::timeout_at(session.next_call_at, context.input_changed());
+                wait.await.is_ok()
             };
             if has_new_input {
                 session.set_desired(context.input());
@@ -77,7 +70,7 @@ impl Task for ExecutorWorker {
 struct Session {
     client: ExecutorClient,
     address: SocketAddr,
-
+    /// A task's name is this prefix and the task's index.
     task_name_prefix: String,
     desired: Desired,
     report: ExecutorReport,
@@ -119,7 +112,7 @@ impl Session {
         self.report.invalidate(&desired);
         self.stopping_since = None;
         if desired == Desired::Stop {
-            // A stop is finished even if the input changes. Otherwise the exit code that our signal
+            // A stop is finished even if the input changes. Otherwise the exit code that the stop
             // causes would be reported as the task's result.
             self.report.state = TaskState::Stopping;
             (self.stopping_since, self.failing_since, self.last_change_at) = (Some(now), None, now);
@@ -128,36 +121,29 @@ impl Session {
     }
 
     fn is_idle(&self) -> bool {
-        matches!(
-            (&self.desired, &self.report.state),
-            (
-                _,
-                TaskState::Stopped | TaskState::Ended(..) | TaskState::Lost(_)
-            ) | (Desired::Idle, TaskState::NoTask)
-        )
+        match self.report.state {
+            TaskState::Stopped | TaskState::Ended(..) | TaskState::Lost(_) => true,
+            TaskState::NoTask => self.desired == Desired::Idle,
+            _ => false,
+        }
     }
 
     /// Makes the call that is due, and updates the report.
     async fn call(&mut self) {
         let before = self.report.clone();
-        let answer = self
-            .send_request(&self.desired.clone(), &before.state)
-            .await;
-        self.failing_since = answer
-            .is_err()
-            .then(|| self.failing_since.unwrap_or_else(Instant::now));
-        let is_unreachable = self
-            .failing_since
-            .is_some_and(|since| since.elapsed() >= ERROR_GRACE_PERIOD);
+        let answer = self.send_request(&before.state).await;
+        if answer.is_ok() {
+            self.failing_since = None;
+        }
+        let is_unreachable =
+            answer.is_err() && has_lasted(&mut self.failing_since, ERROR_GRACE_PERIOD);
         self.report = ExecutorReport {
             is_refreshed: self.desired == Desired::Refresh && (answer.is_ok() || is_unreachable),
             is_stop_abandoned: self.stopping_since.is_some_and(|since| {
                 is_unreachable || self.has_unconfirmed_start || since.elapsed() >= STOP_TIMEOUT
             }),
             error: match &answer {
-                Err(error) if is_unreachable => {
-                    Some(before.error.as_ref().unwrap_or(error).clone())
-                }
+                Err(error) if is_unreachable => before.error.clone().or(Some(error.clone())),
                 _ => None,
             },
             state: match answer {
@@ -171,46 +157,33 @@ impl Session {
         if self.report != before {
             self.last_change_at = Instant::now();
         }
-        self.next_call_at = Instant::now()
-            + (self.last_change_at.elapsed() / 4)
-                .clamp(SHORTEST_POLL_INTERVAL, LONGEST_POLL_INTERVAL);
+        let interval = self.last_change_at.elapsed() / 4;
+        let interval = interval.clamp(SHORTEST_POLL_INTERVAL, LONGEST_POLL_INTERVAL);
+        self.next_call_at = Instant::now() + interval;
     }
 
-    async fn send_request(
-        &mut self,
-        desired: &Desired,
-        state: &TaskState,
-    ) -> Result<TaskState, String> {
-        let answer = match (desired, state) {
-            (_, TaskState::Stopping) => {
-                let can_confirm_stop = !(self.has_unconfirmed_start && *desired == Desired::Stop);
-                let remaining_tasks = self.client.set_tasks(self.address, &[]).await;
-                remaining_tasks.map(|remaining_tasks| {
-                    if remaining_tasks.is_empty() && can_confirm_stop {
-                        TaskState::Stopped
-                    } else {
-                        TaskState::Stopping
-                    }
-                })
-            }
+    async fn send_request(&mut self, state: &TaskState) -> Result<TaskState, String> {
+        let answer = match (self.desired.clone(), state) {
+            (_, TaskState::Stopping) => self.stop().await,
             (Desired::Run(index, process), TaskState::NoTask | TaskState::Refusing(..)) => {
-                self.start(*index, process).await
+                self.start(index, &process).await
             }
-            _ => {
-                let listed = self
-                    .client
-                    .get_tasks(self.address)
-                    .await
-                    .map(|tasks| self.state_from_tasks(tasks));
-                listed.map(|listed| self.detect_missing_task(listed, state))
-            }
+            _ => self.poll(state).await,
         };
         self.has_unconfirmed_start &= !answer.as_ref().is_ok_and(|state| state.task().is_some());
-        answer.map_err(
-            |(Error::Refused(cause) | Error::Unsent(cause) | Error::Unanswered(cause))| {
-                shorten(&cause, 300)
-            },
-        )
+        answer.map_err(|error| {
+            let (Error::Refused(cause) | Error::Unsent(cause) | Error::Unanswered(cause)) = error;
+            shorten(&cause, 300)
+        })
+    }
+
+    async fn stop(&self) -> Result<TaskState, Error> {
+        let may_be_undone = self.has_unconfirmed_start && self.desired == Desired::Stop;
+        let remaining_tasks = self.client.set_tasks(self.address, &[]).await?;
+        if remaining_tasks.is_empty() && !may_be_undone {
+            return Ok(TaskState::Stopped);
+        }
+        Ok(TaskState::Stopping)
     }
 
     async fn start(&mut self, index: usize, process: &Process) -> Result<TaskState, Error> {
@@ -224,13 +197,10 @@ impl Session {
         let Err(Error::Refused(cause)) = answer else {
             return answer.map(|tasks| self.state_from_tasks(tasks));
         };
-        // Drover's executor keeps a task that can never start in its list. OpenSandbox's executor rejects
-        // it with the same error as for a temporary failure, so only rejections that persist are reported.
-        let has_persisted = self
-            .refused_since
-            .get_or_insert_with(Instant::now)
-            .elapsed()
-            >= ERROR_GRACE_PERIOD;
+        // Drover's executor keeps a task that can never start in its list. The executor of
+        // OpenSandbox, the project that defines this API, rejects such a task with the same error as
+        // for a temporary failure. So only rejections that persist are reported.
+        let has_persisted = has_lasted(&mut self.refused_since, ERROR_GRACE_PERIOD);
         let listed = self.client.get_tasks(self.address).await?;
         Ok(match self.state_from_tasks(listed) {
             TaskState::NoTask if has_persisted => TaskState::Refusing(index, cause),
@@ -238,43 +208,41 @@ impl Session {
         })
     }
 
-    /// A task that its executor has forgotten must not count as one that was never sent.
-    fn detect_missing_task(&mut self, listed: TaskState, before: &TaskState) -> TaskState {
-        let (TaskState::NoTask, Some(task)) = (&listed, before.task()) else {
+    async fn poll(&mut self, before: &TaskState) -> Result<TaskState, Error> {
+        let listed = self.client.get_tasks(self.address).await?;
+        let state = self.state_from_tasks(listed);
+        // A task that its executor has forgotten must not count as one that was never started.
+        let (TaskState::NoTask, Some(task)) = (&state, before.task()) else {
             self.missing_since = None;
-            return listed;
+            return Ok(state);
         };
-        let has_persisted = self
-            .missing_since
-            .get_or_insert_with(Instant::now)
-            .elapsed()
-            >= MISSING_TIMEOUT;
-        if has_persisted {
-            TaskState::Lost(task)
-        } else {
-            TaskState::Missing(task)
+        if has_lasted(&mut self.missing_since, MISSING_TIMEOUT) {
+            return Ok(TaskState::Lost(task));
         }
+        Ok(TaskState::Missing(task))
     }
 
+    /// Tasks that do not have the sandbox's prefix are ignored.
     fn state_from_tasks(&self, tasks: Vec<ExecutorTask>) -> TaskState {
-        let ours = |task: ExecutorTask| {
-            Some((
-                task.name
-                    .strip_prefix(&self.task_name_prefix)?
-                    .parse()
-                    .ok()?,
+        let state = tasks.into_iter().find_map(|task| {
+            let suffix = task.name.strip_prefix(&self.task_name_prefix)?;
+            let (index, status) = (
+                suffix.parse().ok()?,
                 task.process_status.unwrap_or_default(),
-            ))
-        };
-        match tasks.into_iter().find_map(ours) {
-            None => TaskState::NoTask,
-            Some((index, status)) => match status.terminated {
+            );
+            Some(match status.terminated {
                 Some(end) => TaskState::Ended(index, end),
                 None if status.running.is_some() => TaskState::Running(index),
                 None => TaskState::Starting(index),
-            },
-        }
+            })
+        });
+        state.unwrap_or(TaskState::NoTask)
     }
+}
+
+/// Whether `duration` has passed since `start`, which is set to the present if it is `None`.
+fn has_lasted(start: &mut Option<Instant>, duration: Duration) -> bool {
+    start.get_or_insert_with(Instant::now).elapsed() >= duration
 }
 
 #[cfg(test)]

@@ -1,4 +1,6 @@
-//! Pause and resume.
+//! Pauses and resumes a sandbox. A pause saves the pod's files as images with a SandboxSnapshot, and
+//! deletes the pod. A resume creates a new pod from those images. The phases are these, where
+//! `Succeed` means that the sandbox is running:
 //!
 //! ```text
 //! Succeed ─▶ Pausing ─▶ Paused ─▶ Resuming ─▶ Succeed

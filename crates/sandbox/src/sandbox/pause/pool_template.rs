@@ -1,5 +1,5 @@
-//! The template with which a pooled sandbox resumes. The snapshot stores it, because the pod and
-//! the Pool may be deleted.
+//! The template with which a paused sandbox resumes, if its pod came from a Pool. The pause's
+//! SandboxSnapshot stores the template in an annotation, because the pod and the Pool may be deleted.
 //!
 //! Admission and the network plugin may refuse on a new pod what they added to the running pod, so
 //! the template is that of the Pool. If the Pool was edited or deleted, the template is derived
@@ -21,11 +21,12 @@ use crate::{
         containers,
         pool_pod::{PoolPod, TEMPLATE_ANNOTATIONS},
     },
-    sandbox::pods::SandboxPod,
+    sandbox::{pods::SandboxPod, spec::items},
 };
 
 const ANNOTATION: &str = "drover.dev/pod-template";
-/// OpenSandbox's server uses this label to find a pod that does not belong to a pool.
+/// The server of OpenSandbox, the project that defines this API, uses this label to find a pod that
+/// does not belong to a Pool.
 const ID_LABEL: &str = "opensandbox.io/id";
 /// The fields of a pod's spec that the scheduler, admission or `kubectl debug` fill in.
 const FILLED_IN: [&str; 5] = [
@@ -36,167 +37,117 @@ const FILLED_IN: [&str; 5] = [
     "preemptionPolicy",
 ];
 
-/// The Pool's template, if `member` was created from its current revision.
-pub(in crate::sandbox) fn unchanged(member: &SandboxPod) -> Option<Value> {
-    let pool = member.pool.as_deref()?;
-    let status = pool
-        .status
-        .as_ref()
-        .filter(|status| status.observed_generation == pool.metadata.generation)?;
-    if member.pod.label(REVISION_LABEL) != Some(&status.revision) {
-        return None;
-    }
-    of_pool(pool)
+/// The Pool's template, if `pod` was created from its current revision.
+pub(in crate::sandbox) fn if_unchanged(pod: &SandboxPod) -> Option<Value> {
+    let pool = pod.pool.as_deref()?;
+    let status = pool.status.as_ref()?;
+    let is_current = status.observed_generation == pool.metadata.generation
+        && pod.label(REVISION_LABEL) == Some(&status.revision);
+    if is_current { of_pool(pool) } else { None }
 }
 
 fn of_pool(pool: &Pool) -> Option<Value> {
-    PodTemplate::parse(pool.spec.template.as_ref()?.to_value())
-        .ok()
-        .map(clean)
+    let template = PodTemplate::parse(pool.spec.template.as_ref()?.to_value());
+    template.ok().map(without_pool_metadata)
 }
 
-/// Creates `snapshot` together with the template of `member`, which is one of a pool's pods.
-pub(in crate::sandbox) fn create_with(
+/// The write that creates `snapshot`, with the template of `pod` in its annotation.
+pub(in crate::sandbox) fn create_snapshot(
     name: &str,
     mut snapshot: Value,
-    member: &SandboxPod,
-    pod: &PoolPod,
+    pod: &SandboxPod,
+    pool_pod: &PoolPod,
 ) -> Write {
-    let unchanged = unchanged(member);
-    let template = unchanged
-        .clone()
-        .or_else(|| of_pool(member.pool.as_deref()?))
-        .unwrap_or_default();
+    let template = pod.pool.as_deref().and_then(of_pool).unwrap_or_default();
     snapshot["metadata"]["annotations"][ANNOTATION] = json!(template.to_string());
     let create = Write::create::<SandboxSnapshot>(name, snapshot);
-    if unchanged.is_some() {
-        create
-    } else {
-        create.filled_from(pod, take_from_pod)
+    match if_unchanged(pod) {
+        Some(_) => create,
+        None => create.filled_from(pool_pod, derive_from_pod),
     }
 }
 
 /// Replaces the Pool's current template in `snapshot` with a template that is derived from `pod`.
-fn take_from_pod(snapshot: &mut Value, pod: Value) {
+fn derive_from_pod(snapshot: &mut Value, pod: Value) {
     let Ok(mut template) = PodTemplate::parse(pod) else {
         return;
     };
     let stored = &mut snapshot["metadata"]["annotations"][ANNOTATION];
-    let present: Value =
-        serde_json::from_str(stored.as_str().unwrap_or_default()).unwrap_or_default();
-    let recorded = |key: &str| {
-        Some(
-            template
-                .annotations
-                .get(key)?
-                .split(',')
-                .map(String::from)
-                .collect::<Vec<_>>(),
-        )
-    };
-    let (names, keys) = (
-        recorded(containers::ANNOTATION),
-        recorded(TEMPLATE_ANNOTATIONS).unwrap_or_default(),
-    );
-    match names {
-        Some(names) => {
-            template.annotations.retain(|key, _| keys.contains(key));
-            template
-                .containers
-                .retain(|container| names.iter().any(|name| name == text(container, "name")));
-            if let Some(Value::Array(init)) = template.spec.get_mut("initContainers") {
-                init.retain(|container| names.iter().any(|name| container["name"] == *name));
-            }
+    let (annotations, spec) = (&mut template.annotations, &mut template.spec);
+    if let Some(names) = annotations.get(containers::ANNOTATION).cloned() {
+        // The pod lists the containers and the annotations of the template that it was created from.
+        let keys = annotations.get(TEMPLATE_ANNOTATIONS).cloned();
+        let lists = |list: &str, item: &str| list.split(',').any(|listed| listed == item);
+        annotations.retain(|key, _| keys.as_ref().is_some_and(|keys| lists(keys, key)));
+        let containers = &mut template.containers;
+        containers.retain(|container| lists(&names, text(container, "name")));
+        if let Some(Value::Array(init)) = spec.get_mut("initContainers") {
+            init.retain(|it| it["name"].as_str().is_some_and(|name| lists(&names, name)));
         }
-        None => {
-            template
-                .annotations
-                .retain(|key, _| present["metadata"]["annotations"].get(key).is_some());
-            // Admission sets the default account in a pod whose template names none. In a template,
-            // naming an account would ask for a token.
-            let is_added = |field: &str, name: &Value| {
-                *name == "default" && present["spec"].get(field).is_none()
-            };
-            template.spec.retain(|field, value| {
-                !(field.starts_with("serviceAccount") && is_added(field, value))
-            });
-        }
+    } else {
+        let pool_template: Value =
+            serde_json::from_str(stored.as_str().unwrap_or_default()).unwrap_or_default();
+        annotations.retain(|key, _| pool_template["metadata"]["annotations"].get(key).is_some());
+        // Admission sets the default service account in a pod whose template names none. In a
+        // template, naming an account would ask for a token.
+        spec.retain(|field, name| {
+            let is_default_account = field.starts_with("serviceAccount") && *name == "default";
+            !is_default_account || pool_template["spec"].get(field).is_some()
+        });
     }
-    drop_token_mounts(&mut template);
+    spec.retain(|field, _| !FILLED_IN.contains(&&**field));
     template.finalizers.clear();
-    template
-        .spec
-        .retain(|field, _| !FILLED_IN.contains(&&**field));
+    drop_token_mounts(&mut template);
     drop_unused_volumes(&mut template);
-    *stored = json!(clean(template).to_string());
+    *stored = json!(without_pool_metadata(template).to_string());
 }
 
 /// Admission mounts the service account's token again, if the pod should have it.
 fn drop_token_mounts(template: &mut PodTemplate) {
-    let init = template
-        .spec
-        .get_mut("initContainers")
-        .and_then(Value::as_array_mut)
-        .into_iter()
-        .flatten();
-    let all = template
-        .containers
-        .iter_mut()
-        .chain(init.filter_map(Value::as_object_mut));
-    for mounts in all.filter_map(|container| container.get_mut("volumeMounts")?.as_array_mut()) {
-        mounts.retain(|mount| {
-            !mount["name"]
-                .as_str()
-                .is_some_and(|name| name.starts_with("kube-api-access-"))
-        });
+    let init = template.spec.get_mut("initContainers");
+    let init = init.and_then(Value::as_array_mut).into_iter().flatten();
+    let init = init.filter_map(Value::as_object_mut);
+    let is_token = |name: &str| name.starts_with("kube-api-access-");
+    for container in template.containers.iter_mut().chain(init) {
+        if let Some(Value::Array(mounts)) = container.get_mut("volumeMounts") {
+            mounts.retain(|mount| !mount["name"].as_str().is_some_and(is_token));
+        }
     }
 }
 
 /// Admission adds the volumes of an injected container again.
 fn drop_unused_volumes(template: &mut PodTemplate) {
-    let all = template.all_containers();
-    let uses =
-        all.flat_map(|it| ["volumeMounts", "volumeDevices"].map(|list| it.get(list)?.as_array()));
-    let used: Vec<_> = uses
-        .flatten()
-        .flatten()
-        .map(|mount| mount["name"].clone())
-        .collect();
+    let containers = template.all_containers();
+    let lists = containers.flat_map(|it| [it.get("volumeMounts"), it.get("volumeDevices")]);
+    let mounts = lists.flatten().flat_map(items);
+    let used: Vec<_> = mounts.map(|mount| mount["name"].clone()).collect();
     if let Some(Value::Array(volumes)) = template.spec.get_mut("volumes") {
         volumes.retain(|volume| used.contains(&volume["name"]));
     }
 }
 
-fn clean(mut template: PodTemplate) -> Value {
+/// Removes the labels and annotations that would tie a new pod to the Pool or to another sandbox.
+fn without_pool_metadata(mut template: PodTemplate) -> Value {
     PoolPod::strip_marks(&mut template);
-    template.labels.retain(|key, _| {
-        ![
-            POOL_LABEL,
-            REVISION_LABEL,
-            EVICT_LABEL,
-            NAME_LABEL,
-            INDEX_LABEL,
-        ]
-        .contains(&&**key)
-    });
+    let pool_labels = [POOL_LABEL, REVISION_LABEL, EVICT_LABEL];
+    for label in pool_labels.into_iter().chain([NAME_LABEL, INDEX_LABEL]) {
+        template.labels.remove(label);
+    }
     template.into_json()
 }
 
-/// The template that `snapshot` stores. A snapshot from another controller or from format version 1
-/// stores none, and the Pool's template is then the best substitute.
+/// The template that `snapshot` stores. A snapshot from another controller or from an earlier
+/// release of Drover stores none, and the Pool's template is then the best substitute.
 pub(super) fn saved(snapshot: &SandboxSnapshot, pool: Option<&Pool>) -> Option<Value> {
-    snapshot
-        .json_annotation(ANNOTATION)
-        .filter(Value::is_object)
-        .or_else(|| of_pool(pool?))
+    let stored = snapshot.json_annotation(ANNOTATION);
+    stored.filter(Value::is_object).or_else(|| of_pool(pool?))
 }
 
 /// Adapts `template` for use as the sandbox's own template.
 pub(super) fn for_sandbox(sandbox: &BatchSandbox, template: Value) -> Value {
+    let id_label = sandbox.label(ID_LABEL).map(|id| (ID_LABEL, id));
     match PodTemplate::parse(&template) {
-        Ok(parsed) => parsed
-            .with_labels(sandbox.label(ID_LABEL).map(|id| (ID_LABEL, id)))
-            .into_json(),
+        Ok(parsed) => parsed.with_labels(id_label).into_json(),
         Err(_) => template,
     }
 }
@@ -216,7 +167,7 @@ mod tests {
             "containers": [{"name": "c", "volumeMounts": [{"name": "kube-api-access-x"}, {"name": "work"}]}],
             "volumes": [{"name": "kube-api-access-x"}, {"name": "work"}],
         });
-        take_from_pod(
+        derive_from_pod(
             &mut snapshot,
             json!({"metadata": {"annotations": {"own": "old", "cni": "1"}}, "spec": spec}),
         );

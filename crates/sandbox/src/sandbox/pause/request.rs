@@ -3,8 +3,6 @@
 //! A request is a change of `spec.pause`. A client retries one by removing the field and setting it
 //! again, which the controller may see only as a higher generation of the same spec.
 
-use drover_api::sandbox::BatchSandbox;
-use drover_core::conditions;
 use serde_json::json;
 
 use crate::{
@@ -13,12 +11,13 @@ use crate::{
         state::{PauseRequest, StateAnnotation},
     },
     reasons::PAUSE_FAILED,
+    sandbox::spec::ParsedSandbox,
 };
 
 /// The latest pause or resume request, to store in the sandbox's state annotation. It is `None` for a
 /// sandbox that has never had `spec.pause`.
 pub(in crate::sandbox) fn latest(
-    sandbox: &BatchSandbox,
+    sandbox: &ParsedSandbox,
     stored_state: &StateAnnotation,
 ) -> Option<PauseRequest> {
     let (pause, generation) = (sandbox.spec.pause, sandbox.metadata.generation.unwrap_or(0));
@@ -28,20 +27,12 @@ pub(in crate::sandbox) fn latest(
         _ => {}
     }
     // `expireTime` is hashed separately, because the spec's JSON drops fractions of a second.
-    let expiry = json!(
-        sandbox
-            .spec
-            .expire_time
-            .as_ref()
-            .map(|time| time.0.to_string())
-    );
-    // A template that is nested too deeply has no `Value`. Only `expireTime` is hashed then.
+    let expiry = sandbox.spec.expire_time.as_ref();
+    let expiry = json!(expiry.map(|time| time.0.to_string()));
+    // A template that is nested too deeply cannot be converted. Only `expireTime` is hashed then.
     let spec = serde_json::to_value(&sandbox.spec).ok();
     let spec_hash = template_hash(spec.as_ref(), Some(&expiry));
-    let has_failed = sandbox
-        .status
-        .as_ref()
-        .is_some_and(|it| conditions::is_true(&it.conditions, PAUSE_FAILED));
+    let has_failed = sandbox.condition(PAUSE_FAILED).is_some();
     let requested_at_generation = match &stored_state.pause {
         Some(stored) if stored.pause != pause => generation,
         // The same spec, two or more generations later: the client removed the field and set it again.
@@ -66,18 +57,17 @@ pub(in crate::sandbox) fn latest(
 
 /// The request that is newer than `status.pauseObservedGeneration`: `true` to pause, `false` to resume.
 pub(in crate::sandbox) fn pending(
-    sandbox: &BatchSandbox,
-    record: Option<&PauseRequest>,
+    sandbox: &ParsedSandbox,
+    request: Option<&PauseRequest>,
 ) -> Option<bool> {
-    record
-        .filter(|record| record.since > observed_generation(sandbox))?
+    request
+        .filter(|it| it.since > observed_generation(sandbox))?
         .pause
 }
 
-fn observed_generation(sandbox: &BatchSandbox) -> i64 {
+fn observed_generation(sandbox: &ParsedSandbox) -> i64 {
     sandbox
-        .status
-        .as_ref()
-        .and_then(|status| status.pause_observed_generation)
+        .stored_status()
+        .pause_observed_generation
         .unwrap_or(0)
 }

@@ -1,4 +1,8 @@
-//! The step that a pause or a resume has reached.
+//! Works out which step a pause or a resume has reached.
+//!
+//! A pause saves the files of the sandbox's pod in a SandboxSnapshot, and deletes the pod. A resume
+//! creates a new pod from that snapshot. The step is not stored: it follows from the stored phase,
+//! the snapshot and the pod.
 
 use std::sync::Arc;
 
@@ -13,11 +17,11 @@ use super::{edits, pool_template};
 use crate::{
     model::{
         containers,
-        pause_state::{has_succeeded, is_own, is_resuming, stored_condition},
+        pause_state::{has_succeeded, is_own, is_resuming},
         snapshots,
     },
     reasons::{self, FAILED, PAUSE_FAILED},
-    sandbox::{observe::Observed, pods::SandboxPod, render, spec::ParsedSandbox},
+    sandbox::{observe::Observed, render, spec::ParsedSandbox},
 };
 
 #[derive(Debug)]
@@ -32,16 +36,17 @@ pub(in crate::sandbox) enum PauseStep {
     Refused(Cause),
     /// A pause can start, once the phase `Pausing` is stored.
     Accepted,
-    /// The endpoints are withdrawn and the tasks are stopped. The snapshot is created after that.
-    Quiescing,
-    /// The snapshot is being committed.
+    /// The pod's IP is removed from the endpoints annotation, and its task is stopped. The snapshot
+    /// is created after that.
+    StoppingTasks,
+    /// The snapshot exists, and has yet to succeed or fail.
     Saving,
     /// The files are saved, and the pod has yet to be deleted or to stop. The value is the sandbox
-    /// as a resume will edit it, if that is known.
+    /// as a resume will edit it, if the deletion must wait for a dry run of that sandbox's pod.
     Saved(Option<ParsedSandbox>),
-    /// A pooled sandbox has no pod any more, and has yet to be edited into this sandbox, which has
-    /// left its pool.
-    Detaching(ParsedSandbox),
+    /// The sandbox's pod came from a Pool, and is gone. The sandbox has yet to be edited into this
+    /// one, which has a template in place of its `poolRef`.
+    LeavingPool(ParsedSandbox),
     /// The value says why a requested resume cannot start.
     Paused(Option<Cause>),
     /// A resume can start, once the phase `Resuming` is stored.
@@ -64,16 +69,34 @@ pub(in crate::sandbox) fn snapshot_name(sandbox: &BatchSandbox) -> String {
 
 /// Why a pause is refused, given why the pod of its resume could not be created.
 pub(in crate::sandbox) fn not_resumable(cause: &Cause) -> Cause {
-    Cause::new(
-        reasons::NOT_RESUMABLE,
-        format!("the sandbox could not be resumed: {}", cause.message),
-    )
+    let message = format!("the sandbox could not be resumed: {}", cause.message);
+    Cause::new(reasons::NOT_RESUMABLE, message)
 }
 
 impl PauseStep {
-    /// `request` is the value of `spec.pause` that the status has not answered yet.
+    /// `request` is the value of `spec.pause`, if the controller has not handled that value yet.
     pub(in crate::sandbox) fn of(observed: &Observed, request: Option<bool>) -> Self {
-        PauseView(observed).step(request)
+        let (sandbox, snapshot) = (&observed.sandbox, observed.inputs.snapshot.as_ref());
+        let own_snapshot = snapshot.filter(|snapshot| is_own(sandbox, snapshot));
+        let facts = PauseFacts {
+            observed,
+            sandbox,
+            request,
+            has_pod: observed.live_pods().next().is_some(),
+            stored_failure: sandbox.condition(PAUSE_FAILED),
+            own_snapshot,
+            live_snapshot: own_snapshot.filter(|snapshot| !snapshot.is_terminating()),
+            saved_snapshot: own_snapshot.filter(|snapshot| has_succeeded(snapshot)),
+        };
+        facts.step()
+    }
+
+    /// Whether a pause has begun, and the sandbox is not paused yet.
+    pub(in crate::sandbox) fn is_pausing(&self) -> bool {
+        matches!(
+            self,
+            Self::Accepted | Self::StoppingTasks | Self::Saving | Self::LeavingPool(_)
+        )
     }
 
     /// Whether the sandbox's files are in its snapshot, so that it no longer needs the pod that it
@@ -81,23 +104,35 @@ impl PauseStep {
     pub(in crate::sandbox) fn is_saved(&self) -> bool {
         matches!(
             self,
-            Self::Saved(_) | Self::Detaching(_) | Self::Paused(_) | Self::ResumeAccepted
+            Self::Saved(_) | Self::LeavingPool(_) | Self::Paused(_) | Self::ResumeAccepted
         )
+    }
+
+    /// Whether this value of `spec.pause` has been handled. A request that arrives while another is
+    /// in progress is not handled until that one has ended.
+    pub(in crate::sandbox) fn has_handled(&self, pause: Option<bool>) -> bool {
+        match self {
+            Self::Running(_) | Self::Refused(_) | Self::Paused(Some(_)) => true,
+            Self::Accepted | Self::ResumeAccepted => true,
+            Self::Requested(_) | Self::StoppingTasks | Self::Saving => false,
+            Self::Saved(_) | Self::LeavingPool(_) => false,
+            Self::Paused(None) => pause != Some(false),
+            Self::Resuming(_) => pause != Some(true),
+        }
     }
 
     /// What the stored sandbox must be edited into, before anything else happens.
     pub(in crate::sandbox) fn edited_sandbox(&self) -> Option<&ParsedSandbox> {
         match self {
-            Self::Detaching(edited) | Self::Resuming(Some(ResumeAction::StoreImages(edited))) => {
-                Some(edited)
-            }
+            Self::LeavingPool(edited) => Some(edited),
+            Self::Resuming(Some(ResumeAction::StoreImages(edited))) => Some(edited),
             _ => None,
         }
     }
 
     /// Whether clients must be kept away from the pod.
-    pub(in crate::sandbox) fn withdraws_endpoints(&self) -> bool {
-        self.is_saved() || matches!(self, Self::Quiescing | Self::Saving)
+    pub(in crate::sandbox) fn removes_endpoints(&self) -> bool {
+        self.is_saved() || matches!(self, Self::StoppingTasks | Self::Saving)
     }
 
     /// Whether a pod that is created now would start with the right files.
@@ -109,274 +144,214 @@ impl PauseStep {
     }
 }
 
-/// The sandbox, its pods and its snapshot, as a pause sees them.
-struct PauseView<'a>(&'a Observed);
+/// The facts that the step follows from.
+struct PauseFacts<'a> {
+    observed: &'a Observed,
+    sandbox: &'a ParsedSandbox,
+    /// The value of `spec.pause`, if the controller has not handled that value yet.
+    request: Option<bool>,
+    has_pod: bool,
+    /// The stored condition `PauseFailed`.
+    stored_failure: Option<Cause>,
+    /// The snapshot with the [expected name](snapshot_name), if the sandbox controls it.
+    own_snapshot: Option<&'a Arc<SandboxSnapshot>>,
+    /// That snapshot, unless it is being deleted.
+    live_snapshot: Option<&'a Arc<SandboxSnapshot>>,
+    /// That snapshot, if it has succeeded. It counts even while it is being deleted, because its
+    /// finalizer stays for as long as the sandbox depends on it.
+    saved_snapshot: Option<&'a Arc<SandboxSnapshot>>,
+}
 
-impl PauseView<'_> {
-    fn step(&self, request: Option<bool>) -> PauseStep {
-        match self.0.sandbox.stored_phase() {
-            Some(SandboxPhase::Pausing) => self.pausing(),
-            Some(SandboxPhase::Paused) => self.paused(request),
+impl PauseFacts<'_> {
+    fn step(&self) -> PauseStep {
+        match (self.sandbox.stored_phase(), self.saved_snapshot) {
+            (Some(SandboxPhase::Pausing), Some(snapshot)) => self.after_saving(snapshot),
+            (Some(SandboxPhase::Pausing), None) => self.before_saving(),
+            (Some(SandboxPhase::Paused), _) => self.paused(),
             // A new sandbox has a snapshot only by adoption. If it has also adopted a pod, the
             // pause is abandoned.
-            None if self.saved().is_some() && (self.0.sandbox.is_pooled() || !self.has_pod()) => {
-                self.adopted()
-            }
-            _ if is_resuming(&self.0.sandbox) => self.resuming(request),
-            _ if request == Some(true) => self.requested(),
-            phase => {
-                // The snapshot of an abandoned pause keeps the pod frozen until the snapshot is
-                // deleted. The snapshot of a resume stays until the new pod has been handed over.
-                let is_running = self.has_pod()
+            (None, Some(snapshot)) if self.sandbox.is_pooled() => self.leaving_pool(snapshot),
+            (None, Some(_)) if !self.has_pod => PauseStep::Paused(None),
+            _ if is_resuming(self.sandbox) => self.resuming(),
+            _ if self.request == Some(true) => self.requested(),
+            (phase, _) => {
+                // The snapshot of an abandoned pause keeps the pod's processes suspended until the
+                // snapshot is deleted. The snapshot of a resume stays until the new pod runs.
+                let is_running = self.has_pod
                     && (matches!(phase, Some(SandboxPhase::Succeed | SandboxPhase::Pending))
-                        || self.pause_failure().is_some());
-                let unused = self
-                    .present()
-                    .filter(|snapshot| is_running && failure(snapshot).is_none());
-                PauseStep::Running(unused.cloned())
+                        || self.stored_failure.is_some());
+                let is_unused = is_running && self.snapshot_failure().is_none();
+                PauseStep::Running(if is_unused {
+                    self.live_snapshot.cloned()
+                } else {
+                    None
+                })
             }
         }
     }
 
-    fn adopted(&self) -> PauseStep {
-        match self.saved() {
-            Some(snapshot) if self.0.sandbox.is_pooled() => self.detaching(snapshot),
-            _ => PauseStep::Paused(None),
-        }
-    }
-
-    fn detaching(&self, snapshot: &SandboxSnapshot) -> PauseStep {
-        PauseStep::Detaching(edits::detached(
-            &self.0.sandbox,
-            pool_template::saved(snapshot, self.0.pool.as_deref()),
-        ))
+    fn leaving_pool(&self, snapshot: &SandboxSnapshot) -> PauseStep {
+        let template = pool_template::saved(snapshot, self.observed.pool.as_deref());
+        PauseStep::LeavingPool(edits::without_pool(self.sandbox, template))
     }
 
     fn requested(&self) -> PauseStep {
-        let (sandbox, refused) = (&self.0.sandbox, |message: &str| {
-            PauseStep::Refused(Cause::new(reasons::SNAPSHOT_FAILED, message))
-        });
         // Saving the empty replacement would hide that the pod's files were lost.
-        if let Some(loss) = self
-            .pause_failure()
-            .filter(|failure| failure.reason == reasons::POD_NOT_FOUND)
-        {
+        let stored_failure = self.stored_failure.clone();
+        if let Some(loss) = stored_failure.filter(|it| it.reason == reasons::POD_NOT_FOUND) {
             return PauseStep::Refused(loss);
         }
-        if sandbox.spec.replicas != 1 {
-            let message = format!(
-                "only a sandbox of one pod can be paused, and spec.replicas is {}",
-                sandbox.spec.replicas
-            );
-            return PauseStep::Refused(Cause::new(reasons::UNSUPPORTED_REPLICAS, message));
-        }
-        if !self.0.options.is_configured() {
-            return refused(&snapshots::not_configured().message);
-        }
-        if matches!(sandbox.stored_phase(), None | Some(SandboxPhase::Pending)) {
-            return PauseStep::Requested(None);
-        }
-        if !self
-            .0
-            .live_pods()
-            .any(|member| member.pod.status.phase == Phase::Running)
-        {
-            return refused("the sandbox has no running pod");
-        }
-        match self.blocker() {
-            Some(cause) => PauseStep::Refused(cause),
-            None if self.own().is_some() => PauseStep::Requested(self.present().cloned()),
-            None => PauseStep::Accepted,
+        let (replicas, phase) = (self.sandbox.spec.replicas, self.sandbox.stored_phase());
+        let mut pods = self.observed.live_pods();
+        if replicas != 1 {
+            let message =
+                format!("only a sandbox of one pod can be paused, and spec.replicas is {replicas}");
+            PauseStep::Refused(Cause::new(reasons::UNSUPPORTED_REPLICAS, message))
+        } else if !self.observed.inputs.options.is_configured() {
+            PauseStep::Refused(snapshot_failed(snapshots::not_configured().message))
+        } else if matches!(phase, None | Some(SandboxPhase::Pending)) {
+            PauseStep::Requested(None)
+        } else if !pods.any(|pod| pod.status.phase == Phase::Running) {
+            PauseStep::Refused(snapshot_failed("the sandbox has no running pod"))
+        } else if let Err(cause) = self.check_saveable() {
+            PauseStep::Refused(cause)
+        } else if self.own_snapshot.is_some() {
+            PauseStep::Requested(self.live_snapshot.cloned())
+        } else {
+            PauseStep::Accepted
         }
     }
 
-    /// Why the current pod must not be saved.
-    fn blocker(&self) -> Option<Cause> {
-        let sandbox = &self.0.sandbox;
-        if self.0.snapshot.is_some() && self.own().is_none() {
-            let message = format!(
-                "SandboxSnapshot {} belongs to something else",
-                snapshot_name(sandbox)
-            );
-            return Some(Cause::new(reasons::SNAPSHOT_FAILED, message));
+    /// Checks that the current pod can be saved whole, and that a pod can be created from it later.
+    fn check_saveable(&self) -> Result<(), Cause> {
+        if self.observed.inputs.snapshot.is_some() && self.own_snapshot.is_none() {
+            let name = snapshot_name(self.sandbox);
+            let message = format!("SandboxSnapshot {name} belongs to something else");
+            return Err(snapshot_failed(message));
         }
-        let of_pod = |member: &SandboxPod| {
-            let down = member
-                .pod
-                .status
-                .container_statuses
-                .iter()
-                .find(|status| containers::is_down(status));
-            let down = down.map(|it| {
-                Cause::new(
-                    reasons::SNAPSHOT_FAILED,
-                    format!("container {:?} is not running", it.name),
-                )
-            });
-            down.or_else(|| member.lost_container())
-                .or_else(|| snapshots::check_pod(&member.pod).err())
-        };
-        let of_template = || {
-            (!sandbox.is_pooled())
-                .then(|| render::full_template(sandbox, 0).err())
-                .flatten()
-        };
-        self.0
-            .live_pods()
-            .find_map(of_pod)
-            .or_else(|| of_template().as_ref().map(not_resumable))
+        for pod in self.observed.live_pods() {
+            let mut statuses = pod.status.container_statuses.iter();
+            if let Some(down) = statuses.find(|status| containers::is_down(status)) {
+                let message = format!("container {:?} is not running", down.name);
+                return Err(snapshot_failed(message));
+            }
+            pod.lost_container().map_or(Ok(()), Err)?;
+            snapshots::check_pod(pod)?;
+        }
+        if !self.sandbox.is_pooled() {
+            render::full_template(self.sandbox, 0).map_err(|cause| not_resumable(&cause))?;
+        }
+        Ok(())
     }
 
-    fn pausing(&self) -> PauseStep {
-        if let Some(snapshot) = self.saved() {
-            return self.after_saving(snapshot);
-        }
+    fn before_saving(&self) -> PauseStep {
         let lost = |cause: &str| {
-            PauseStep::Refused(Cause::new(
-                reasons::POD_NOT_FOUND,
-                format!("the pod was lost before it was saved: {cause}"),
-            ))
+            let message = format!("the pod was lost before it was saved: {cause}");
+            PauseStep::Refused(Cause::new(reasons::POD_NOT_FOUND, message))
         };
-        match (
-            self.present().and_then(|snapshot| failure(snapshot)),
-            self.own(),
-        ) {
-            (Some(cause), _) if !self.has_pod() => lost(&cause.message),
+        match (self.snapshot_failure(), &self.stored_failure) {
+            (Some(cause), _) if !self.has_pod => lost(&cause.message),
             (Some(cause), _) => PauseStep::Refused(cause),
-            (None, Some(_)) => PauseStep::Saving,
-            (None, None) if !self.has_pod() => lost("there is no snapshot"),
-            (None, None) => self
-                .pause_failure()
-                .or_else(|| self.blocker())
-                .map_or(PauseStep::Quiescing, PauseStep::Refused),
+            _ if self.own_snapshot.is_some() => PauseStep::Saving,
+            _ if !self.has_pod => lost("there is no snapshot"),
+            (None, Some(cause)) => PauseStep::Refused(cause.clone()),
+            (None, None) => match self.check_saveable() {
+                Ok(()) => PauseStep::StoppingTasks,
+                Err(cause) => PauseStep::Refused(cause),
+            },
         }
     }
 
     fn after_saving(&self, snapshot: &SandboxSnapshot) -> PauseStep {
-        if self.has_pod() {
-            let pool = self.0.live_pods().find_map(|member| member.pool.as_deref());
-            return match (
-                self.pause_failure(),
-                edits::resumed(&self.0.sandbox, snapshot, pool, &self.0.options),
+        if self.has_pod {
+            let mut pods = self.observed.live_pods();
+            let pool = pods.find_map(|pod| pod.pool.as_deref());
+            match (
+                &self.stored_failure,
+                edits::resumed(self.observed, snapshot, pool),
             ) {
-                (Some(refusal), _) => PauseStep::Refused(refusal),
+                (Some(refusal), _) => PauseStep::Refused(refusal.clone()),
                 (None, Err(cause)) => PauseStep::Refused(not_resumable(&cause)),
                 (None, Ok(resumed)) => PauseStep::Saved(Some(resumed)),
-            };
-        }
-        if self.0.sandbox.is_pooled() {
-            return self.detaching(snapshot);
-        }
-        if self.0.has_containers {
+            }
+        } else if self.sandbox.is_pooled() {
+            self.leaving_pool(snapshot)
+        } else if self.observed.has_containers {
             PauseStep::Saved(None)
         } else {
             PauseStep::Paused(None)
         }
     }
 
-    fn paused(&self, request: Option<bool>) -> PauseStep {
-        let is_saved = self.saved().is_some();
+    fn paused(&self) -> PauseStep {
+        let is_saved = self.saved_snapshot.is_some();
         // Such a pod lacks the saved files: its create was sent before the pause, and was applied
         // late.
-        if is_saved && self.has_pod() && !self.0.sandbox.is_pooled() {
+        if is_saved && self.has_pod && !self.sandbox.is_pooled() {
             PauseStep::Saved(None)
-        } else if request != Some(false) {
+        } else if self.request != Some(false) {
             PauseStep::Paused(None)
-        } else if is_saved || self.has_pod() {
+        } else if is_saved || self.has_pod {
             PauseStep::ResumeAccepted
         } else {
             PauseStep::Paused(Some(self.unusable_snapshot()))
         }
     }
 
-    fn resuming(&self, request: Option<bool>) -> PauseStep {
-        let (sandbox, saved) = (&self.0.sandbox, self.saved());
+    fn resuming(&self) -> PauseStep {
+        let (sandbox, pods) = (self.sandbox, || self.observed.live_pods());
         let has_failed = sandbox.stored_phase() == Some(SandboxPhase::Failed)
-            && !self.0.live_pods().any(|it| it.pod.is_serving());
-        if has_failed && request == Some(true) && saved.is_some() {
+            && !pods().any(|pod| pod.is_serving());
+        if has_failed && self.request == Some(true) && self.saved_snapshot.is_some() {
             // The sandbox can return to the same snapshot only from a pod in which nothing has run.
-            let mut containers = self
-                .0
-                .live_pods()
-                .flat_map(|member| &member.pod.status.container_statuses);
+            let mut containers = pods().flat_map(|pod| &pod.status.container_statuses);
             if containers.all(|container| container.container_id.is_empty()) {
                 return PauseStep::Accepted;
             }
             let message = "the resumed pod has run in part; delete it to go back to the snapshot";
-            return PauseStep::Refused(Cause::new(reasons::SNAPSHOT_FAILED, message));
+            return PauseStep::Refused(snapshot_failed(message));
         }
         // A `poolRef` that was added during the pause must not replace the template that the
         // sandbox has.
-        let pool = if sandbox.spec.template.is_none() {
-            self.0.pool.as_deref()
-        } else {
-            None
+        let pool = match sandbox.spec.template {
+            Some(_) => None,
+            None => self.observed.pool.as_deref(),
         };
-        match saved.map(|snapshot| edits::resumed(sandbox, snapshot, pool, &self.0.options)) {
-            Some(Ok(resumed)) if edits::differ(sandbox, &resumed) => {
-                PauseStep::Resuming(Some(ResumeAction::StoreImages(resumed)))
+        let resumed = match self.saved_snapshot {
+            Some(snapshot) => edits::resumed(self.observed, snapshot, pool),
+            None => Err(self.unusable_snapshot()),
+        };
+        let failed_pod = pods().find(|pod| pod.is_finished());
+        PauseStep::Resuming(match resumed {
+            Ok(resumed) if edits::differ(sandbox, &resumed) => {
+                Some(ResumeAction::StoreImages(resumed))
             }
-            Some(Ok(_)) => {
-                let failed = self
-                    .0
-                    .live_pods()
-                    .find(|member| request == Some(false) && member.pod.is_finished());
-                PauseStep::Resuming(
-                    failed.map(|member| ResumeAction::DeleteFailedPod(member.pod.clone())),
-                )
+            Ok(_) if self.request == Some(false) => {
+                failed_pod.map(|pod| ResumeAction::DeleteFailedPod(pod.view.clone()))
             }
-            Some(Err(cause)) if !self.has_pod() => PauseStep::Paused(Some(cause)),
-            None if !self.has_pod() => PauseStep::Paused(Some(self.unusable_snapshot())),
-            _ => PauseStep::Resuming(None),
-        }
+            Err(cause) if !self.has_pod => return PauseStep::Paused(Some(cause)),
+            _ => None,
+        })
     }
 
     fn unusable_snapshot(&self) -> Cause {
-        let name = snapshot_name(&self.0.sandbox);
-        match self.present() {
-            Some(_) => Cause::new(
-                reasons::SNAPSHOT_NOT_READY,
-                format!("SandboxSnapshot {name} has not succeeded"),
-            ),
-            None => Cause::new(
-                reasons::SNAPSHOT_NOT_FOUND,
-                format!("SandboxSnapshot {name}, which names the saved images, is gone"),
-            ),
+        let name = snapshot_name(self.sandbox);
+        if self.live_snapshot.is_some() {
+            let message = format!("SandboxSnapshot {name} has not succeeded");
+            return Cause::new(reasons::SNAPSHOT_NOT_READY, message);
         }
+        let message = format!("SandboxSnapshot {name}, which names the saved images, is gone");
+        Cause::new(reasons::SNAPSHOT_NOT_FOUND, message)
     }
 
-    fn has_pod(&self) -> bool {
-        self.0.live_pods().next().is_some()
-    }
-
-    fn pause_failure(&self) -> Option<Cause> {
-        stored_condition(&self.0.sandbox, PAUSE_FAILED)
-    }
-
-    fn own(&self) -> Option<&Arc<SandboxSnapshot>> {
-        self.0
-            .snapshot
-            .as_ref()
-            .filter(|snapshot| is_own(&self.0.sandbox, snapshot))
-    }
-
-    fn present(&self) -> Option<&Arc<SandboxSnapshot>> {
-        self.own().filter(|snapshot| !snapshot.is_terminating())
-    }
-
-    /// A terminating snapshot still counts, because its finalizer stays while the sandbox depends
-    /// on it.
-    fn saved(&self) -> Option<&Arc<SandboxSnapshot>> {
-        self.own().filter(|snapshot| has_succeeded(snapshot))
+    fn snapshot_failure(&self) -> Option<Cause> {
+        let status = self.live_snapshot?.status.as_ref()?;
+        let failed = conditions::find_true(&status.conditions, FAILED);
+        let message = failed.map_or("snapshot failed", |failed| &failed.message);
+        (status.phase == Some(SnapshotPhase::Failed)).then(|| snapshot_failed(message))
     }
 }
 
-fn failure(snapshot: &SandboxSnapshot) -> Option<Cause> {
-    let status = snapshot
-        .status
-        .as_ref()
-        .filter(|status| status.phase == Some(SnapshotPhase::Failed))?;
-    let message = conditions::find_true(&status.conditions, FAILED)
-        .map_or("snapshot failed", |failed| &failed.message);
-    Some(Cause::new(reasons::SNAPSHOT_FAILED, message))
+fn snapshot_failed(message: impl Into<String>) -> Cause {
+    Cause::new(reasons::SNAPSHOT_FAILED, message)
 }

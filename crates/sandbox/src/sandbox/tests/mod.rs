@@ -1,3 +1,6 @@
+//! Tests of the BatchSandbox reconciler. They run `decide`, `plan` and `status` on objects that are
+//! given as JSON, with no API server.
+
 mod own_pods;
 mod pausing;
 mod pooled;
@@ -8,7 +11,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use drover_api::sandbox::{BatchSandboxStatus, ENDPOINTS_ANNOTATION, Pool, SandboxPhase::*};
 use drover_core::{conditions, meta::MetaExt};
-use drover_runtime::{Failure, FailureReason, Plan};
+use drover_runtime::{Failure, FailureReason, Plan, TaskStatus};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -16,10 +19,10 @@ use super::{
     allocated_pods::PoolView,
     decide::decide,
     executors::{
-        access_check::{AccessCheck, AccessStatus, Target},
+        access_check::{AccessCheck, AccessCheckId},
         client::Access,
-        report::{Desired, ExecutorReport, TaskState},
-        worker::{ExecutorId, ExecutorWorker},
+        report::{Desired, ExecutorId, ExecutorReport, TaskState},
+        worker::ExecutorWorker,
     },
     observe::{Inputs, Observed},
     spec::ParsedSandbox,
@@ -45,6 +48,13 @@ fn requests(observed: &Observed) -> Vec<(ExecutorId, Desired)> {
     plan_at(observed, NOW).tasks::<ExecutorWorker>().to_vec()
 }
 
+/// The input and the output of an access check.
+#[derive(Clone)]
+struct AccessStatus {
+    executor_was_up: bool,
+    access: Option<Access>,
+}
+
 /// The inputs of a decision, as JSON.
 #[derive(Clone, Default)]
 struct Fixture {
@@ -53,7 +63,7 @@ struct Fixture {
     pool: Option<Value>,
     pool_pods: Vec<Value>,
     reports: HashMap<String, ExecutorReport>,
-    access_checks: HashMap<Target, AccessStatus>,
+    access_checks: HashMap<AccessCheckId, AccessStatus>,
     snapshot: Option<Value>,
     flags: Vec<&'static str>,
 }
@@ -92,19 +102,31 @@ impl Fixture {
                 .collect(),
             find_pod: &|name| pods.iter().find(|pod| pod.name() == name).cloned(),
         };
+        let access_checks = self.access_checks.iter().map(|(id, check)| {
+            let status = TaskStatus {
+                input: check.executor_was_up,
+                output: check.access.clone(),
+                is_current: true,
+                is_running: false,
+            };
+            (id.clone(), status)
+        });
         let inputs = Inputs {
-            own_pods: decode_all(&self.own_pods),
-            pool,
             orphans: Vec::new(),
             candidate_pools: Vec::new(),
             profiles: None,
             reports: self.reports.clone(),
-            access_checks: self.access_checks.clone(),
+            access_checks: access_checks.collect(),
             keys: Arc::default(),
             snapshot: self.snapshot.as_ref().map(decode),
             options: Arc::new(options(&self.flags)),
         };
-        Observed::new(decode(&self.sandbox), inputs)
+        Observed::new(
+            decode(&self.sandbox),
+            decode_all(&self.own_pods),
+            pool,
+            inputs,
+        )
     }
 
     /// Applies the planned patches of the sandbox and then its status, and returns the other
@@ -147,7 +169,7 @@ impl Fixture {
         .unwrap()
     }
 
-    /// The three lists.
+    /// The pods that the annotations list as allocated, as being released and as released.
     fn lists(&self) -> Value {
         json!([STATUS, RELEASE, RELEASED].map(|key| self.annotation(key)["pods"].take()))
     }

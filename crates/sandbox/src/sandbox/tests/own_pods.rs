@@ -1,4 +1,4 @@
-//! A sandbox that makes its pods.
+//! A sandbox that creates its pods from its template.
 
 use drover_api::sandbox::{INDEX_LABEL, NAME_LABEL};
 
@@ -324,7 +324,7 @@ fn a_restart_counts_only_after_the_pod_was_first_ready_whatever_the_clocks_say()
 }
 
 #[test]
-fn a_sandbox_of_format_version_1_is_judged_by_its_status() {
+fn the_status_reveals_the_losses_of_a_sandbox_without_pod_records() {
     let upgraded = |pods: Vec<Value>| {
         let mut fixture = fixture(ready(0));
         fixture
@@ -353,7 +353,7 @@ fn a_sandbox_of_format_version_1_is_judged_by_its_status() {
         "pods lost with their files: 1; the last was s-0"
     );
 
-    // The stored status is the only evidence until the records are written.
+    // Only the stored status shows the restart until the records are written.
     let observed = upgraded(vec![restarted(1, 1)]).observe();
     for refusal in [FailureReason::Unavailable, FailureReason::Unauthorized] {
         let failure = Failure::new(

@@ -1,3 +1,5 @@
+//! Pausing a sandbox, which saves its files and deletes its pod, and resuming it.
+
 use drover_api::sandbox::{POOL_FINALIZER, SandboxPhase};
 
 use super::{
@@ -21,7 +23,7 @@ fn running() -> Fixture {
 fn paused() -> Fixture {
     let mut fixture = running();
     fixture.request_pause(true).reconcile();
-    fixture.has_snapshot("Succeed").own_pods.clear();
+    fixture.set_snapshot("Succeed").own_pods.clear();
     fixture.reconcile();
     assert_eq!(fixture.phase(), Paused);
     fixture
@@ -32,12 +34,12 @@ impl Fixture {
         self.edit(json!({"spec": {"pause": pause}}))
     }
 
-    fn renew(&mut self) -> &mut Self {
+    fn extend_expiry(&mut self) -> &mut Self {
         let year = 3000 + self.sandbox["metadata"]["generation"].as_i64().unwrap();
         self.edit(json!({"spec": {"expireTime": format!("{year}-01-01T00:00:00Z")}}))
     }
 
-    fn has_snapshot(&mut self, phase: &str) -> &mut Self {
+    fn set_snapshot(&mut self, phase: &str) -> &mut Self {
         let owner = json!({"apiVersion": "v", "kind": "BatchSandbox", "name": "s", "uid": self.sandbox["metadata"]["uid"], "controller": true});
         self.snapshot = Some(json!({
             "metadata": {"name": "s-pause", "ownerReferences": [owner], "annotations": {"drover.dev/pullable-digests": "true"}},
@@ -80,9 +82,9 @@ fn the_endpoint_goes_before_the_snapshot_and_the_pod_after_it() {
         ),
         (vec!["create SandboxSnapshot s-pause".into()], json!([]))
     );
-    assert_eq!(fixture.has_snapshot("Committing").reconcile(), NO_WRITES);
+    assert_eq!(fixture.set_snapshot("Committing").reconcile(), NO_WRITES);
     assert_eq!(
-        (fixture.has_snapshot("Succeed").reconcile(), fixture.phase()),
+        (fixture.set_snapshot("Succeed").reconcile(), fixture.phase()),
         (vec!["delete Pod s-0".into()], Pausing)
     );
     fixture.own_pods = vec![terminating(ready(0))];
@@ -99,7 +101,7 @@ fn no_edit_replays_a_request() {
     let mut fixture = paused();
     assert_eq!(
         (
-            fixture.renew().reconcile(),
+            fixture.extend_expiry().reconcile(),
             fixture.reconcile(),
             fixture.phase()
         ),
@@ -109,7 +111,7 @@ fn no_edit_replays_a_request() {
     assert_eq!(
         (
             fixture.request_pause(false).reconcile(),
-            fixture.renew().reconcile(),
+            fixture.extend_expiry().reconcile(),
             fixture.phase()
         ),
         (vec![], vec![], Succeed)
@@ -181,7 +183,7 @@ fn a_request_that_comes_during_another_follows_it() {
     fixture.request_pause(true).reconcile();
     fixture
         .request_pause(false)
-        .has_snapshot("Succeed")
+        .set_snapshot("Succeed")
         .own_pods
         .clear();
     let mut phases = vec![];
@@ -231,7 +233,7 @@ fn a_failed_pause_restores_the_endpoint_and_the_task_and_keeps_the_pool_pod() {
 
     assert_eq!(
         fixture
-            .has_snapshot("Failed")
+            .set_snapshot("Failed")
             .report("a", TaskState::NoTask)
             .reconcile(),
         NO_WRITES
@@ -249,7 +251,7 @@ fn a_failed_pause_restores_the_endpoint_and_the_task_and_keeps_the_pool_pod() {
         Desired::Run(0, _)
     ));
     assert_eq!(
-        [fixture.reconcile(), fixture.renew().reconcile()].concat(),
+        [fixture.reconcile(), fixture.extend_expiry().reconcile()].concat(),
         NO_WRITES
     );
     fixture.edit(json!({"spec": {"pause": null}}));
@@ -265,7 +267,7 @@ fn a_pause_that_cannot_work_is_refused_at_once() {
     fixtures[0].edit(json!({"spec": {"replicas": 2}}));
     fixtures[1].flags = vec!["--snapshot-registry="];
     fixtures[2]
-        .has_snapshot("Succeed")
+        .set_snapshot("Succeed")
         .snapshot
         .as_mut()
         .unwrap()["spec"]["sandboxName"] = json!("another");
@@ -293,9 +295,9 @@ fn a_pause_that_cannot_work_is_refused_at_once() {
 fn a_pod_that_is_lost_unsaved_fails_the_sandbox_for_good() {
     let mut fixture = running();
     fixture.request_pause(true).reconcile();
-    fixture.has_snapshot("Committing").own_pods.clear();
+    fixture.set_snapshot("Committing").own_pods.clear();
     assert_eq!(fixture.reconcile(), NO_WRITES);
-    fixture.has_snapshot("Failed").reconcile();
+    fixture.set_snapshot("Failed").reconcile();
     fixture.own_pods = vec![ready(0)];
     fixture.reconcile();
     assert_eq!(
@@ -308,7 +310,7 @@ fn a_pod_that_is_lost_unsaved_fails_the_sandbox_for_good() {
 fn a_resume_that_would_start_blank_stays_paused() {
     let mut fixtures = [paused(), paused(), paused()];
     fixtures[0].snapshot = None;
-    fixtures[1].has_snapshot("Committing");
+    fixtures[1].set_snapshot("Committing");
     fixtures[2]
         .edit(json!({"spec": {"template": {"spec": {"containers": [{"name": "renamed"}]}}}}));
     for (mut fixture, reason) in
@@ -365,7 +367,7 @@ fn a_pooled_pause_forgets_the_pod_so_that_no_later_snapshot_finds_it() {
     let mut fixture = Fixture::pooled(pooled("s", 1), &[held_pod("a", "s")]);
     fixture.reconcile();
     fixture.request_pause(true).reconcile();
-    fixture.has_snapshot("Succeed").pool_pods.clear();
+    fixture.set_snapshot("Succeed").pool_pods.clear();
     fixture.reconcile();
     assert_eq!(
         (fixture.phase(), fixture.lists()),
@@ -380,7 +382,8 @@ fn a_pooled_pause_forgets_the_pod_so_that_no_later_snapshot_finds_it() {
             && fixture.sandbox["spec"]["poolRef"].is_null()
     );
 
-    // As OpenSandbox's controller leaves it, and as a copied manifest has it.
+    // A sandbox can list another sandbox's pod after OpenSandbox's controller has paused it, and if
+    // its manifest is a copy.
     for sandbox in [sandbox(1), pooled("s", 1)] {
         let fixture = Fixture::pooled(listing(sandbox, STATUS, &["a"]), &[held_pod("a", "other")]);
         assert_eq!(source::of(&fixture.observe()).pods.unwrap().len(), 0);
@@ -406,7 +409,7 @@ fn a_pool_that_comes_back_into_the_spec_does_not_take_the_restored_pod() {
     let mut fixture = Fixture::pooled(pooled("s", 1), &[held_pod("a", "s")]);
     fixture.reconcile();
     fixture.request_pause(true).reconcile();
-    fixture.has_snapshot("Succeed").pool_pods.clear();
+    fixture.set_snapshot("Succeed").pool_pods.clear();
     fixture.reconcile();
     fixture.request_pause(false).reconcile();
     fixture.own_pods = vec![ready(0)];
@@ -497,7 +500,8 @@ fn a_snapshot_that_is_refused_ends_the_pause_without_a_detour_through_pending() 
 }
 
 #[test]
-fn a_sandbox_that_format_version_1_has_resumed_keeps_its_saved_image_when_its_template_is_reset() {
+fn a_sandbox_that_an_earlier_release_has_resumed_keeps_its_saved_image_when_its_template_is_reset()
+{
     const SAVED: &str = "r.example/s-c:snap-gen2-0a1b@sha256:d";
     let next_image = |pause: Value| {
         let pod = merged(
@@ -527,13 +531,13 @@ fn a_sandbox_that_format_version_1_has_resumed_keeps_its_saved_image_when_its_te
 }
 
 #[test]
-fn a_failed_pause_of_format_version_1_is_not_retried_by_the_upgrade() {
+fn a_failed_pause_of_an_earlier_release_is_not_retried_by_the_upgrade() {
     let mut fixture = running();
     fixture.request_pause(true).reconcile();
-    fixture.has_snapshot("Failed").reconcile();
+    fixture.set_snapshot("Failed").reconcile();
     fixture.edit(json!({"metadata": {"annotations": {"drover.dev/state": null}}}));
     assert_eq!(
-        (fixture.renew().reconcile(), fixture.phase()),
+        (fixture.extend_expiry().reconcile(), fixture.phase()),
         (vec![], Succeed)
     );
 }
@@ -561,7 +565,7 @@ fn a_finished_task_is_stored_before_a_pause_and_is_not_stopped() {
 }
 
 #[test]
-fn the_environment_that_an_open_executor_has_stored_is_never_saved() {
+fn the_environment_that_an_unprotected_executor_has_stored_is_never_saved() {
     let process = json!({"command": ["run"], "env": [{"name": "KEY", "value": "secret"}]});
     let task = json!({"spec": {"taskTemplate": {"spec": {"process": process}}}});
     let mut fixture = Fixture::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
@@ -578,9 +582,9 @@ fn the_environment_that_an_open_executor_has_stored_is_never_saved() {
             .err()
     };
     assert_eq!(refusal(&fixture), None);
-    let target = Target::of(&decode(&fixture.pool_pods[0])).unwrap();
+    let id = AccessCheckId::of(&decode(&fixture.pool_pods[0])).unwrap();
     fixture.access_checks.insert(
-        target,
+        id,
         AccessStatus {
             executor_was_up: true,
             access: Some(Access::Anyone),

@@ -1,8 +1,10 @@
+//! A sandbox that runs a task in each pod, through the pod's executor.
+
 use drover_executor::api::Terminated;
 
 use super::*;
 
-/// A sandbox whose pods `a`, `b` and so on have been delivered.
+/// A sandbox with tasks that holds and lists the pool pods `a`, `b` and so on.
 fn fixture(replicas: usize, policy: &str) -> Fixture {
     let task = json!({"spec": {"timeoutSeconds": 5, "process": {"command": ["run"], "env": [{"name": "A", "value": "a"}]}}});
     let sandbox = merged(
@@ -47,6 +49,7 @@ impl Fixture {
             .collect()
     }
 
+    /// The numbers of running, succeeded, failed, pending and unknown tasks.
     fn counts(&self) -> [i32; 5] {
         let status = self.status();
         [
@@ -425,7 +428,7 @@ fn a_plan_that_does_nothing_else_still_declares_the_tasks() {
 #[test]
 fn an_access_check_is_repeated_once_for_an_executor_that_comes_up_late() {
     let mut fixture = fixture(1, "Retain");
-    let target = Target::of(&decode(&fixture.pool_pods[0])).unwrap();
+    let id = AccessCheckId::of(&decode(&fixture.pool_pods[0])).unwrap();
     fixture.report("a", TaskState::NoTask);
     for (access, input) in [
         (None, true),
@@ -433,7 +436,7 @@ fn an_access_check_is_repeated_once_for_an_executor_that_comes_up_late() {
         (Some(Access::Anyone), false),
     ] {
         fixture.access_checks.insert(
-            target.clone(),
+            id.clone(),
             AccessStatus {
                 executor_was_up: false,
                 access,
@@ -441,7 +444,7 @@ fn an_access_check_is_repeated_once_for_an_executor_that_comes_up_late() {
         );
         assert_eq!(
             plan_at(&fixture.observe(), NOW).tasks::<AccessCheck>(),
-            [(target.clone(), input)]
+            [(id.clone(), input)]
         );
     }
 }

@@ -1,0 +1,103 @@
+//! Decides which conditions a sandbox has, apart from those of its [readiness](super::readiness).
+//!
+//! OpenSandbox is the project that defines this API. Its server and its clients read the
+//! conditions, so their types, reasons and some messages are fixed.
+
+use drover_api::sandbox::SandboxPhase;
+use drover_core::{
+    conditions::{Cause, READY},
+    pod::FailureSummary,
+};
+
+use super::{
+    assessment::Assessment, losses, pause::step::PauseStep, problems::Problems, task_spec,
+};
+use crate::reasons::{
+    self, PAUSE_FAILED, PAUSED, POD_FAILED, POD_REPLACED, POOL_ALLOCATION_PENDING, PROGRESSING,
+    RESUME_FAILED, TASK_FAILED, TASK_PATCHES_IGNORED,
+};
+
+/// Condition types, each with its cause if the condition is true, or with `None` if it must be
+/// removed. A stored condition of any other type stays as it is.
+pub(super) type Conditions = Vec<(&'static str, Option<Cause>)>;
+
+/// OpenSandbox's clients match the message for these reasons word for word. For any other reason,
+/// the details are appended.
+const WELL_KNOWN_REASONS: [&str; 4] = [
+    "CrashLoopBackOff",
+    "ImagePullBackOff",
+    "ErrImagePull",
+    "CreateContainerConfigError",
+];
+
+pub(super) fn of(
+    assessed: &Assessment<'_>,
+    problems: &Problems<'_>,
+    phase: SandboxPhase,
+) -> Conditions {
+    let (mut pod_failure, mut resume_failure) = (None, None);
+    if phase == SandboxPhase::Failed {
+        let summary = problems.failed_pods.as_ref();
+        resume_failure = summary.map(|summary| describe_failures(summary, "during resume"));
+        // OpenSandbox's server looks for the cause of the phase `Failed` in the condition
+        // `PodFailed`, even if no pod could be created.
+        pod_failure = summary
+            .map(|summary| describe_failures(summary, ""))
+            .or(problems.restart.clone())
+            .or(problems.permanent_error());
+    }
+    let mut conditions = match &assessed.step {
+        _ if problems.pause_refusal.is_some() => {
+            vec![(PAUSE_FAILED, problems.pause_refusal.clone())]
+        }
+        PauseStep::Accepted => vec![(PAUSE_FAILED, None), (RESUME_FAILED, None)],
+        PauseStep::Paused(Some(cause)) => vec![(RESUME_FAILED, Some(cause.clone()))],
+        PauseStep::ResumeAccepted | PauseStep::Resuming(_) => vec![(RESUME_FAILED, resume_failure)],
+        _ => Vec::new(),
+    };
+    conditions.push((POD_FAILED, pod_failure));
+
+    let (mut ready, mut progressing, mut paused) = (None, None, None);
+    let cause = |reason, message| Some(Cause::new(reason, message));
+    match phase {
+        _ if assessed.is_finished() => {}
+        SandboxPhase::Completed | SandboxPhase::Failed => {}
+        SandboxPhase::Pending => {
+            let creating = cause(reasons::CREATING, "Sandbox is being created");
+            progressing = problems.failing_pull.clone().or(creating);
+        }
+        SandboxPhase::Succeed => ready = cause(reasons::PODS_READY, "Sandbox is running"),
+        SandboxPhase::Pausing => progressing = cause(reasons::PAUSE_IN_PROGRESS, "Pausing sandbox"),
+        SandboxPhase::Paused => paused = cause(PAUSED, "Sandbox is paused"),
+        SandboxPhase::Resuming => {
+            progressing = cause(reasons::RESUME_IN_PROGRESS, "Resuming sandbox");
+        }
+    }
+    // A completed sandbox keeps the condition `Ready` as false, with the time of the completion.
+    if phase != SandboxPhase::Completed {
+        conditions.push((READY, ready));
+    }
+
+    let blocked = problems.pool_wait.as_ref().filter(|wait| wait.is_blocked());
+    let ignored_patches = task_spec::ignored_task_patches(&assessed.sandbox);
+    conditions.extend([
+        (PROGRESSING, progressing),
+        (PAUSED, paused),
+        (POOL_ALLOCATION_PENDING, blocked.map(|it| it.cause.clone())),
+        (TASK_FAILED, assessed.tasks.failure_summary()),
+        (TASK_PATCHES_IGNORED, ignored_patches),
+        (POD_REPLACED, losses::cause(assessed)),
+    ]);
+    conditions.extend(problems.executor_access.clone());
+    conditions
+}
+
+fn describe_failures(summary: &FailureSummary<'_>, occasion: &str) -> Cause {
+    let (reason, mut message) = (&summary.primary.reason, summary.message(occasion));
+    let app_containers = summary.sample.status.container_statuses.iter();
+    let mut waits = app_containers.filter_map(|container| container.state.waiting.as_ref());
+    if !(WELL_KNOWN_REASONS.contains(&&**reason) && waits.any(|wait| wait.reason == *reason)) {
+        message += &format!("; {}", summary.primary.message);
+    }
+    Cause::new(reason, message)
+}
