@@ -1,4 +1,5 @@
-//! Runs the Jobs of RadixBatches.
+//! The batch controller. A RadixBatch is a custom resource that lists jobs, and the controller runs
+//! a Kubernetes Job for each.
 
 use std::process::ExitCode;
 

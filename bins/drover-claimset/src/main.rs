@@ -1,4 +1,5 @@
-//! Maintains the claims of CNClaimSets, and binds claims to warm pods.
+//! The claim controller. A CNClaim is a custom resource that requests one pod from a pool of
+//! running pods, and a CNClaimSet maintains a number of such claims.
 
 use std::process::ExitCode;
 

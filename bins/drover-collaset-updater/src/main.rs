@@ -1,4 +1,5 @@
-//! Runs the pods of CollaSets, and updates them in place.
+//! The CollaSet controller. A CollaSet is a custom resource that runs a set of pods, and can update
+//! them in place.
 
 use std::process::ExitCode;
 

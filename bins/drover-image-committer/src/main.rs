@@ -1,5 +1,7 @@
-//! Saves a pod's containers as images, thaws them, or restores a volume. The result goes to the
-//! termination log.
+//! The image committer, which the sandbox controller runs in a Job to save a pod's containers as
+//! images. The containers are frozen (their processes are suspended) while they are saved. The
+//! program can also thaw containers that were left frozen, and restore a saved volume. The result
+//! goes to the termination log.
 
 use std::{
     env, fs,
@@ -9,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use drover_committer::{Error, Job, USAGE};
+use drover_committer::{Error, Options, USAGE};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// The exit code that a shell reports for SIGTERM.
@@ -59,30 +61,32 @@ fn run(args: &[String], log: &Path) -> Result<()> {
         return drover_committer::restore(volume)
             .with_context(|| format!("cannot restore volume {volume:?}"));
     }
-    let job = Job::parse(args, |name| env::var(name).ok())?;
+    let options = Options::parse(args, |name| env::var(name).ok())?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let result =
-        runtime.block_on(async { anyhow::Ok(drover_committer::run(&job, signalled()?).await?) });
+    let result = runtime.block_on(async {
+        anyhow::Ok(drover_committer::run(&options, termination_signal()?).await?)
+    });
     // Dropping the runtime would wait for a DNS lookup that hangs.
     runtime.shutdown_background();
     if let Some(report) = result? {
-        let state = if job.leaves_frozen() {
+        // The sandbox controller looks for the words "still frozen" in an error.
+        let prefix = if options.leaves_frozen() {
             "the pod is still frozen, and the committer "
         } else {
             ""
         };
         fs::write(log, report.termination_message())
-            .with_context(|| format!("{state}cannot write {}", log.display()))?;
+            .with_context(|| format!("{prefix}cannot write {}", log.display()))?;
         io::stdout()
             .write_all(report.digest_lines().as_bytes())
-            .with_context(|| format!("{state}cannot write to standard output"))?;
+            .with_context(|| format!("{prefix}cannot write to standard output"))?;
     }
     Ok(())
 }
 
-fn signalled() -> Result<impl Future<Output = ()>> {
+fn termination_signal() -> Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
     let mut interrupt = signal(SignalKind::interrupt()).context("cannot handle SIGINT")?;
     Ok(async move {

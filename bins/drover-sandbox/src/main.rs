@@ -1,4 +1,5 @@
-//! Runs BatchSandboxes with their Pools and snapshots.
+//! The sandbox controller. A BatchSandbox is a custom resource that runs isolated pods, a Pool
+//! starts such pods in advance, and a SandboxSnapshot saves a pod's files as images.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,5 @@
-//! Runs a sandbox's task inside its pod, behind an HTTP API.
+//! The task executor: an HTTP server in a sandbox's pod that runs commands for the sandbox
+//! controller.
 
 use std::{io, process::ExitCode};
 

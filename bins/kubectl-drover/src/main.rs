@@ -1,4 +1,4 @@
-//! `kubectl drover`.
+//! `kubectl drover`, the kubectl plugin for Drover's custom resources.
 
 fn main() -> std::process::ExitCode {
     drover_plugin::main()

@@ -1,3 +1,5 @@
+//! The errors of starting and removing a test cluster.
+
 use std::{io, path::PathBuf};
 
 /// An error in starting or removing a cluster.

@@ -1,7 +1,8 @@
 //! The images that tests and examples use.
 //!
-//! kind and existing clusters pull the public images. A local cluster has no external network, so
-//! its registry serves substitutes under the same names, built from the system's static busybox.
+//! A kind cluster or an existing cluster pulls the public images. A [local
+//! cluster](crate::Provider::Local) has no external network, so its registry serves substitutes
+//! under the same names, built from the system's static busybox.
 
 use std::{io, path::Path};
 
@@ -9,9 +10,9 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
-/// An image with a shell.
+/// An image with a shell, from which the tests of an update start.
 pub const OLD: &str = "busybox:1.36";
-/// A second image with a shell, whose digest differs from that of [`OLD`].
+/// The image to which tests update. Its digest differs from that of [`OLD`].
 pub const NEW: &str = "busybox:1.37";
 /// A second tag for the digest of [`NEW`].
 pub const NEW_ALIAS: &str = "busybox:1.37.0";

@@ -1,4 +1,4 @@
-//! Creates and deletes a cluster with kind.
+//! Creates and deletes a test cluster with kind (Kubernetes in Docker).
 
 use std::{
     fs, io,
@@ -9,7 +9,7 @@ use std::{
 use crate::{
     Error, Provider, Result,
     command::{command, last_lines, run},
-    state::{State, name_of},
+    state::{StateDirectory, name_of},
 };
 
 /// The file that stores the path of the kind program, so that a later run can delete the cluster of
@@ -17,6 +17,8 @@ use crate::{
 const PROGRAM_FILE: &str = "kind";
 const KUBECONFIG: &str = "kubeconfig";
 
+/// Chooses kind if the programs `docker` and `kind` both work. Also returns the reason for the
+/// choice.
 pub(crate) async fn detect(docker: &Path, kind: &Path) -> (Provider, &'static str) {
     let succeeds = async |program, verb| {
         matches!(
@@ -34,11 +36,11 @@ pub(crate) async fn detect(docker: &Path, kind: &Path) -> (Provider, &'static st
 }
 
 /// Creates the cluster, and returns the path of its kubeconfig.
-pub(crate) async fn create(state: &State, kind: &Path) -> Result<PathBuf> {
+pub(crate) async fn create(state: &StateDirectory, kind: &Path) -> Result<PathBuf> {
     state.write(PROGRAM_FILE, kind.as_os_str().as_encoded_bytes())?;
     let (name, kubeconfig) = (state.name(), state.path(KUBECONFIG));
     eprintln!("Creating the kind cluster {name}");
-    run(state.mark(command(
+    run(state.with_marker(command(
         kind,
         [
             "create",
@@ -55,7 +57,8 @@ pub(crate) async fn create(state: &State, kind: &Path) -> Result<PathBuf> {
     Ok(kubeconfig.into())
 }
 
-pub(crate) async fn load(state: &State, archive: &Path) -> Result<()> {
+/// Loads the image in `archive` onto the cluster's nodes.
+pub(crate) async fn load(state: &StateDirectory, archive: &Path) -> Result<()> {
     let kind = fs::read_to_string(state.path(PROGRAM_FILE))
         .map_err(|_| Error::Prerequisite("use kind or a local cluster".into()))?;
     let mut load = command(kind, ["load", "image-archive", "--name", &state.name()]);
@@ -108,11 +111,9 @@ mod tests {
     async fn the_cluster_has_its_own_kubeconfig_and_is_deleted_even_if_creating_it_failed() {
         for create_status in [0, 1] {
             let scratch = tempfile::tempdir().unwrap();
-            let (kind, state) = (
-                fake_kind(scratch.path(), create_status).await,
-                State::create().unwrap(),
-            );
-            let identity = format!(
+            let kind = fake_kind(scratch.path(), create_status).await;
+            let state = StateDirectory::create().unwrap();
+            let cluster_arguments = format!(
                 "cluster --name {} --kubeconfig {}",
                 state.name(),
                 state.path(KUBECONFIG)
@@ -132,21 +133,23 @@ mod tests {
             let calls = fs::read_to_string(kind.with_extension("calls")).unwrap();
             assert_eq!(
                 calls,
-                format!("create {identity} --wait 3m\n{loaded}\ndelete {identity}\n")
+                format!(
+                    "create {cluster_arguments} --wait 3m\n{loaded}\ndelete {cluster_arguments}\n"
+                )
             );
         }
     }
 
     #[tokio::test]
     async fn kind_is_chosen_only_where_it_can_run() {
-        let [yes, no, absent] = ["true", "false", "/nonexistent"].map(Path::new);
-        assert_eq!(detect(yes, yes).await.0, Provider::Kind);
+        let [working, failing, absent] = ["true", "false", "/nonexistent"].map(Path::new);
+        assert_eq!(detect(working, working).await.0, Provider::Kind);
         assert_eq!(
-            detect(no, yes).await,
+            detect(failing, working).await,
             (Provider::Local, "Docker does not answer")
         );
         assert_eq!(
-            detect(yes, absent).await,
+            detect(working, absent).await,
             (Provider::Local, "Docker answers, but kind is not installed")
         );
     }

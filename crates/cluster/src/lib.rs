@@ -1,4 +1,5 @@
-//! Clusters for Drover's tests and demo.
+//! Starts Kubernetes clusters for Drover's tests and demo. [`Provider`] lists the sorts of cluster.
+//! The usual one is a local cluster, whose components are plain processes on this machine.
 //!
 //! A [`Cluster`] is removed when it is dropped, or on a signal if [`clean_up_on_signal`] has been
 //! called. After a crash, the next cluster that starts removes it. The user's own kubeconfig is
@@ -24,7 +25,7 @@ use kube::{
     Client, Config,
     config::{KubeConfigOptions, Kubeconfig},
 };
-use state::State;
+use state::StateDirectory;
 pub use state::{clean_up_on_signal, home, remove_abandoned};
 use tokio::{process::Child, task::JoinSet};
 
@@ -48,7 +49,7 @@ pub async fn busybox() -> Result<PathBuf> {
 /// Returns the path of a program. If it is not on `PATH`, it is unpacked from the system's
 /// `package`.
 pub async fn program(name: &str, package: &'static str) -> Result<PathBuf> {
-    tools::Tools::new()?.unpacked(name, package).await
+    tools::Tools::new()?.find_or_unpack(name, package).await
 }
 
 /// The way in which a cluster is provided.
@@ -73,7 +74,7 @@ impl Provider {
     }
 }
 
-/// The kind of nodes that a cluster has.
+/// Whether a cluster's nodes run containers.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Nodes {
     /// The nodes have a kubelet and a container runtime.
@@ -96,22 +97,28 @@ pub struct Cluster {
     client: Client,
     nodes: Nodes,
     kubeconfig: PathBuf,
-    local: Option<local::Local>,
+    local: Option<local::LocalCluster>,
+    /// The simulated kubelet, if there is one. It stops when the cluster is dropped.
     _tasks: JoinSet<()>,
     // This field is last, so that the processes are killed after their clients have been dropped.
-    state: State,
+    state: StateDirectory,
 }
 
 impl Cluster {
     /// Starts a cluster and installs any missing programs. Progress is printed to standard error.
     pub async fn start(provider: &Provider) -> Result<Self> {
         remove_abandoned()?;
-        let state = State::create()?;
+        let state = StateDirectory::create()?;
         let (kubeconfig, local) = match provider {
             Provider::Existing(kubeconfig) => (kubeconfig.clone(), None),
             Provider::Kind => (kind::create(&state, Path::new("kind")).await?, None),
             Provider::Local | Provider::Simulated => {
-                let local = local::Local::start(&state, *provider == Provider::Local).await?;
+                let preferred = if *provider == Provider::Local {
+                    Nodes::Real
+                } else {
+                    Nodes::Simulated
+                };
+                let local = local::LocalCluster::start(&state, preferred).await?;
                 (local.kubeconfig.clone(), Some(local))
             }
         };
@@ -202,7 +209,7 @@ impl Cluster {
     pub fn inside(&self, program: &Path) -> Result<Command> {
         let local = self.local()?;
         let mut command = local.command_in_cluster(program);
-        command.env("KUBECONFIG", &local.netns_controller_kubeconfig);
+        command.env("KUBECONFIG", &local.controller_kubeconfig_inside);
         Ok(command)
     }
 
@@ -243,7 +250,7 @@ impl Cluster {
         command::run(load).await
     }
 
-    fn local(&self) -> Result<&local::Local> {
+    fn local(&self) -> Result<&local::LocalCluster> {
         self.local
             .as_ref()
             .ok_or_else(|| Error::Prerequisite("use a local cluster".into()))

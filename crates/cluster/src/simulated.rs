@@ -1,4 +1,5 @@
-//! A simulated scheduler and kubelet. It runs no containers, and only reports pod status.
+//! A simulated scheduler and kubelet for test clusters on machines that cannot run a real kubelet.
+//! They run no containers, and only report pod status.
 //!
 //! A container's behaviour is inferred from its command. A container with no command, or with
 //! `sleep inf`, runs until its pod is deleted. Any other container exits at once, with the number
@@ -46,14 +47,14 @@ pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
     );
     // Tests listen on pod IPs, so concurrent clusters must start numbering them at different
     // offsets.
-    let first = RandomState::new().hash_one(NODE) as u32 as usize;
+    let first_serial = RandomState::new().hash_one(NODE) as u32 as usize;
     let pods = pods.applied_objects().filter_map(async |pod| {
         if pod.is_err() {
             tokio::time::sleep(RETRY_DELAY).await;
         }
         pod.ok()
     });
-    let numbered = stream::iter(first..).zip(pods);
+    let numbered = stream::iter(first_serial..).zip(pods);
     Ok(numbered.for_each_concurrent(32, move |(serial, pod)| {
         let (client, resource) = (client.clone(), resource.clone());
         async move {
@@ -78,10 +79,8 @@ async fn sync_pod(
     serial: usize,
 ) -> kube::Result<()> {
     let name = pod.name_any();
-    let (old, deleted) = (
-        &pod.data["status"],
-        pod.metadata.deletion_timestamp.is_some(),
-    );
+    let old = &pod.data["status"];
+    let is_terminating = pod.metadata.deletion_timestamp.is_some();
     let finished = old["phase"] == "Succeeded" || old["phase"] == "Failed";
     if pod.data["spec"]["nodeName"].is_null() {
         let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name, "uid": pod.uid()}, "target": {"name": NODE}});
@@ -102,7 +101,7 @@ async fn sync_pod(
             api.patch_status(&name, &PatchParams::default(), &Patch::Merge(patch))
                 .await?;
         }
-    } else if deleted && pod.metadata.deletion_grace_period_seconds != Some(0) {
+    } else if is_terminating && pod.metadata.deletion_grace_period_seconds != Some(0) {
         let preconditions = Preconditions {
             uid: pod.uid(),
             resource_version: None,
@@ -118,21 +117,24 @@ async fn sync_pod(
     Ok(())
 }
 
+/// Returns the status that a kubelet would report next for the pod.
 fn status(pod: &DynamicObject, serial: usize) -> Value {
     let (spec, old) = (&pod.data["spec"], &pod.data["status"]);
     let now = json!(Timestamp::now().strftime("%FT%TZ").to_string());
     let kubelet = Kubelet { pod, now: &now };
     let policy = spec["restartPolicy"].as_str().unwrap_or("Always");
 
+    let init_policy = if policy == "Never" {
+        policy
+    } else {
+        "OnFailure"
+    };
+    let init_may_start = true;
     let init = kubelet.containers(
         "initContainers",
         "initContainerStatuses",
-        if policy == "Never" {
-            policy
-        } else {
-            "OnFailure"
-        },
-        true,
+        init_policy,
+        init_may_start,
     );
     let initialized = init
         .iter()
@@ -160,9 +162,9 @@ fn status(pod: &DynamicObject, serial: usize) -> Value {
 
     let mut conditions = list(&old["conditions"]).to_vec();
     let is_gate_true = |gate: &Value| {
-        conditions
-            .iter()
-            .any(|c| c["type"] == gate["conditionType"] && c["status"] == "True")
+        conditions.iter().any(|condition| {
+            condition["type"] == gate["conditionType"] && condition["status"] == "True"
+        })
     };
     let ready = apps.iter().all(|status| status["ready"] == true)
         && list(&spec["readinessGates"]).iter().all(is_gate_true);
@@ -181,20 +183,23 @@ fn status(pod: &DynamicObject, serial: usize) -> Value {
     json!({
         "phase": phase,
         "observedGeneration": pod.metadata.generation,
-        "podIP": or(&old["podIP"], &new_ip),
-        "startTime": or(&old["startTime"], &now),
+        "podIP": value_or(&old["podIP"], &new_ip),
+        "startTime": value_or(&old["startTime"], &now),
         "conditions": conditions,
         "containerStatuses": apps,
         "initContainerStatuses": (!init.is_empty()).then_some(init),
     })
 }
 
+/// Computes the container statuses of one pod.
 struct Kubelet<'a> {
     pod: &'a DynamicObject,
     now: &'a Value,
 }
 
 impl Kubelet<'_> {
+    /// Returns the next status of each container in the spec's list `specs`. `statuses` names the
+    /// corresponding list in the pod's status, and `policy` is the default restart policy.
     fn containers(&self, specs: &str, statuses: &str, policy: &str, may_start: bool) -> Vec<Value> {
         let statuses = list(&self.pod.data["status"][statuses]);
         let status = |spec: &Value| {
@@ -209,7 +214,7 @@ impl Kubelet<'_> {
                 may_start,
             );
             // The API server allows a resize only if the node reports the container's resources.
-            status["resources"] = or(&spec["resources"], &json!({})).clone();
+            status["resources"] = value_or(&spec["resources"], &json!({})).clone();
             status
         };
         list(&self.pod.data["spec"][specs])
@@ -218,6 +223,8 @@ impl Kubelet<'_> {
             .collect()
     }
 
+    /// Returns a container's next status. The status changes only if the image has changed, the pod
+    /// is being deleted, or the init containers have finished.
     fn container(&self, spec: &Value, old: &Value, policy: &str, may_start: bool) -> Value {
         let image = spec["image"].as_str().unwrap_or_default();
         let stopping =
@@ -226,7 +233,7 @@ impl Kubelet<'_> {
         if old["image"] == image && !stopping && !unblocked {
             return old.clone();
         }
-        let ran = old["containerID"].is_string();
+        let has_run = old["containerID"].is_string();
         let mut status =
             json!({"name": spec["name"], "image": image, "imageID": "", "ready": false});
         status["restartCount"] = json!(old["restartCount"].as_i64().unwrap_or(0));
@@ -237,21 +244,19 @@ impl Kubelet<'_> {
             } else {
                 "PodInitializing"
             });
-            if ran {
+            if has_run {
                 status["containerID"] = old["containerID"].clone();
             }
             return status;
         }
 
-        let restarts = old["restartCount"].as_i64().unwrap_or(0) + i64::from(ran && !stopping);
-        let digest = images::sha256(
-            if image == images::NEW_ALIAS {
-                images::NEW
-            } else {
-                image
-            }
-            .as_bytes(),
-        );
+        let restarts = old["restartCount"].as_i64().unwrap_or(0) + i64::from(has_run && !stopping);
+        let canonical_image = if image == images::NEW_ALIAS {
+            images::NEW
+        } else {
+            image
+        };
+        let digest = images::sha256(canonical_image.as_bytes());
         status["restartCount"] = json!(restarts);
         status["imageID"] = json!(format!("sha256:{digest}"));
         status["containerID"] = json!(format!(
@@ -276,16 +281,11 @@ impl Kubelet<'_> {
 
 /// Returns the simulated exit code, or `None` for a container that runs until it is stopped.
 fn exit_code(container: &Value) -> Option<i32> {
-    if container["image"]
-        .as_str()
-        .is_some_and(|image| image.ends_with(":failing"))
-    {
+    let image = container["image"].as_str().unwrap_or_default();
+    if image.ends_with(":failing") {
         return Some(1);
     }
-    if container["image"]
-        .as_str()
-        .is_some_and(|image| image.ends_with(":waiting"))
-    {
+    if image.ends_with(":waiting") {
         return None;
     }
     let arguments = list(&container["command"])
@@ -315,6 +315,6 @@ fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-fn or<'a>(value: &'a Value, otherwise: &'a Value) -> &'a Value {
+fn value_or<'a>(value: &'a Value, otherwise: &'a Value) -> &'a Value {
     if value.is_null() { otherwise } else { value }
 }

@@ -1,5 +1,5 @@
-//! A cluster's state directory, from which everything that the cluster created can be found and
-//! removed.
+//! A test cluster's state directory, from which everything that the cluster created can be found
+//! and removed.
 //!
 //! The cluster's processes have the directory's path in their environment, and its containers are
 //! in a cgroup with the directory's name. Mounts and networks are in namespaces that are destroyed
@@ -25,6 +25,8 @@ use tokio::{
 
 use crate::{Error, Result, error::IoContext, kind, local::cgroup};
 
+/// The environment variable that marks a process as part of a cluster. Its value is the path of the
+/// state directory.
 const MARKER_VARIABLE: &str = "DROVER_CLUSTER_DIRECTORY";
 
 /// The state directories of this process. Code that starts anything must hold the lock. The signal
@@ -47,22 +49,23 @@ pub fn home() -> Result<PathBuf> {
     std::path::absolute(home).context("resolve DROVER_HOME")
 }
 
-pub(crate) struct State {
+/// A locked state directory. Dropping it removes the cluster.
+pub(crate) struct StateDirectory {
     directory: PathBuf,
     _lock: File,
 }
 
-impl State {
+impl StateDirectory {
     pub(crate) fn create() -> Result<Self> {
         let (clusters, _guard) = lock_clusters()?;
         let mut own = OWN_DIRECTORIES.lock();
         let directory = clusters.join(format!("drover-{:08x}", fastrand::u32(..)));
         // The directory is private, because it holds the administrator's token.
-        let made = DirBuilder::new()
+        let created = DirBuilder::new()
             .mode(0o700)
             .create(&directory)
             .and_then(|()| File::open(&directory));
-        let lock = made
+        let lock = created
             .and_then(|lock| lock.lock().map(|()| lock))
             .context(format!("create {}", directory.display()))?;
         own.push(directory.clone());
@@ -96,15 +99,16 @@ impl State {
         Ok(self.path(file))
     }
 
-    /// Marks `command` and its descendants, so that they are killed when the cluster is removed.
-    pub(crate) fn mark(&self, mut command: Command) -> Command {
+    /// Sets [`MARKER_VARIABLE`] for `command`, so that its process and all descendants are killed
+    /// when the cluster is removed.
+    pub(crate) fn with_marker(&self, mut command: Command) -> Command {
         command.env(MARKER_VARIABLE, &self.directory);
         command
     }
 
     pub(crate) fn spawn(&self, command: Command, log: &Path) -> Result<Child> {
         let action = format!("start {}", command.get_program().display());
-        let mut command = self.mark(command);
+        let mut command = self.with_marker(command);
         let _cleanup_guard = OWN_DIRECTORIES.lock();
         let output = File::options()
             .create(true)
@@ -125,7 +129,7 @@ impl State {
     }
 }
 
-impl Drop for State {
+impl Drop for StateDirectory {
     fn drop(&mut self) {
         let mut own = OWN_DIRECTORIES.lock();
         own.retain(|directory| *directory != self.directory);
@@ -200,7 +204,7 @@ fn remove_or_warn(directory: &Path) {
 /// Removes a cluster. The directory is removed last, because it is the only record of the other
 /// resources.
 fn remove(directory: &Path) -> io::Result<()> {
-    let mark = [
+    let marker = [
         MARKER_VARIABLE.as_bytes(),
         b"=",
         directory.as_os_str().as_bytes(),
@@ -210,16 +214,17 @@ fn remove(directory: &Path) -> io::Result<()> {
         fs::read(process.join("environ")).is_ok_and(|environment| {
             environment
                 .split(|byte| *byte == 0)
-                .any(|entry| entry == mark)
+                .any(|entry| entry == marker)
         })
     };
     retry_until("its processes do not end", || {
         let marked = subdirectories(Path::new("/proc")).filter(is_marked);
-        marked
-            .filter_map(|process| name_of(&process).parse().ok())
-            .map(kill)
-            .count()
-            == 0
+        let mut none_left = true;
+        for pid in marked.filter_map(|process| name_of(&process).parse().ok()) {
+            kill(pid);
+            none_left = false;
+        }
+        none_left
     })?;
     retry_until("its containers do not end", || {
         cgroup::try_remove(&name_of(directory))
@@ -269,10 +274,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_directory_that_we_named_can_be_abandoned() {
-        assert!(is_state_directory(State::create().unwrap().directory()));
-        for theirs in ["production", "docker", "drover-staging1", "drover-"] {
-            assert!(!is_state_directory(&Path::new("clusters").join(theirs)));
+    fn only_a_directory_that_this_crate_named_counts_as_a_state_directory() {
+        assert!(is_state_directory(
+            StateDirectory::create().unwrap().directory()
+        ));
+        for unrelated in ["production", "docker", "drover-staging1", "drover-"] {
+            assert!(!is_state_directory(&Path::new("clusters").join(unrelated)));
         }
     }
 }

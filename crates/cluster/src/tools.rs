@@ -1,4 +1,6 @@
-//! Finds the programs that a local cluster needs, and installs those that are missing.
+//! Finds the programs that a [local test cluster](crate::Provider::Local) needs, and installs those
+//! that are missing. Kubernetes, etcd and Helm come from conda-forge, and the rest from Debian
+//! packages. The tools directory is `tools` in [`home`].
 
 use std::{
     env,
@@ -7,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    Error, Result,
+    Error, Nodes, Result,
     command::{command, run},
     error::IoContext,
     home,
@@ -16,20 +18,20 @@ use crate::{
 const KUBERNETES_VERSION: &str = "1.34.3";
 const ETCD_VERSION: &str = "3.4.16";
 const HELM_VERSION: &str = "4.2.0";
-const CONTROL_PLANE: [&str; 4] = [
+const CONTROL_PLANE_PROGRAMS: [&str; 4] = [
     "etcd",
     "kube-apiserver",
     "kube-controller-manager",
     "kubectl",
 ];
-const NODE: [&str; 3] = ["kube-scheduler", "kubelet", "kube-proxy"];
+const NODE_PROGRAMS: [&str; 3] = ["kube-scheduler", "kubelet", "kube-proxy"];
 
 /// Programs and their Debian packages. These are installed with the package manager, because they
 /// need shared libraries.
-const INSTALLED: [(&str, &str); 2] = [("ip", "iproute2"), ("iptables", "iptables")];
+const PACKAGES_TO_INSTALL: [(&str, &str); 2] = [("ip", "iproute2"), ("iptables", "iptables")];
 /// These packages are only unpacked into the tools directory. Installing them would start services,
 /// and replace the user's Docker runtime or boot-time busybox.
-const UNPACKED: [(&str, &str); 5] = [
+const PACKAGES_TO_UNPACK: [(&str, &str); 5] = [
     ("containerd", "containerd"),
     ("runc", "runc"),
     ("docker-registry", "docker-registry"),
@@ -43,8 +45,8 @@ pub(crate) struct Tools {
 }
 
 impl Tools {
-    /// Programs are looked up in the tools directory first, then on `PATH`, and then in the usual
-    /// locations of node components.
+    /// Creates a finder that looks for programs in the tools directory first, then on `PATH`, and
+    /// then in the usual locations of node components.
     pub(crate) fn new() -> Result<Self> {
         let system = [
             "/usr/sbin",
@@ -55,19 +57,19 @@ impl Tools {
         ]
         .map(PathBuf::from);
         let path = env::var_os("PATH").unwrap_or_default();
-        Ok(Self::within(
+        Ok(Self::with_search_path(
             home()?.join("tools"),
             env::split_paths(&path).chain(system),
         ))
     }
 
-    fn within(root: PathBuf, elsewhere: impl Iterator<Item = PathBuf>) -> Self {
+    fn with_search_path(root: PathBuf, system_path: impl Iterator<Item = PathBuf>) -> Self {
         let own = ["usr/bin", "usr/sbin", "bin", "usr/lib/cni"]
             .map(|directory| root.join("node").join(directory));
         let search_path = [Self::kubernetes_prefix(&root).join("bin")]
             .into_iter()
             .chain(own)
-            .chain(elsewhere)
+            .chain(system_path)
             .collect();
         Self { root, search_path }
     }
@@ -120,26 +122,36 @@ impl Tools {
     }
 
     /// Returns a program. If it is missing, the system's `package` is unpacked, but not installed.
-    pub(crate) async fn unpacked(&self, program: &str, package: &'static str) -> Result<PathBuf> {
+    pub(crate) async fn find_or_unpack(
+        &self,
+        program: &str,
+        package: &'static str,
+    ) -> Result<PathBuf> {
         let _guard = self.lock().await?;
         self.install_packages(&[], &[(program, package)]).await?;
         self.get(program)
     }
 
-    pub(crate) async fn install(&self, with_node: bool) -> Result<()> {
+    /// Installs the programs that a cluster with these nodes needs and the machine lacks.
+    pub(crate) async fn install(&self, nodes: Nodes) -> Result<()> {
         let _guard = self.lock().await?;
-        self.install_kubernetes(with_node).await?;
-        if with_node {
-            self.install_packages(&INSTALLED, &UNPACKED).await
+        self.install_kubernetes(nodes).await?;
+        if nodes == Nodes::Real {
+            self.install_packages(&PACKAGES_TO_INSTALL, &PACKAGES_TO_UNPACK)
+                .await
         } else {
             Ok(())
         }
     }
 
-    async fn install_kubernetes(&self, with_node: bool) -> Result<()> {
+    async fn install_kubernetes(&self, nodes: Nodes) -> Result<()> {
         let prefix = Self::kubernetes_prefix(&self.root);
-        let node: &[&str] = if with_node { &NODE } else { &[] };
-        let mut needed = CONTROL_PLANE.iter().chain(node);
+        let node: &[&str] = if nodes == Nodes::Real {
+            &NODE_PROGRAMS
+        } else {
+            &[]
+        };
+        let mut needed = CONTROL_PLANE_PROGRAMS.iter().chain(node);
         if !incomplete_marker(&prefix).exists()
             && needed.all(|program| self.find(program).is_some())
         {
@@ -197,7 +209,10 @@ impl Tools {
         installed: &[(&str, &'static str)],
         unpacked: &[(&str, &'static str)],
     ) -> Result<()> {
-        let (to_install, to_unpack) = (self.missing(installed).await, self.missing(unpacked).await);
+        let (to_install, to_unpack) = (
+            self.missing_packages(installed).await,
+            self.missing_packages(unpacked).await,
+        );
         if to_install.is_empty() && to_unpack.is_empty() {
             return Ok(());
         }
@@ -257,7 +272,7 @@ impl Tools {
         fs::remove_dir_all(&staging).context("remove the packages")
     }
 
-    async fn missing(&self, programs: &[(&str, &'static str)]) -> Vec<&'static str> {
+    async fn missing_packages(&self, programs: &[(&str, &'static str)]) -> Vec<&'static str> {
         let mut packages = Vec::new();
         for &(program, package) in programs {
             let usable = match self.find(program) {
@@ -289,7 +304,7 @@ mod tests {
         programs
             .iter()
             .for_each(|program| fs::write(scratch.path().join(program), "").unwrap());
-        let tools = Tools::within(
+        let tools = Tools::with_search_path(
             scratch.path().join("tools"),
             [scratch.path().to_owned()].into_iter(),
         );
@@ -298,17 +313,17 @@ mod tests {
 
     #[tokio::test]
     async fn existing_programs_are_used() {
-        let (scratch, tools) = machine_with(&CONTROL_PLANE);
-        tools.install(false).await.unwrap();
+        let (scratch, tools) = machine_with(&CONTROL_PLANE_PROGRAMS);
+        tools.install(Nodes::Simulated).await.unwrap();
         assert_eq!(tools.get("etcd").unwrap(), scratch.path().join("etcd"));
     }
 
     #[tokio::test]
     async fn the_error_names_programs_that_cannot_be_installed() {
-        let (_scratch, tools) = machine_with(&CONTROL_PLANE);
+        let (_scratch, tools) = machine_with(&CONTROL_PLANE_PROGRAMS);
         assert!(
             tools
-                .install(true)
+                .install(Nodes::Real)
                 .await
                 .unwrap_err()
                 .to_string()
@@ -316,15 +331,15 @@ mod tests {
         );
         let (_scratch, tools) = machine_with(
             &[
-                &CONTROL_PLANE[..],
-                &NODE,
+                &CONTROL_PLANE_PROGRAMS[..],
+                &NODE_PROGRAMS,
                 &["ip", "containerd", "docker-registry", "host-local"],
             ]
             .concat(),
         );
         assert!(
             tools
-                .install(true)
+                .install(Nodes::Real)
                 .await
                 .unwrap_err()
                 .to_string()

@@ -1,4 +1,5 @@
-//! Converts a signal or a panic to an error, so that the cleanup after a step always runs.
+//! Converts a signal or a panic to an error, so that the cleanup after a step always runs. Without
+//! the cleanup, the containers that are being saved would stay frozen.
 
 use std::{panic::AssertUnwindSafe, time::Duration};
 
@@ -13,6 +14,7 @@ use crate::{Error, error::Cause};
 /// stays well within a pod's termination grace period.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
+/// A future that completes when the process gets SIGTERM or SIGINT.
 pub(crate) struct Cancellation(Shared<BoxFuture<'static, ()>>);
 
 impl Cancellation {
@@ -25,7 +27,7 @@ impl Cancellation {
         &self,
         step: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        until(self.0.clone(), step).await
+        run_until(self.0.clone(), step).await
     }
 
     /// Runs a step that may continue for [`GRACE_PERIOD`] after the signal.
@@ -33,7 +35,7 @@ impl Cancellation {
         &self,
         step: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        until(
+        run_until(
             self.0.clone().then(|()| tokio::time::sleep(GRACE_PERIOD)),
             step,
         )
@@ -41,7 +43,7 @@ impl Cancellation {
     }
 }
 
-async fn until<T>(
+async fn run_until<T>(
     end: impl Future<Output = ()>,
     step: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {
@@ -74,7 +76,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn runs_only_clean_up_after_the_signal() {
+    async fn after_the_signal_only_steps_with_a_grace_period_run() {
         let cancellation = Cancellation::on(ready(()));
         assert!(
             cancellation

@@ -1,20 +1,28 @@
-//! The steps of a commit. Everything that can be checked or uploaded in advance is done before the
-//! containers are frozen.
+//! The steps of a commit, which saves a pod's containers and volumes as images:
+//!
+//! | Step | Work |
+//! |---|---|
+//! | Prepare | Checks the containers and the registry, and uploads the layers of the base images |
+//! | Read | Freezes the containers, and has containerd create a layer of each one's changes |
+//! | Push | Uploads the new layers and the manifests |
+//!
+//! A frozen container runs no process, so as much as possible is done before the freeze. The
+//! containers are thawed after the read, unless the commit is for a [pause](Options::is_for_pause).
 
 use futures::future::{try_join, try_join_all};
 use reqwest::StatusCode;
 use tracing::{info, warn};
 
 use crate::{
-    Error, Job, Report,
+    Error, Options, Report,
     cancellation::Cancellation,
     containerd::{Container, Containerd, Filesystem},
     error::{Cause, ContainerContext},
     freeze::{Freeze, fail_if_already_frozen},
-    image::{Base, Descriptor, Layer},
-    job::Target,
+    image::{BaseImage, Descriptor, Layer},
+    options::Target,
     push::{push_base, push_manifest, upload_if_missing},
-    registry::{self, Access, Repository},
+    registry::{self, RegistryAccess, Repository},
     report::PushedContainer,
     unsaved::UnsavedContainers,
     volume::{Volume, VolumeImage},
@@ -26,7 +34,7 @@ struct ContainerImage<'a> {
     container: Container,
     filesystem: Filesystem,
     repository: Repository,
-    base: Base,
+    base: BaseImage,
     /// The base image's layers, as they are stored in the repository.
     base_layers: Vec<Layer>,
 }
@@ -39,24 +47,25 @@ struct Prepared<'a> {
 
 /// The data that is read during the freeze: a layer for each container, and an archive for each
 /// volume.
-type FrozenData = (Vec<Layer>, Vec<Descriptor>);
+type SavedFiles = (Vec<Layer>, Vec<Descriptor>);
 
 pub(crate) async fn commit(
-    job: &Job,
+    options: &Options,
     targets: &[Target],
     containerd: &Containerd,
     cancellation: &Cancellation,
 ) -> Result<Report, Error> {
-    let saved = cancellation
-        .run_or_cancel(find_containers(containerd, job, targets))
+    let to_save = cancellation
+        .run_or_cancel(find_containers(containerd, options, targets))
         .await?;
-    fail_if_already_frozen(containerd, job, &saved, cancellation).await?;
+    fail_if_already_frozen(containerd, options, &to_save, cancellation).await?;
+    // A containerd lease keeps what the commit creates on the node from being garbage-collected.
     let leased = containerd.with_new_lease();
     let result = async {
         let prepared = cancellation
-            .run_or_cancel(prepare(&leased, job, targets, saved))
+            .run_or_cancel(prepare(&leased, options, targets, to_save))
             .await?;
-        freeze_and_push(&leased, &prepared, job, cancellation).await
+        freeze_and_push(&leased, &prepared, options, cancellation).await
     }
     .await;
     if let Err(error) = cancellation
@@ -73,54 +82,56 @@ pub(crate) async fn commit(
 /// Returns the container of each target.
 async fn find_containers(
     containerd: &Containerd,
-    job: &Job,
+    options: &Options,
     targets: &[Target],
 ) -> Result<Vec<Container>, Error> {
-    let all = containerd.containers(&job.pod).await?;
-    if all.is_empty() && !job.container_ids.is_empty() {
-        return Err(Cause::UnknownPod(job.pod.to_string()).into());
+    let all = containerd.containers(&options.pod).await?;
+    if all.is_empty() && !options.container_ids.is_empty() {
+        return Err(Cause::UnknownPod(options.pod.to_string()).into());
     }
-    let live = containerd.live(all).await?;
+    let live = containerd.filter_live(all).await?;
     let find =
-        |target: &Target| find_container(&live, job, &target.name).in_container(&target.name);
+        |target: &Target| find_container(&live, options, &target.name).in_container(&target.name);
     targets.iter().map(find).collect()
 }
 
-fn find_container(live: &[Container], job: &Job, name: &str) -> Result<Container, Cause> {
-    let is_pinned = !job.container_ids.is_empty();
+/// Returns the running container called `name`, or the reason why it cannot be saved.
+fn find_container(live: &[Container], options: &Options, name: &str) -> Result<Container, Cause> {
+    let has_expected_ids = !options.container_ids.is_empty();
     let is_selected = |container: &&Container| {
-        container.name == name && (!is_pinned || job.container_ids.get(name) == Some(&container.id))
+        container.name == name
+            && (!has_expected_ids || options.container_ids.get(name) == Some(&container.id))
     };
     match live.iter().filter(is_selected).collect::<Vec<_>>()[..] {
         [container] if container.runs_under_gvisor() => Err(Cause::Gvisor),
         [container] if container.spec.has_user_namespace() => Err(Cause::UserNamespace),
         [container] => match container.spec.image_volume(&container.id) {
-            Some(path) if job.is_for_pause => Err(Cause::ImageVolume(path.to_owned())),
+            Some(path) if options.is_for_pause => Err(Cause::ImageVolume(path.to_owned())),
             _ => Ok(container.clone()),
         },
-        [] if is_pinned => Err(Cause::Replaced),
-        [] => Err(Cause::NotRunning(job.pod.to_string())),
-        _ => Err(Cause::Ambiguous(job.pod.to_string())),
+        [] if has_expected_ids => Err(Cause::Replaced),
+        [] => Err(Cause::NotRunning(options.pod.to_string())),
+        _ => Err(Cause::AmbiguousPod(options.pod.to_string())),
     }
 }
 
 async fn prepare<'a>(
     containerd: &Containerd,
-    job: &'a Job,
+    options: &'a Options,
     targets: &'a [Target],
-    saved: Vec<Container>,
+    to_save: Vec<Container>,
 ) -> Result<Prepared<'a>, Error> {
     let find = |target: &'a Target| {
-        Volume::find(target, job, &saved).map_err(|it| it.in_volume(&target.name))
+        Volume::find(target, options, &to_save).map_err(|cause| cause.in_volume(&target.name))
     };
-    let found = job
+    let found = options
         .volumes
         .iter()
         .map(find)
         .collect::<Result<Vec<_>, _>>()?;
     containerd.create_lease().await?;
     let mut filesystems = Vec::new();
-    for container in &saved {
+    for container in &to_save {
         filesystems.push(
             containerd
                 .filesystem(container)
@@ -129,12 +140,12 @@ async fn prepare<'a>(
         );
     }
 
-    let access = job.registry.load()?;
+    let access = options.registry.load()?;
     let mut containers = Vec::new();
-    for ((target, container), filesystem) in targets.iter().zip(saved).zip(filesystems) {
+    for ((target, container), filesystem) in targets.iter().zip(to_save).zip(filesystems) {
         let image = async {
-            let repository = open(target, job, &access).await?;
-            let base = Base::find(containerd, &container, &filesystem.parent).await?;
+            let repository = open_repository(target, options, &access).await?;
+            let base = BaseImage::find(containerd, &container, &filesystem.parent).await?;
             let base_layers =
                 push_base(containerd, &container.snapshotter, &base, &repository).await?;
             Ok::<_, Cause>(ContainerImage {
@@ -149,10 +160,14 @@ async fn prepare<'a>(
         containers.push(image.await.in_container(&target.name)?);
     }
     let mut volumes = Vec::new();
-    for (target, volume) in job.volumes.iter().zip(found) {
+    for (target, volume) in options.volumes.iter().zip(found) {
         let image = async {
             volume
-                .prepare(containerd, job, open(target, job, &access).await?)
+                .prepare(
+                    containerd,
+                    options,
+                    open_repository(target, options, &access).await?,
+                )
                 .await
         };
         volumes.push(image.await.map_err(|cause| cause.in_volume(&target.name))?);
@@ -164,20 +179,25 @@ async fn prepare<'a>(
     })
 }
 
-async fn open(target: &Target, job: &Job, access: &Access) -> Result<Repository, Cause> {
+/// Opens the repository of a target, and checks that the image may be pushed to it.
+async fn open_repository(
+    target: &Target,
+    options: &Options,
+    access: &RegistryAccess,
+) -> Result<Repository, Cause> {
     let repository =
         Repository::open(&target.reference, access)
             .await
             .map_err(|cause| match cause {
-                // ECR returns 404 with the code NAME_UNKNOWN for a repository that has not been
-                // created.
+                // Amazon ECR returns 404 with the code NAME_UNKNOWN for a repository that has not
+                // been created.
                 Cause::Registry {
                     cause: registry::Error::Status(StatusCode::NOT_FOUND, ..),
                     ..
                 } => Cause::NoRepository(target.repository().to_owned()),
                 other => other,
             })?;
-    if !job.allows_public {
+    if !options.allows_public_repository {
         repository.ensure_private().await?;
     }
     Ok(repository)
@@ -186,7 +206,7 @@ async fn open(target: &Target, job: &Job, access: &Access) -> Result<Repository,
 async fn freeze_and_push(
     containerd: &Containerd,
     prepared: &Prepared<'_>,
-    job: &Job,
+    options: &Options,
     cancellation: &Cancellation,
 ) -> Result<Report, Error> {
     let saved: Vec<_> = prepared
@@ -195,25 +215,25 @@ async fn freeze_and_push(
         .map(|image| &image.container)
         .collect();
     let unsaved = cancellation
-        .run_or_cancel(UnsavedContainers::list(containerd, job, &saved))
+        .run_or_cancel(UnsavedContainers::list(containerd, options, &saved))
         .await?;
     let freeze = Freeze {
         containerd,
-        job,
+        options,
         saved,
         unsaved: unsaved.live.iter().collect(),
     };
     let read = async {
-        let files = read(containerd, prepared).await;
+        let files = read_files(containerd, prepared).await;
         // Check this even if the read failed, because a container that has ended explains the
         // failure better.
         match freeze.first_thawed().await? {
-            Some(container) => Err(Cause::FreezeBroken).in_container(&container.name),
-            None => unsaved.check_writers(containerd, job).await.and(files),
+            Some(container) => Err(Cause::NoLongerFrozen).in_container(&container.name),
+            None => unsaved.check_writers(containerd, options).await.and(files),
         }
     };
-    if !job.is_for_pause {
-        let files = freeze.during(cancellation, read).await?;
+    if !options.is_for_pause {
+        let files = freeze.run_frozen(cancellation, read).await?;
         return cancellation
             .run_or_cancel(push(containerd, prepared, files))
             .await;
@@ -221,13 +241,13 @@ async fn freeze_and_push(
     // A container may end during the push. Its files have been read by then, so the pause still
     // succeeds.
     freeze
-        .during(cancellation, async {
+        .run_frozen(cancellation, async {
             push(containerd, prepared, read.await?).await
         })
         .await
 }
 
-async fn read(containerd: &Containerd, prepared: &Prepared<'_>) -> Result<FrozenData, Error> {
+async fn read_files(containerd: &Containerd, prepared: &Prepared<'_>) -> Result<SavedFiles, Error> {
     let layers = prepared.containers.iter().map(async |image| {
         containerd
             .changes(&image.container, &image.filesystem)
@@ -244,7 +264,7 @@ async fn read(containerd: &Containerd, prepared: &Prepared<'_>) -> Result<Frozen
 async fn push(
     containerd: &Containerd,
     prepared: &Prepared<'_>,
-    files: FrozenData,
+    files: SavedFiles,
 ) -> Result<Report, Error> {
     let (layers, archives) = files;
     let mut report = Report {

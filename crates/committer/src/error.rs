@@ -1,4 +1,8 @@
-//! The errors of a job, worded for the owner of the sandbox.
+//! The errors of saving a pod's containers as images.
+//!
+//! The messages reach the status of the pod's sandbox, so they are worded for its user. A container
+//! is frozen (its processes are suspended) while it is saved, and thawed afterwards. A pause saves
+//! a pod in order to delete it and recreate it later.
 
 use std::fmt;
 
@@ -8,13 +12,15 @@ use crate::{containerd, registry};
 /// quotes it.
 const MAX_ERROR_LENGTH: usize = 1000;
 
-/// The error of a failed job. It is displayed as one line that contains no secrets.
+/// The error with which the committer fails. It is displayed as one line that contains no secrets.
 #[derive(Debug, thiserror::Error)]
 pub struct Error {
     container: Option<String>,
     cause: Cause,
 }
 
+/// The cause of an [`Error`]. In a message, "it" is the container or the volume whose name comes
+/// before the message.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Cause {
     #[error("{0}")]
@@ -56,7 +62,7 @@ pub(crate) enum Cause {
     )]
     ImageVolume(String),
     #[error("it cannot be frozen: {0}")]
-    NotFrozen(containerd::Error),
+    CannotFreeze(containerd::Error),
     #[error(
         "saving it takes too long for its liveness probe, which could have the kubelet kill it after {0} s of a \
          freeze; raise the livenessProbe's failureThreshold or periodSeconds"
@@ -67,7 +73,7 @@ pub(crate) enum Cause {
     )]
     AlreadyFrozen,
     #[error("it has ended, or was thawed by another program, while it was frozen")]
-    FreezeBroken,
+    NoLongerFrozen,
     #[error(
         "it can write to volume {0:?}, and has started, ended or been thawed during the pause; try again"
     )]
@@ -83,10 +89,10 @@ pub(crate) enum Cause {
     #[error("cannot make its layer: {0}")]
     VolumeLayer(std::io::Error),
     #[error("it runs in several pods called {0}; set SOURCE_POD_UID to choose one")]
-    Ambiguous(String),
+    AmbiguousPod(String),
     #[error("the node no longer has the image {0} that its filesystem was made from")]
-    NoBase(String),
-    // The controller looks for the words "still frozen" in the next three errors.
+    NoBaseImage(String),
+    // The sandbox controller looks for the words "still frozen" in the next three errors.
     #[error("it is still frozen: {0}")]
     StillFrozen(containerd::Error),
     #[error("the pod may be still frozen, since its thaw did not end: {0}")]
@@ -103,7 +109,7 @@ pub(crate) enum Cause {
 }
 
 impl Error {
-    /// Whether the job failed because it was cancelled by a signal.
+    /// Whether the committer failed because it was cancelled by a signal.
     pub fn is_cancelled(&self) -> bool {
         match &self.cause {
             Cause::ThawIncomplete(error) | Cause::CommitAndThaw { commit: error, .. } => {

@@ -1,4 +1,9 @@
-//! Freezing and thawing containers.
+//! Freezes a pod's containers while they are saved as images (committed), and thaws them
+//! afterwards.
+//!
+//! Freezing suspends all processes of a container with the cgroup freezer, so that its files do not
+//! change while they are read. In a [pause](Options::is_for_pause) the pod is about to be deleted,
+//! so it stays frozen.
 
 use std::time::Duration;
 
@@ -8,7 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
 use crate::{
-    Error, Job,
+    Error, Options,
     cancellation::Cancellation,
     containerd::{Container, Containerd},
     error::{Cause, ContainerContext},
@@ -21,7 +26,7 @@ const THAW_TIME: Duration = Duration::from_secs(2);
 /// The containers that a commit freezes together, so that their images show the same moment.
 pub(crate) struct Freeze<'a> {
     pub(crate) containerd: &'a Containerd,
-    pub(crate) job: &'a Job,
+    pub(crate) options: &'a Options,
     /// The containers to save. Each must stay frozen until its files have been read.
     pub(crate) saved: Vec<&'a Container>,
     /// The pod's other containers, which are also frozen for a pause. They may exit at any time.
@@ -32,33 +37,27 @@ impl Freeze<'_> {
     /// Runs `work` with the containers frozen, and then thaws them whatever the result. The
     /// exception is a successful commit for a pause, which leaves them frozen. `work` is aborted
     /// before a failing liveness probe could make the kubelet kill a saved container.
-    pub(crate) async fn during<T>(
+    pub(crate) async fn run_frozen<T>(
         &self,
         cancellation: &Cancellation,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let limit = |container: &&Container| {
-            Some((
-                *self.job.liveness_seconds.get(&container.name)?,
-                container.name.clone(),
-            ))
-        };
-        let (limit, began) = (self.saved.iter().filter_map(limit).min(), Instant::now());
+        let start = Instant::now();
+        let limit = self.shortest_liveness_limit();
         let allowed = |seconds: u32| Duration::from_secs(seconds.into()).saturating_sub(THAW_TIME);
         if let Some((seconds, name)) = limit
-            .as_ref()
-            .filter(|(seconds, _)| allowed(*seconds).is_zero())
+            && allowed(seconds).is_zero()
         {
-            return Err(Cause::LivenessProbe(*seconds)).in_container(name);
+            return Err(Cause::LivenessProbe(seconds)).in_container(name);
         }
         let work = async {
             let Some((seconds, name)) = limit else {
                 return work.await;
             };
-            let result = timeout_at(began + allowed(seconds), work).await;
+            let result = timeout_at(start + allowed(seconds), work).await;
             result
                 .map_err(|_| Cause::LivenessProbe(seconds))
-                .in_container(&name)?
+                .in_container(name)?
         };
         // A signal does not cancel the freeze at once, because a request in flight could take
         // effect after the thaw.
@@ -66,14 +65,14 @@ impl Freeze<'_> {
             Ok(()) => cancellation.run_or_cancel(work).await,
             Err(error) => Err(error),
         };
-        if self.job.is_for_pause && result.is_ok() {
+        if self.options.is_for_pause && result.is_ok() {
             info!("The pod stays frozen");
             return result;
         }
         let thawed = cancellation
             .run_with_grace(thaw_all(
                 self.containerd,
-                self.job,
+                self.options,
                 &[&*self.saved, &self.unsaved].concat(),
             ))
             .await;
@@ -85,6 +84,16 @@ impl Freeze<'_> {
             .into()),
             (result, thawed) => thawed.and(result),
         }
+    }
+
+    /// Returns the shortest time, in seconds, for which the liveness probe of a saved container
+    /// allows a freeze, and the name of that container.
+    fn shortest_liveness_limit(&self) -> Option<(u32, &str)> {
+        let limits = self.saved.iter().filter_map(|container| {
+            let seconds = self.options.liveness_seconds.get(&container.name)?;
+            Some((*seconds, container.name.as_str()))
+        });
+        limits.min()
     }
 
     /// Returns a saved container that is no longer frozen, if there is one.
@@ -106,7 +115,8 @@ impl Freeze<'_> {
         let saved = self.saved.iter().map(|container| (container, true));
         let all = saved.chain(self.unsaved.iter().map(|container| (container, false)));
         let results = join_all(all.map(async |(container, is_saved)| {
-            match freeze(self.containerd, self.job, container).await {
+            match freeze(self.containerd, self.options, container).await {
+                // A container that is not saved may have exited.
                 Err(Cause::Replaced) if !is_saved => Ok(()),
                 result => result.in_container(&container.name),
             }
@@ -119,28 +129,26 @@ impl Freeze<'_> {
 /// is unknown how often the probe has failed since then.
 pub(crate) async fn fail_if_already_frozen(
     containerd: &Containerd,
-    job: &Job,
+    options: &Options,
     saved: &[Container],
     cancellation: &Cancellation,
 ) -> Result<(), Error> {
     for container in saved
         .iter()
-        .filter(|container| job.liveness_seconds.contains_key(&container.name))
+        .filter(|container| options.liveness_seconds.contains_key(&container.name))
     {
-        if cancellation
-            .run_or_cancel(async {
-                containerd
-                    .is_paused(container)
-                    .await
-                    .in_container(&container.name)
-            })
-            .await?
-        {
+        let is_frozen = async {
+            containerd
+                .is_frozen_or_freezing(container)
+                .await
+                .in_container(&container.name)
+        };
+        if cancellation.run_or_cancel(is_frozen).await? {
             let names: Vec<_> = saved
                 .iter()
                 .map(|container| container.name.clone())
                 .collect();
-            unpause(containerd, job, &names, cancellation).await?;
+            unpause(containerd, options, &names, cancellation).await?;
             return Err(Cause::AlreadyFrozen).in_container(&container.name);
         }
     }
@@ -151,26 +159,26 @@ pub(crate) async fn fail_if_already_frozen(
 /// skipped.
 pub(crate) async fn unpause(
     containerd: &Containerd,
-    job: &Job,
+    options: &Options,
     names: &[String],
     cancellation: &Cancellation,
 ) -> Result<(), Error> {
     cancellation
         .run_with_grace(async {
             let live = containerd
-                .live(containerd.containers(&job.pod).await?)
+                .filter_live(containerd.containers(&options.pod).await?)
                 .await?;
             for name in names
                 .iter()
                 .filter(|name| live.iter().all(|container| container.name != **name))
             {
-                warn!("Container {name:?} is not running in pod {}", job.pod);
+                warn!("Container {name:?} is not running in pod {}", options.pod);
             }
             let is_selected =
-                |container: &&Container| job.is_for_pause || names.contains(&container.name);
+                |container: &&Container| options.is_for_pause || names.contains(&container.name);
             thaw_all(
                 containerd,
-                job,
+                options,
                 &live.iter().filter(is_selected).collect::<Vec<_>>(),
             )
             .await
@@ -178,9 +186,13 @@ pub(crate) async fn unpause(
         .await
 }
 
-async fn freeze(containerd: &Containerd, job: &Job, container: &Container) -> Result<(), Cause> {
-    if job.stops_processes()
-        && !containerd.is_paused(container).await?
+async fn freeze(
+    containerd: &Containerd,
+    options: &Options,
+    container: &Container,
+) -> Result<(), Cause> {
+    if options.needs_sigstop()
+        && !containerd.is_frozen_or_freezing(container).await?
         && let Err(error) = containerd.signal_all(container, Signal::STOP).await
     {
         warn!(
@@ -188,13 +200,13 @@ async fn freeze(containerd: &Containerd, job: &Job, container: &Container) -> Re
             container.name
         );
     }
-    // The runtime also refuses to pause a container that an earlier attempt left frozen, which is
+    // The runtime also refuses to freeze a container that an earlier attempt left frozen, which is
     // not a failure.
-    if let Err(error) = containerd.pause(container).await
+    if let Err(error) = containerd.freeze(container).await
         && !containerd.is_frozen(container).await?
     {
         return Err(if containerd.is_live(container).await? {
-            Cause::NotFrozen(error)
+            Cause::CannotFreeze(error)
         } else {
             Cause::Replaced
         });
@@ -206,26 +218,30 @@ async fn freeze(containerd: &Containerd, job: &Job, container: &Container) -> Re
 /// Tries to thaw every container, even if one fails.
 async fn thaw_all(
     containerd: &Containerd,
-    job: &Job,
+    options: &Options,
     containers: &[&Container],
 ) -> Result<(), Error> {
     join_all(
         containers
             .iter()
-            .map(|container| thaw(containerd, job, container)),
+            .map(|container| thaw(containerd, options, container)),
     )
     .await
     .into_iter()
     .collect()
 }
 
-async fn thaw(containerd: &Containerd, job: &Job, container: &Container) -> Result<(), Error> {
+async fn thaw(
+    containerd: &Containerd,
+    options: &Options,
+    container: &Container,
+) -> Result<(), Error> {
     let attempt = || async {
-        match containerd.resume(container).await {
-            // Runtimes refuse to resume a container that is not paused, each with a different
-            // error, so check the state instead.
-            Err(error) if containerd.is_paused(container).await? => return Err(error),
-            _ if !job.stops_processes() => return Ok(()),
+        match containerd.thaw(container).await {
+            // Runtimes refuse to thaw a container that is not frozen, each with a different error,
+            // so check the state instead.
+            Err(error) if containerd.is_frozen_or_freezing(container).await? => return Err(error),
+            _ if !options.needs_sigstop() => return Ok(()),
             _ => {}
         }
         match containerd.signal_all(container, Signal::CONT).await {

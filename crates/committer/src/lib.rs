@@ -1,5 +1,10 @@
-//! Saves the filesystems of a pod's containers, and its `emptyDir` volumes, as images in a
-//! registry.
+//! The image committer, which saves the filesystems of a pod's containers, and its `emptyDir`
+//! volumes, as images in a registry. As in `docker commit`, saving a container is called a commit.
+//!
+//! Drover's sandbox controller runs the committer in a Job on the pod's node, to take a snapshot of
+//! a sandbox (an isolated pod) or to pause it. A pause saves the pod and then deletes it, and a
+//! resume starts a new pod from the images. While its files are read, a container is frozen: the
+//! cgroup freezer suspends all of its processes until they are thawed.
 //!
 //! containerd does the mounting, diffing, compressing and hashing, so the committer needs
 //! containerd's socket but no privileges.
@@ -10,7 +15,7 @@ mod containerd;
 mod error;
 mod freeze;
 mod image;
-mod job;
+mod options;
 mod publish;
 mod push;
 mod registry;
@@ -21,28 +26,29 @@ mod unsaved;
 mod volume;
 
 pub use error::Error;
-pub use job::{Job, USAGE};
+pub use options::{Options, USAGE};
 pub use publish::publish;
 pub use report::Report;
 pub use restore::{RestoreError, restore};
 
-use crate::{cancellation::Cancellation, containerd::Containerd, job::Action};
+use crate::{cancellation::Cancellation, containerd::Containerd, options::Action};
 
-/// Runs the job. For a commit, it returns a report of the pushed images.
+/// Runs the action that `options` selects. For a commit, the function returns a report of the
+/// pushed images.
 ///
 /// When `signal` completes, this function thaws the containers and returns within a few seconds.
 /// Dropping the future instead may leave them frozen.
 pub async fn run(
-    job: &Job,
+    options: &Options,
     signal: impl Future<Output = ()> + Send + 'static,
 ) -> Result<Option<Report>, Error> {
     let cancellation = Cancellation::on(signal);
-    let containerd = Containerd::new(&job.socket, &job.containerd_namespace)?;
-    match &job.action {
-        Action::Commit(targets) => commit::commit(job, targets, &containerd, &cancellation)
+    let containerd = Containerd::new(&options.socket, &options.containerd_namespace)?;
+    match &options.action {
+        Action::Commit(targets) => commit::commit(options, targets, &containerd, &cancellation)
             .await
             .map(Some),
-        Action::Unpause(names) => freeze::unpause(&containerd, job, names, &cancellation)
+        Action::Unpause(names) => freeze::unpause(&containerd, options, names, &cancellation)
             .await
             .map(|()| None),
     }

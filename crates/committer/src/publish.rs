@@ -1,4 +1,4 @@
-//! Pushes an image that is in memory.
+//! Pushes an image that is in memory. Drover's release tooling uses this to push its own images.
 
 use std::path::Path;
 
@@ -11,8 +11,9 @@ use crate::{
     registry::{Reference, Repository, Settings},
 };
 
-/// Pushes an image for Drover's own packaging. This function is not part of the public API. `blobs`
-/// are pairs of digest and content, and `manifest` is a media type and content.
+/// Pushes an image as `name`, with the `config.json` in the directory `credentials`. This function
+/// is not part of the public API. `blobs` are pairs of digest and content, and `manifest` is a
+/// media type and content.
 #[doc(hidden)]
 pub async fn publish(
     name: &str,
@@ -41,13 +42,14 @@ pub async fn publish(
             )
             .boxed()
         };
-        if !repository.has(&digest).await? {
+        if !repository.has_blob(&digest).await? {
             repository
                 .upload(&digest, contents.len() as u64, chunks)
                 .await?;
         }
     }
+    let (media_type, manifest) = manifest;
     Ok(repository
-        .put_manifest(manifest.0, &manifest.1.into())
+        .put_manifest(media_type, &manifest.into())
         .await?)
 }

@@ -7,34 +7,35 @@ use tracing::info;
 use crate::{
     containerd::Containerd,
     error::Cause,
-    image::{Base, Descriptor, Image, Layer, chain_id},
+    image::{BaseImage, Descriptor, Image, Layer, chain_id},
     registry::Repository,
 };
 
 /// Ensures that the repository has the layers of `base`, and returns the layers as they are stored
-/// there.
+/// there. A layer whose blob the node has discarded is rebuilt from its unpacked files, and gets a
+/// new digest.
 pub(crate) async fn push_base(
     containerd: &Containerd,
     snapshotter: &str,
-    base: &Base,
+    base: &BaseImage,
     repository: &Repository,
 ) -> Result<Vec<Layer>, Cause> {
     let source = base.pulled_from(repository.host_name());
     let mut layers = Vec::new();
     for (index, layer) in base.layers.iter().enumerate() {
         let digest = &layer.blob.digest;
-        if repository.has(digest).await? || repository.mount(digest, source).await {
+        if repository.has_blob(digest).await? || repository.mount(digest, source).await {
             layers.push(layer.clone());
         } else if containerd.add_to_lease(digest).await? {
             upload(containerd, &layer.blob, repository).await?;
             layers.push(layer.clone());
         } else {
             info!("Rebuilding layer {digest}, which the node has only unpacked");
-            let (below, with) = (
-                chain_id(&base.layers[..index]),
-                chain_id(&base.layers[..=index]),
-            );
-            let rebuilt = containerd.layer_between(snapshotter, &below, &with).await?;
+            let without_layer = chain_id(&base.layers[..index]);
+            let with_layer = chain_id(&base.layers[..=index]);
+            let rebuilt = containerd
+                .layer_between(snapshotter, &without_layer, &with_layer)
+                .await?;
             upload_if_missing(containerd, &rebuilt.blob, repository).await?;
             layers.push(rebuilt);
         }
@@ -45,7 +46,7 @@ pub(crate) async fn push_base(
 /// Pushes an image's config and manifest, and returns the manifest's digest. The layers must
 /// already be in the repository: `base_layers` from [`push_base`], and `top`.
 pub(crate) async fn push_manifest(
-    base: &Base,
+    base: &BaseImage,
     base_layers: &[Layer],
     top: Layer,
     repository: &Repository,
@@ -70,7 +71,7 @@ pub(crate) async fn upload_if_missing(
     blob: &Descriptor,
     repository: &Repository,
 ) -> Result<(), Cause> {
-    if repository.has(&blob.digest).await? {
+    if repository.has_blob(&blob.digest).await? {
         Ok(())
     } else {
         upload(containerd, blob, repository).await

@@ -1,10 +1,11 @@
-//! The result that a commit reports to the controller.
+//! The result of saving a pod's containers and volumes as images. The sandbox controller reads it
+//! from the termination message of this program's container.
 
 use serde::Serialize;
 use serde_json::json;
 
 /// The kubelet truncates a longer termination message, and truncated JSON cannot be parsed.
-const LIMIT: usize = 4096;
+const MAX_TERMINATION_MESSAGE: usize = 4096;
 
 /// The images that were pushed.
 #[derive(Debug)]
@@ -16,7 +17,7 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct PushedVolume {
     pub(crate) name: String,
-    /// The container whose user restores the volume.
+    /// The container whose UID and GID are used to restore the volume.
     pub(crate) container: String,
     pub(crate) digest: String,
 }
@@ -35,6 +36,8 @@ impl Report {
     /// are dropped, and then the last volumes.
     pub fn termination_message(&self) -> String {
         let render = |containers: &[PushedContainer], volumes: &[PushedVolume]| {
+            // `pullable` tells the controller that the digests are those of manifests, and not
+            // local image IDs.
             let mut message = json!({"containers": containers, "pullable": true});
             if !self.volumes.is_empty() {
                 message["volumes"] = json!(volumes);
@@ -42,12 +45,12 @@ impl Report {
             message.to_string()
         };
         let (mut containers, mut volumes) = (self.containers.clone(), self.volumes.clone());
-        if render(&containers, &volumes).len() > LIMIT {
+        if render(&containers, &volumes).len() > MAX_TERMINATION_MESSAGE {
             containers
                 .iter_mut()
                 .for_each(|container| container.image.clear());
         }
-        while render(&containers, &volumes).len() > LIMIT {
+        while render(&containers, &volumes).len() > MAX_TERMINATION_MESSAGE {
             if containers.pop().is_none() {
                 volumes.pop();
             }
@@ -55,23 +58,18 @@ impl Report {
         render(&containers, &volumes)
     }
 
-    /// Returns the `SNAPSHOT_DIGEST` lines for standard output.
+    /// Returns the lines for standard output: `SNAPSHOT_DIGEST_<NAME>=` for each container, and
+    /// `SNAPSHOT_DIGEST=` for the first.
     pub fn digest_lines(&self) -> String {
-        let each = self
-            .containers
-            .iter()
-            .map(|PushedContainer { name, digest, .. }| {
-                format!(
-                    "SNAPSHOT_DIGEST_{}={digest}\n",
-                    name.to_uppercase().replace('-', "_")
-                )
-            });
-        each.chain(
-            self.containers
-                .first()
-                .map(|first| format!("SNAPSHOT_DIGEST={}\n", first.digest)),
-        )
-        .collect()
+        let mut lines = String::new();
+        for PushedContainer { name, digest, .. } in &self.containers {
+            let name = name.to_uppercase().replace('-', "_");
+            lines += &format!("SNAPSHOT_DIGEST_{name}={digest}\n");
+        }
+        if let Some(first) = self.containers.first() {
+            lines += &format!("SNAPSHOT_DIGEST={}\n", first.digest);
+        }
+        lines
     }
 }
 
@@ -97,7 +95,7 @@ mod tests {
     fn drops_image_references_before_digests_to_fit() {
         for (count, kept, image) in [(2, 2, 300), (20, 20, 0), (100, 35, 0)] {
             let message = report(count).termination_message();
-            assert!(message.len() <= LIMIT);
+            assert!(message.len() <= MAX_TERMINATION_MESSAGE);
             let message: Value = serde_json::from_str(&message).unwrap();
             let containers = message["containers"].as_array().unwrap();
             assert_eq!(

@@ -1,7 +1,9 @@
-//! Restores a saved volume. This code runs as an init container of the resumed pod.
+//! Restores an `emptyDir` volume from the archive that [`crate::volume`] saved. A paused sandbox
+//! has no pod, and this code runs as an init container of the new pod that resumes it.
 //!
-//! It runs after the init containers that fill the volume, and replaces what they wrote. It has the
-//! user and the capabilities of a container that wrote to the volume, so it is not always root.
+//! The restore runs after the init containers that fill the volume, and replaces what they wrote.
+//! Its container has the user and the capabilities of a container that wrote to the volume, so it
+//! is not always root.
 
 use std::{
     collections::BTreeMap,
@@ -17,19 +19,19 @@ use tar::{Archive, Entry, EntryType, Header};
 use tracing::{info, warn};
 
 /// The path of the volume's archive in the volume's image.
-pub(crate) const ARCHIVE: &str = "/volume.tar.gz";
+pub(crate) const ARCHIVE_PATH: &str = "/volume.tar.gz";
 /// The environment variable that lists the UIDs of the containers that wrote to the volume.
 pub(crate) const WRITERS_VARIABLE: &str = "VOLUME_WRITERS";
-const VOLUME: &str = "/volume";
+const VOLUME_PATH: &str = "/volume";
 /// The mount path of another `emptyDir`, which has a marker file for each volume that was restored
 /// in this pod.
-const RESTORED: &str = "/restored";
+const MARKERS_PATH: &str = "/restored";
 
 /// The prefix to which another user's directory is renamed if it is in the way and cannot be
 /// removed.
 const REPLACED_PREFIX: &str = ".drover-replaced-";
 /// The usual block size of a filesystem.
-const BLOCK: usize = 4096;
+const BLOCK_SIZE: usize = 4096;
 
 const SET_UID: u32 = 0o4000;
 const SET_GID: u32 = 0o2000;
@@ -42,7 +44,8 @@ pub struct RestoreError {
     cause: io::Error,
 }
 
-fn at(path: &Path) -> impl FnOnce(io::Error) -> RestoreError {
+/// Returns a function that adds `path` to an I/O error.
+fn error_at(path: &Path) -> impl FnOnce(io::Error) -> RestoreError {
     move |cause| RestoreError {
         path: path.to_owned(),
         cause,
@@ -57,39 +60,41 @@ pub fn restore(name: &str) -> Result<(), RestoreError> {
         .filter_map(|uid| uid.parse().ok())
         .collect();
     restore_once(
-        Path::new(ARCHIVE),
-        Path::new(VOLUME),
-        &Path::new(RESTORED).join(name),
+        Path::new(ARCHIVE_PATH),
+        Path::new(VOLUME_PATH),
+        &Path::new(MARKERS_PATH).join(name),
         &writers,
     )
 }
 
+/// Replaces the contents of `volume` with those of `archive`, unless `marker` exists. `writers` are
+/// the UIDs of the containers that wrote to the saved volume.
 fn restore_once(
     archive: &Path,
     volume: &Path,
     marker: &Path,
     writers: &[u32],
 ) -> Result<(), RestoreError> {
-    // The kubelet reruns init containers when it recreates the pod sandbox, for example after a
-    // reboot.
-    if marker.try_exists().map_err(at(marker))? {
+    // The kubelet reruns init containers when it recreates the pod's CRI sandbox, for example after
+    // a reboot.
+    if marker.try_exists().map_err(error_at(marker))? {
         info!("The volume has been restored before");
         return Ok(());
     }
     let mut files = Archive::new(MultiGzDecoder::new(
-        File::open(archive).map_err(at(archive))?,
+        File::open(archive).map_err(error_at(archive))?,
     ));
     let mut old_directories = Vec::new();
     remove_files(volume, &mut old_directories)?;
 
     let mut directories = BTreeMap::new();
-    for entry in files.entries().map_err(at(archive))? {
-        let mut entry = entry.map_err(at(archive))?;
+    for entry in files.entries().map_err(error_at(archive))? {
+        let mut entry = entry.map_err(error_at(archive))?;
         let path = entry
             .path()
             .and_then(|name| path_in_volume(volume, &name))
-            .map_err(at(archive))?;
-        let attributes = Attributes::of(entry.header()).map_err(at(&path))?;
+            .map_err(error_at(archive))?;
+        let attributes = Attributes::of(entry.header()).map_err(error_at(&path))?;
         // Skip directories that an earlier restore renamed. Restoring them would add a copy at each
         // pause.
         if path.iter().any(|part| {
@@ -99,7 +104,7 @@ fn restore_once(
             continue;
         }
         if writers.contains(&attributes.uid) {
-            move_away_if_foreign(&path, entry.header()).map_err(at(&path))?;
+            move_away_unwritable_directory(&path, entry.header()).map_err(error_at(&path))?;
         }
         match create(&mut entry, &path, volume) {
             Ok(()) if entry.header().entry_type().is_dir() => {
@@ -107,8 +112,8 @@ fn restore_once(
             }
             Ok(()) if entry.header().entry_type().is_hard_link() => {}
             Ok(()) => attributes
-                .apply(&path, entry.header().entry_type().is_symlink())
-                .map_err(at(&path))?,
+                .apply(&path, entry.header().entry_type())
+                .map_err(error_at(&path))?,
             // No saved container could have changed this file, and the init container that created
             // it has run again.
             Err(error) if is_ownership_conflict(&error) && !writers.contains(&attributes.uid) => {
@@ -117,7 +122,7 @@ fn restore_once(
                     path.display()
                 );
             }
-            Err(error) => return Err(at(&path)(error)),
+            Err(error) => return Err(error_at(&path)(error)),
         }
     }
     for directory in old_directories
@@ -125,7 +130,7 @@ fn restore_once(
         .filter(|directory| !directories.contains_key(*directory))
     {
         // The directory may have been replaced by a file, or may contain another user's files.
-        if fs::symlink_metadata(directory).is_ok_and(|it| it.is_dir())
+        if fs::symlink_metadata(directory).is_ok_and(|metadata| metadata.is_dir())
             && has_no_symlink_ancestor(volume, directory)
         {
             let _ = fs::remove_dir(directory);
@@ -133,36 +138,38 @@ fn restore_once(
     }
     // Children come first, because a directory's mode may forbid changes to its children.
     for (directory, attributes) in directories.iter().rev() {
-        ignore_denied(attributes.apply(directory, false)).map_err(at(directory))?;
+        ignore_denied(attributes.apply(directory, EntryType::Directory))
+            .map_err(error_at(directory))?;
     }
 
     File::open(volume)
         .and_then(|volume| Ok(syncfs(volume)?))
-        .map_err(at(volume))?;
+        .map_err(error_at(volume))?;
     File::create(marker)
         .and_then(|marker| marker.sync_all())
-        .map_err(at(marker))
+        .map_err(error_at(marker))
 }
 
 /// Removes everything except directories, and appends the directories to `found`, children first.
-/// They are kept for now, because a sidecar that is already running may have mounted one as its
-/// `subPath`.
+/// Directories are not removed yet, because a sidecar that is already running may have mounted one
+/// as its `subPath`.
 fn remove_files(directory: &Path, found: &mut Vec<PathBuf>) -> Result<(), RestoreError> {
-    let Some(entries) = ignore_denied(fs::read_dir(directory)).map_err(at(directory))? else {
+    let Some(entries) = ignore_denied(fs::read_dir(directory)).map_err(error_at(directory))? else {
         return Ok(());
     };
     for entry in entries {
-        let path = entry.map_err(at(directory))?.path();
-        let Some(metadata) = ignore_denied(fs::symlink_metadata(&path)).map_err(at(&path))? else {
+        let path = entry.map_err(error_at(directory))?.path();
+        let Some(metadata) = ignore_denied(fs::symlink_metadata(&path)).map_err(error_at(&path))?
+        else {
             continue;
         };
         if metadata.is_dir() {
             let writable = Permissions::from_mode(metadata.mode() | 0o700);
-            ignore_denied(fs::set_permissions(&path, writable)).map_err(at(&path))?;
+            ignore_denied(fs::set_permissions(&path, writable)).map_err(error_at(&path))?;
             remove_files(&path, found)?;
             found.push(path);
         } else {
-            ignore_denied(fs::remove_file(&path)).map_err(at(&path))?;
+            ignore_denied(fs::remove_file(&path)).map_err(error_at(&path))?;
         }
     }
     Ok(())
@@ -196,7 +203,7 @@ fn has_no_symlink_ancestor(volume: &Path, path: &Path) -> bool {
 
 /// Removes or renames the directory at `path` if the saved pod had replaced it, and an init
 /// container has recreated it as a user whose files the current user cannot change.
-fn move_away_if_foreign(path: &Path, saved: &Header) -> io::Result<()> {
+fn move_away_unwritable_directory(path: &Path, saved: &Header) -> io::Result<()> {
     let Some(old) = fs::symlink_metadata(path).ok().filter(|old| old.is_dir()) else {
         return Ok(());
     };
@@ -221,11 +228,11 @@ fn move_away_if_foreign(path: &Path, saved: &Header) -> io::Result<()> {
 /// Writes a file with a hole for each block of zeros. An archive stores a sparse file at its full
 /// size, which may not fit in the volume.
 fn write_sparse(contents: &mut impl Read, file: &File) -> io::Result<()> {
-    const CHUNK_SIZE: u64 = 64 * BLOCK as u64;
+    const CHUNK_SIZE: u64 = 64 * BLOCK_SIZE as u64;
     let (mut chunk, mut offset) = (Vec::new(), 0);
     while contents.by_ref().take(CHUNK_SIZE).read_to_end(&mut chunk)? > 0 {
-        for block in chunk.chunks(BLOCK) {
-            if block != &[0; BLOCK][..block.len()] {
+        for block in chunk.chunks(BLOCK_SIZE) {
+            if block != &[0; BLOCK_SIZE][..block.len()] {
                 file.write_all_at(block, offset)?;
             }
             offset += block.len() as u64;
@@ -235,15 +242,14 @@ fn write_sparse(contents: &mut impl Read, file: &File) -> io::Result<()> {
     file.set_len(offset)
 }
 
+/// Creates the file, directory, link or device that an archive entry describes.
 fn create(entry: &mut Entry<'_, impl Read>, path: &Path, volume: &Path) -> io::Result<()> {
     let kind = entry.header().entry_type();
-    match (
-        kind.is_dir(),
-        fs::symlink_metadata(path).is_ok_and(|old| old.is_dir()),
-    ) {
-        (true, true) => return Ok(()),
-        (false, true) => fs::remove_dir_all(path)?,
-        _ => {}
+    if fs::symlink_metadata(path).is_ok_and(|old| old.is_dir()) {
+        if kind.is_dir() {
+            return Ok(());
+        }
+        fs::remove_dir_all(path)?;
     }
     let link = entry
         .link_name()?
@@ -294,6 +300,7 @@ fn ignore_denied<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// The owner, the mode and the modification time of an archive entry.
 struct Attributes {
     uid: u32,
     gid: u32,
@@ -313,7 +320,7 @@ impl Attributes {
 
     /// Sets the time, the mode and the owner. The owner is set last, because only a file's owner
     /// may set its time and mode.
-    fn apply(&self, path: &Path, is_symlink: bool) -> io::Result<()> {
+    fn apply(&self, path: &Path, kind: EntryType) -> io::Result<()> {
         let time = Timespec {
             tv_sec: self.modified,
             tv_nsec: 0,
@@ -324,7 +331,7 @@ impl Attributes {
         };
         utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?;
         let set_mode = |mode| {
-            if is_symlink {
+            if kind.is_symlink() {
                 Ok(())
             } else {
                 fs::set_permissions(path, Permissions::from_mode(mode))
@@ -335,9 +342,10 @@ impl Attributes {
         let has_owner = ignore_denied(lchown(path, Some(self.uid), None))?.is_some();
         // Changing the owner clears the setuid and setgid bits. Restore each only if the saved
         // owner or group could be set.
-        let lost = if has_owner { 0 } else { SET_UID } | if has_group { 0 } else { SET_GID };
-        if self.mode & !lost & (SET_UID | SET_GID) != 0 {
-            ignore_denied(set_mode(self.mode & !lost))?;
+        let dropped_bits =
+            if has_owner { 0 } else { SET_UID } | if has_group { 0 } else { SET_GID };
+        if self.mode & !dropped_bits & (SET_UID | SET_GID) != 0 {
+            ignore_denied(set_mode(self.mode & !dropped_bits))?;
         }
         Ok(())
     }
@@ -376,11 +384,12 @@ mod tests {
             header.set_mode(0o750);
             header.set_mtime(86400);
             header.set_size(if kind.is_file() { text.len() as u64 } else { 0 });
-            match kind.is_symlink() || kind.is_hard_link() {
-                true => archive.append_link(&mut header, name, text).unwrap(),
-                false => archive
+            if kind.is_symlink() || kind.is_hard_link() {
+                archive.append_link(&mut header, name, text).unwrap();
+            } else {
+                archive
                     .append_data(&mut header, name, text.as_bytes())
-                    .unwrap(),
+                    .unwrap();
             }
         }
         archive.into_inner().unwrap().finish().unwrap();
@@ -481,11 +490,11 @@ mod tests {
         for directory in ["empty", "now-a-file/deep", "tools/file"] {
             fs::create_dir_all(path(directory)).unwrap();
         }
-        let mut again = Command::new("/proc/self/exe");
-        again
+        let mut rerun = Command::new("/proc/self/exe");
+        rerun
             .arg("replaces_a_directory_that_root_has_made_again")
             .env("RESTORE_IN", root.path());
-        let output = again.uid(USER).gid(USER).output().unwrap();
+        let output = rerun.uid(USER).gid(USER).output().unwrap();
         assert!(
             output.status.success(),
             "{}",

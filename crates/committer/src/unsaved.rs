@@ -1,4 +1,6 @@
-//! The containers that a pause freezes but does not save, such as sidecars.
+//! The containers that are frozen but not saved as images, such as sidecars. They are frozen only
+//! for a [pause](Options::is_for_pause), which also saves the pod's `emptyDir` volumes. Freezing a
+//! container suspends all of its processes.
 //!
 //! containerd reads a volume as root and by path. A process that changed the volume during the read
 //! could redirect containerd to the node's files. An archive is therefore pushed only if every
@@ -7,7 +9,7 @@
 use std::collections::HashSet;
 
 use crate::{
-    Error, Job,
+    Error, Options,
     containerd::{Container, Containerd},
     error::{Cause, ContainerContext},
 };
@@ -17,36 +19,36 @@ pub(crate) struct UnsavedContainers {
     /// The containers to freeze.
     pub(crate) live: Vec<Container>,
     /// The IDs of all container instances of the pod, including saved and exited ones.
-    listed: HashSet<String>,
+    known_ids: HashSet<String>,
 }
 
 impl UnsavedContainers {
-    /// Lists the containers just before the freeze. The list is empty unless the job is for a
+    /// Lists the containers just before the freeze. The list is empty unless this run is for a
     /// pause.
     pub(crate) async fn list(
         containerd: &Containerd,
-        job: &Job,
+        options: &Options,
         saved: &[&Container],
     ) -> Result<Self, Error> {
-        if !job.is_for_pause {
+        if !options.is_for_pause {
             return Ok(Self::default());
         }
-        let mut all = containerd.containers(&job.pod).await?;
-        let listed = all.iter().map(|container| container.id.clone()).collect();
+        let mut all = containerd.containers(&options.pod).await?;
+        let known_ids = all.iter().map(|container| container.id.clone()).collect();
         all.retain(|container| saved.iter().all(|saved| saved.id != container.id));
         for container in &all {
-            if let Some(volume) = written_volume(job, container)
+            if let Some(volume) = written_volume(options, container)
                 && containerd
                     .is_starting(container)
                     .await
                     .in_container(&container.name)?
             {
-                return not_frozen(container, volume);
+                return writer_not_frozen_error(container, volume);
             }
         }
         Ok(Self {
-            live: containerd.live(all).await?,
-            listed,
+            live: containerd.filter_live(all).await?,
+            known_ids,
         })
     }
 
@@ -54,26 +56,26 @@ impl UnsavedContainers {
     pub(crate) async fn check_writers(
         &self,
         containerd: &Containerd,
-        job: &Job,
+        options: &Options,
     ) -> Result<(), Error> {
-        if job.volumes.is_empty() {
+        if options.volumes.is_empty() {
             return Ok(());
         }
-        for container in containerd.containers(&job.pod).await? {
-            if let Some(volume) = written_volume(job, &container)
-                && !self.listed.contains(&container.id)
+        for container in containerd.containers(&options.pod).await? {
+            if let Some(volume) = written_volume(options, &container)
+                && !self.known_ids.contains(&container.id)
             {
-                return not_frozen(&container, volume);
+                return writer_not_frozen_error(&container, volume);
             }
         }
         for container in &self.live {
-            if let Some(volume) = written_volume(job, container)
+            if let Some(volume) = written_volume(options, container)
                 && !containerd
                     .is_frozen(container)
                     .await
                     .in_container(&container.name)?
             {
-                return not_frozen(container, volume);
+                return writer_not_frozen_error(container, volume);
             }
         }
         Ok(())
@@ -81,12 +83,12 @@ impl UnsavedContainers {
 }
 
 /// Returns the first saved volume that `container` mounts writable.
-fn written_volume<'a>(job: &'a Job, container: &Container) -> Option<&'a str> {
-    let uid = job.pod.uid.as_deref()?;
-    let mut names = job.volumes.iter().map(|volume| &*volume.name);
+fn written_volume<'a>(options: &'a Options, container: &Container) -> Option<&'a str> {
+    let uid = options.pod.uid.as_deref()?;
+    let mut names = options.volumes.iter().map(|volume| &*volume.name);
     names.find(|name| container.spec.writable_empty_dir(uid, name).is_some())
 }
 
-fn not_frozen<T>(container: &Container, volume: &str) -> Result<T, Error> {
+fn writer_not_frozen_error<T>(container: &Container, volume: &str) -> Result<T, Error> {
     Err(Cause::WriterNotFrozen(volume.to_owned())).in_container(&container.name)
 }

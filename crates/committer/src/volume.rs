@@ -1,7 +1,8 @@
-//! Saves an `emptyDir` as an image that restores it.
+//! Saves an `emptyDir` volume as an image. When that image runs as an init container, it
+//! [restores](crate::restore()) the volume's files.
 //!
-//! The image is the committer's own image plus one file, which is an archive of the volume. If the
-//! layer held the volume's files directly, only root could read them all.
+//! The image is that of this program, the committer, plus one file, which is an archive of the
+//! volume. If the layer held the volume's files directly, only root could read them all.
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
@@ -9,29 +10,29 @@ use sha2::{Digest, Sha256};
 use tracing::info;
 
 use crate::{
-    Error, Job,
+    Error, Options,
     containerd::{self, Container, Containerd},
     error::Cause,
-    image::{Base, Descriptor, Layer, digest_of},
-    job::Target,
+    image::{BaseImage, Descriptor, Layer, digest_of},
+    options::Target,
     push::{push_base, push_manifest},
     registry::Repository,
     report::PushedVolume,
-    restore::{ARCHIVE, WRITERS_VARIABLE},
+    restore::{ARCHIVE_PATH, WRITERS_VARIABLE},
 };
 
 /// The name of the committer's container in its Job's pod.
 const OWN_CONTAINER: &str = "commit";
 /// The layer is not compressed, because the archive in it already is.
-const PLAIN_LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
+const UNCOMPRESSED_LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 const TAR_BLOCK: u64 = 512;
 
 /// A volume on the node.
 pub(crate) struct Volume<'a> {
     target: &'a Target,
     directory: String,
-    /// The container whose user restores the volume. It is one of the containers that write to the
-    /// volume, and preferably one that runs as root.
+    /// The container whose UID and GID are used to restore the volume. It is one of the containers
+    /// that write to the volume, and preferably one that runs as root.
     restorer: Container,
     /// The UIDs of all containers that write to the volume.
     writers: Vec<String>,
@@ -41,20 +42,30 @@ pub(crate) struct Volume<'a> {
 pub(crate) struct VolumeImage<'a> {
     volume: Volume<'a>,
     repository: Repository,
-    base: Base,
+    base: BaseImage,
     base_layers: Vec<Layer>,
 }
 
 impl<'a> Volume<'a> {
-    pub(crate) fn find(target: &'a Target, job: &Job, saved: &[Container]) -> Result<Self, Cause> {
-        let uid = job
+    /// Finds the volume's directory on the node, from the mounts of the `saved` containers.
+    pub(crate) fn find(
+        target: &'a Target,
+        options: &Options,
+        saved: &[Container],
+    ) -> Result<Self, Cause> {
+        let uid = options
             .pod
             .uid
             .as_deref()
             .ok_or(Cause::Usage("a volume needs SOURCE_POD_UID"))?;
         let mounts: Vec<_> = saved
             .iter()
-            .filter_map(|it| Some((it, it.spec.writable_empty_dir(uid, &target.name)?)))
+            .filter_map(|container| {
+                Some((
+                    container,
+                    container.spec.writable_empty_dir(uid, &target.name)?,
+                ))
+            })
             .collect();
         let writers = mounts
             .iter()
@@ -79,24 +90,30 @@ impl<'a> Volume<'a> {
     pub(crate) async fn prepare(
         self,
         containerd: &Containerd,
-        job: &Job,
+        options: &Options,
         repository: Repository,
     ) -> Result<VolumeImage<'a>, Cause> {
-        let own_pod = job
+        let own_pod = options
             .own_pod_uid
             .as_deref()
             .ok_or(Cause::Usage("a volume needs COMMITTER_POD_UID"))?;
-        let own = containerd
+        let own_container = containerd
             .container(own_pod, OWN_CONTAINER)
             .await?
             .ok_or(Cause::NoOwnContainer)?;
-        let base = Base::find(containerd, &own, &containerd.filesystem(&own).await?.parent).await?;
-        let base_layers = push_base(containerd, &own.snapshotter, &base, &repository).await?;
+        let base = BaseImage::find(
+            containerd,
+            &own_container,
+            &containerd.filesystem(&own_container).await?.parent,
+        )
+        .await?;
+        let base_layers =
+            push_base(containerd, &own_container.snapshotter, &base, &repository).await?;
         // The image records the user, because the user may come from the container's image, where
         // the controller cannot see it.
         let user = self.restorer.spec.user();
         let writers = format!("{WRITERS_VARIABLE}={}", self.writers.join(" "));
-        let base = base.running_as(&format!("{}:{}", user.uid, user.gid), &writers);
+        let base = base.with_user_and_env(&format!("{}:{}", user.uid, user.gid), &writers);
         Ok(VolumeImage {
             volume: self,
             repository,
@@ -160,13 +177,13 @@ async fn upload_as_file(
     };
     let (hasher, size) = contents().try_fold((Sha256::new(), 0), hash).await?;
     let digest = digest_of(hasher);
-    if !repository.has(&digest).await? {
+    if !repository.has_blob(&digest).await? {
         repository
             .upload(&digest, size, || contents().map_err(Into::into).boxed())
             .await?;
     }
     let blob = Descriptor {
-        media_type: PLAIN_LAYER.into(),
+        media_type: UNCOMPRESSED_LAYER.into(),
         digest: digest.clone(),
         size,
         annotations: None,
@@ -179,7 +196,7 @@ async fn upload_as_file(
 
 fn header(size: u64) -> std::io::Result<Bytes> {
     let mut header = tar::Header::new_gnu();
-    header.set_path(ARCHIVE.trim_start_matches('/'))?;
+    header.set_path(ARCHIVE_PATH.trim_start_matches('/'))?;
     header.set_entry_type(tar::EntryType::Regular);
     header.set_mode(0o444);
     header.set_size(size);

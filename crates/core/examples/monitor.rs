@@ -1,6 +1,6 @@
-//! A plain kube-rs controller that uses `drover-core` for its status. A Monitor names a Deployment.
-//! It is `Ready` if the Deployment is healthy, `Stalled` if it is degraded, and `Reconciling`
-//! otherwise.
+//! A plain kube-rs controller that uses `drover-core` for its status. Its custom resource, a
+//! Monitor, names a Deployment. The Monitor is `Ready` if the Deployment is healthy, `Stalled` if
+//! it is degraded, and `Reconciling` otherwise.
 //!
 //! ```sh
 //! cargo run --example monitor -- crd | kubectl apply -f -
@@ -55,7 +55,8 @@ async fn reconcile(
     monitor: Arc<Monitor>,
     context: Arc<(Client, StatusWriter)>,
 ) -> Result<Action, Error> {
-    let ((client, writer), namespace) = (&*context, monitor.namespace().unwrap_or_default());
+    let (client, writer) = &*context;
+    let namespace = monitor.namespace().unwrap_or_default();
     let deployment = Api::<Deployment>::namespaced(client.clone(), &namespace)
         .get_opt(&monitor.spec.deployment)
         .await?;
@@ -81,6 +82,7 @@ async fn reconcile(
         };
         Editor::standard(&mut status.conditions, generation, jiff::Timestamp::now())
             .readiness(&readiness);
+        // The status would be wrong for a newer spec, which gets a reconcile of its own.
         (fresh.metadata.generation == generation).then_some(status)
     };
     writer
@@ -128,10 +130,9 @@ async fn main() -> Result<(), Error> {
             Arc::new((client, StatusWriter::default())),
         )
         .for_each(async |result| {
-            result
-                .err()
-                .into_iter()
-                .for_each(|error| eprintln!("{error:?}"))
+            if let Err(error) = result {
+                eprintln!("{error:?}");
+            }
         })
         .await;
     Ok(())

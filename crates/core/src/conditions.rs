@@ -1,4 +1,4 @@
-//! Conditions, in two styles.
+//! Reads and edits the list `status.conditions`. The list can be kept in two styles:
 //!
 //! - [`Editor::standard`] follows the Kubernetes API conventions: false conditions are stored, and
 //!   `lastTransitionTime` changes only when the status changes.
@@ -56,7 +56,7 @@ pub struct Condition {
     pub type_: String,
     /// True, False or Unknown.
     #[serde(default)]
-    #[schemars(with = "String", skip_serializing_if = "always")]
+    #[schemars(with = "String", skip_serializing_if = "omit_from_schema")]
     pub status: Truth,
     /// A machine-readable reason for the status, in CamelCase.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -74,7 +74,7 @@ pub struct Condition {
 
 /// Keeps serde's fallback for a missing status out of the schema, where it would become a default
 /// value.
-fn always<T>(_: &T) -> bool {
+fn omit_from_schema<T>(_: &T) -> bool {
     true
 }
 
@@ -157,7 +157,9 @@ impl Cause {
     }
 }
 
-/// The overall state of an object, as kstatus, Flux and `helm --wait` understand it.
+/// The overall state of an object, which [`Editor::readiness`] stores as the conditions `Ready`,
+/// `Reconciling` and `Stalled`. Flux and `helm --wait` read those conditions through kstatus, the
+/// Kubernetes library that computes whether an object is ready.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum Readiness {
     /// The object matches its spec.
@@ -170,12 +172,12 @@ pub enum Readiness {
 }
 
 impl Readiness {
-    /// Shorthand for [`Readiness::Done`].
+    /// Creates a [`Readiness::Done`].
     pub fn done(reason: &str, message: impl Into<String>) -> Self {
         Self::Done(Cause::new(reason, message))
     }
 
-    /// Shorthand for [`Readiness::Working`].
+    /// Creates a [`Readiness::Working`].
     pub fn working(reason: &str, message: impl Into<String>) -> Self {
         Self::Working(Cause::new(reason, message))
     }
@@ -193,6 +195,7 @@ pub struct Editor<'a> {
     conditions: &'a mut Vec<Condition>,
     generation: Option<i64>,
     now: Time,
+    /// Whether only true conditions are stored.
     sparse: bool,
 }
 
@@ -212,7 +215,8 @@ impl<'a> Editor<'a> {
         }
     }
 
-    /// Creates an editor that stores only true conditions.
+    /// Creates an editor that stores only true conditions, and that updates `lastTransitionTime`
+    /// for a new reason or message too.
     pub fn sparse(
         conditions: &'a mut Vec<Condition>,
         generation: Option<i64>,
@@ -272,7 +276,8 @@ impl<'a> Editor<'a> {
         self.readiness_as(READY, readiness);
     }
 
-    /// Like [`readiness`](Self::readiness), for an API whose `Ready` already means something else.
+    /// Works like [`readiness`](Self::readiness), but sets `ready_type` instead of `Ready`. Use it
+    /// for an API whose `Ready` already means something else.
     pub fn readiness_as(&mut self, ready_type: &str, readiness: &Readiness) {
         let cause = readiness.cause();
         self.set(ready_type, matches!(readiness, Readiness::Done(_)), cause);
@@ -295,7 +300,7 @@ mod tests {
         Timestamp::new(second, 500).unwrap()
     }
 
-    fn changed_at(conditions: &[Condition]) -> i64 {
+    fn last_transition_second(conditions: &[Condition]) -> i64 {
         conditions[0]
             .last_transition_time
             .as_ref()
@@ -318,14 +323,14 @@ mod tests {
         Editor::standard(&mut list, Some(2), at(2)).set("A", false, &Cause::new("Y", "y"));
         assert_eq!(
             (
-                changed_at(&list),
+                last_transition_second(&list),
                 &*list[0].reason,
                 list[0].observed_generation
             ),
             (1, "Y", Some(2))
         );
         Editor::standard(&mut list, Some(2), at(3)).set("A", true, &Cause::new("Y", "y"));
-        assert_eq!(changed_at(&list), 3);
+        assert_eq!(last_transition_second(&list), 3);
     }
 
     #[test]
@@ -333,9 +338,9 @@ mod tests {
         let mut list = Vec::new();
         Editor::sparse(&mut list, Some(1), at(1)).set("A", true, &Cause::new("X", "x"));
         Editor::sparse(&mut list, Some(2), at(2)).set("A", true, &Cause::new("X", "x"));
-        assert_eq!(changed_at(&list), 1);
+        assert_eq!(last_transition_second(&list), 1);
         Editor::sparse(&mut list, Some(2), at(3)).set("A", true, &Cause::new("X", "y"));
-        assert_eq!(changed_at(&list), 3);
+        assert_eq!(last_transition_second(&list), 3);
         Editor::sparse(&mut list, Some(2), at(4)).set("A", false, &Cause::new("X", "y"));
         assert_eq!(list, []);
     }

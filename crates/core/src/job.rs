@@ -1,4 +1,4 @@
-//! A Job, reduced to the fields that controllers read.
+//! [`JobView`], a Job with only the fields that controllers read, which keeps a cache small.
 
 use k8s_openapi::{
     api::batch::v1::Job,
@@ -19,7 +19,7 @@ use crate::{
 #[serde(default)]
 #[non_exhaustive]
 pub struct JobView {
-    /// The metadata, as [`crate::meta::slim`] reads it.
+    /// The metadata, without the large parts that [`crate::meta::slim`] drops.
     #[serde(deserialize_with = "crate::meta::slim")]
     pub metadata: ObjectMeta,
     /// Part of the spec.
@@ -43,6 +43,7 @@ pub struct JobSpec {
     pub first_container: String,
 }
 
+/// Deserializes a pod template to the name of its first container.
 fn first_container<'de, D: Deserializer<'de>>(template: D) -> Result<String, D::Error> {
     #[derive(Default, Deserialize)]
     #[serde(default)]

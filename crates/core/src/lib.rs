@@ -2,7 +2,7 @@
 //!
 //! | Module | Answers |
 //! |---|---|
-//! | [`conditions`] | How is a condition set, so that `kubectl wait` and kstatus read it correctly? |
+//! | [`conditions`] | How is a condition set, so that `kubectl wait`, Flux and Helm read it correctly? |
 //! | [`health`] | Is this object healthy, and if not, why? |
 //! | [`pod`] | Which pods have failed, and which should be deleted first? |
 //! | [`status`] | How is a status written without losing it or overwriting another writer's? |

@@ -1,4 +1,4 @@
-//! Reading object metadata.
+//! Reads object metadata.
 
 use std::collections::BTreeMap;
 
@@ -68,7 +68,7 @@ fn value_of<'a>(map: &'a BTreeMap<String, String>, key: &str) -> Option<&'a str>
 pub fn slim<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Slim {
+    struct KeptFields {
         name: Option<String>,
         namespace: Option<String>,
         uid: Option<String>,
@@ -83,7 +83,7 @@ pub fn slim<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D:
         owner_references: Option<Box<[OwnerReference]>>,
     }
 
-    let mut meta = Slim::deserialize(deserializer)?;
+    let mut meta = KeptFields::deserialize(deserializer)?;
     if let Some(annotations) = &mut meta.annotations {
         annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
     }

@@ -6,7 +6,8 @@ pub const LABEL_LIMIT: usize = 63;
 /// The length of the suffix that `generateName` adds.
 pub const SUFFIX_LENGTH: usize = 5;
 
-/// Whether `name` is a DNS subdomain, as most kinds require. Such a name is also safe in a URL and in a selector.
+/// Whether `name` is a DNS subdomain, as most kinds require. Such a name is also safe in a URL and
+/// in a selector.
 pub fn is_dns_subdomain(name: &str) -> bool {
     let is_part = |part: &str| {
         !(part.is_empty() || part.starts_with('-') || part.ends_with('-'))
@@ -39,7 +40,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_legal_name_has_nothing_that_a_url_or_a_selector_would_read() {
+    fn a_dns_subdomain_has_no_character_that_is_special_in_a_url_or_a_selector() {
         assert!(is_dns_subdomain("a-1.b"));
         for illegal in [
             "",

@@ -1,4 +1,4 @@
-//! Text that goes into a status or an event.
+//! Formats text for a status or an event.
 
 /// Truncates `text` to at most `limit` bytes. Truncated text ends with `...`.
 ///

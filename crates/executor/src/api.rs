@@ -1,4 +1,7 @@
-//! The JSON types of the executor's HTTP API, which is the same as OpenSandbox's.
+//! The JSON types of the HTTP API through which a controller runs a task (a command) in a pod.
+//!
+//! The API is the same as that of the executor of OpenSandbox, a Go project, so the types accept
+//! what Go's JSON encoder produces.
 
 use serde::{
     Deserialize, Deserializer, Serialize,
@@ -14,6 +17,7 @@ const MAX_VALUES: usize = 16_384;
 
 /// Parses the body of a request or a response in a bounded amount of memory.
 pub fn parse<T: DeserializeOwned>(body: &[u8]) -> serde_json::Result<T> {
+    // The commas outside of strings approximate the number of values.
     let (mut commas, mut is_in_string, mut is_escaped) = (0, false, false);
     for byte in body {
         match byte {

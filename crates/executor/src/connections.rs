@@ -61,14 +61,14 @@ impl Connections {
     /// the executor evicts only its own connections.
     async fn evict_one(&mut self) {
         let mut counts = BTreeMap::<_, usize>::new();
-        self.0
-            .iter()
-            .for_each(|(address, _)| *counts.entry(*address).or_default() += 1);
-        let most = counts.values().max();
+        for (address, _) in &self.0 {
+            *counts.entry(*address).or_default() += 1;
+        }
+        let highest_count = counts.values().max();
         if let Some(position) = self
             .0
             .iter()
-            .position(|(address, _)| counts.get(address) == most)
+            .position(|(address, _)| counts.get(address) == highest_count)
         {
             let (_, task) = self.0.remove(position);
             task.abort();

@@ -1,4 +1,5 @@
-//! The errors of the executor's start-up, of creating a task, and of starting a task.
+//! The errors of the executor's start-up, and of creating and starting a task. A task is a command
+//! that the executor runs for the sandbox controller.
 
 use std::{io, net::SocketAddr, path::PathBuf};
 

@@ -1,4 +1,5 @@
-//! The command line, parsed by the rules of Go's `flag` package.
+//! The command line. It is parsed by the rules of Go's `flag` package, so that manifests written
+//! for OpenSandbox's task executor, the Go program that this one replaces, keep working.
 
 use std::{env, ffi::OsString, iter, net::SocketAddr, path::PathBuf};
 
@@ -7,18 +8,19 @@ use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 use crate::listen;
 
 const SIDECAR_VARIABLE: &str = "ENABLE_SIDECAR_MODE";
-const IGNORED: &str =
+const IGNORED_HEADING: &str =
     "Accepted for OpenSandbox's manifests, with no effect (logs go to standard error)";
 
 /// Runs a sandbox's task inside its pod, behind an HTTP API.
 ///
-/// With DROVER_EXECUTOR_PUBLIC_KEY and DROVER_POD_UID in its environment, it serves only calls that the sandbox
-/// controller has signed for this pod. Without them it serves anyone.
+/// With DROVER_EXECUTOR_PUBLIC_KEY and DROVER_POD_UID in its environment, it serves only calls that
+/// the sandbox controller has signed for this pod. Without them it serves anyone.
 #[derive(Debug, Parser)]
 #[command(name = "drover-task-executor", version, args_override_self = true)]
 #[command(after_help = "Flags take one dash or two, and win over the environment.")]
 pub struct Flags {
-    /// Where tasks' state and output are kept [default: /var/lib/sandbox/tasks, or else a temporary directory]
+    /// Where tasks' state and output are kept [default: /var/lib/sandbox/tasks, or else a temporary
+    /// directory]
     #[arg(long, env = "DATA_DIR", value_name = "DIR")]
     pub(crate) data_dir: Option<PathBuf>,
 
@@ -33,7 +35,7 @@ pub struct Flags {
     pub(crate) listen_addr: SocketAddr,
 
     /// Run tasks in the pod's main container, through nsenter
-    #[arg(long, env = SIDECAR_VARIABLE, value_name = "BOOL", default_value = "false", value_parser = boolean)]
+    #[arg(long, env = SIDECAR_VARIABLE, value_name = "BOOL", default_value = "false", value_parser = parse_go_bool)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", action = ArgAction::Set)]
     pub(crate) enable_sidecar_mode: bool,
 
@@ -46,15 +48,15 @@ pub struct Flags {
     )]
     pub(crate) main_container_name: String,
 
-    #[arg(long, value_name = "FILE", help_heading = IGNORED)]
+    #[arg(long, value_name = "FILE", help_heading = IGNORED_HEADING)]
     cri_socket: Option<OsString>,
-    #[arg(long, value_name = "DIR", help_heading = IGNORED)]
+    #[arg(long, value_name = "DIR", help_heading = IGNORED_HEADING)]
     log_dir: Option<OsString>,
-    #[arg(long, value_name = "MB", help_heading = IGNORED)]
+    #[arg(long, value_name = "MB", help_heading = IGNORED_HEADING)]
     log_max_size: Option<i64>,
-    #[arg(long, value_name = "N", help_heading = IGNORED)]
+    #[arg(long, value_name = "N", help_heading = IGNORED_HEADING)]
     log_max_backups: Option<i64>,
-    #[arg(long, value_name = "DAYS", help_heading = IGNORED)]
+    #[arg(long, value_name = "DAYS", help_heading = IGNORED_HEADING)]
     log_max_age: Option<i64>,
 
     /// The first argument that is not a flag, and all arguments after it.
@@ -67,7 +69,7 @@ impl Flags {
     /// after `--help`.
     pub fn read() -> Self {
         let command = Self::command().mut_args(ignore_unset_variable);
-        let (args, ignored) = with_two_dashes(&command, env::args_os());
+        let (args, ignored) = normalize_flags(&command, env::args_os());
         let flags = Self::from_arg_matches(&command.get_matches_from(args));
         Self {
             ignored,
@@ -88,7 +90,7 @@ fn ignore_unset_variable(flag: Arg) -> Arg {
 
 /// Rewrites `-flag value` as `--flag=value`, so that a value is never mistaken for a flag. The
 /// flags end at the first non-flag or after `--`. Returns the flags and the remaining arguments.
-fn with_two_dashes(
+fn normalize_flags(
     command: &clap::Command,
     mut args: impl Iterator<Item = OsString>,
 ) -> (Vec<OsString>, Vec<OsString>) {
@@ -117,7 +119,7 @@ fn with_two_dashes(
     (rewritten, args.collect())
 }
 
-fn boolean(text: &str) -> Result<bool, &'static str> {
+fn parse_go_bool(text: &str) -> Result<bool, &'static str> {
     match text {
         "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
         "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),

@@ -1,4 +1,8 @@
-//! A task's process groups, identified in a way that detects the reuse of a group ID.
+//! The process groups of a task (a command that the executor runs).
+//!
+//! A task starts in the group of its [wrapper](crate::wrapper), the shell that waits for it, and
+//! may create more groups. The kernel reuses group IDs, so each group is stored with enough detail
+//! to tell it from a later group with the same ID.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,17 +18,19 @@ use crate::procfs;
 /// not reuse the ID while the group has a member.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Group {
+pub(crate) struct ProcessGroup {
     /// The process group ID, which is also the leader's PID.
     pub(crate) id: i32,
     /// The leader's start time, or `None` if the leader had exited before the group was found.
     leader_started: Option<u64>,
     /// The session ID, which identifies the members once the leader has exited.
     session: i32,
+    /// The boot and the PID namespace in which `id` is valid. See [`procfs::pid_space`].
     pid_space: String,
 }
 
-impl Group {
+impl ProcessGroup {
+    /// Returns the group whose leader is the process `pid`.
     pub(crate) fn led_by(pid: u32) -> Option<Self> {
         let leader = procfs::stat(pid.try_into().ok()?)?;
         Some(Self {
@@ -39,14 +45,14 @@ impl Group {
     /// a descendant only joined is left out. `session` is the wrapper's session, if it is still
     /// known.
     pub(crate) fn of_descendants(known: &[&Self], session: Option<i32>) -> Vec<Self> {
-        let Some(own) = procfs::own() else {
+        let Some(executor) = procfs::current_process() else {
             return Vec::new();
         };
         let all: Vec<_> = procfs::processes().collect();
         let mut children = BTreeMap::<_, Vec<_>>::new();
         // Skip the executor itself. A task may have started it, and its other tasks do not belong
         // to that task.
-        for process in all.iter().filter(|process| process.pid != own.pid) {
+        for process in all.iter().filter(|process| process.pid != executor.pid) {
             children.entry(process.parent).or_default().push(process);
         }
         let mut pending: Vec<_> = all
@@ -57,6 +63,8 @@ impl Group {
                     .any(|group| (group.id, group.session) == (process.group, process.session))
             })
             .collect();
+        // Walk down the process tree, and collect the session of each group that has a live
+        // descendant.
         let (mut descendants, mut groups) = (BTreeSet::new(), BTreeMap::new());
         while let Some(process) = pending.pop() {
             if descendants.insert(process.pid) {
@@ -67,20 +75,20 @@ impl Group {
             }
         }
         groups.retain(|id, _| {
-            *id > 1 && *id != own.group && known.iter().all(|group| group.id != *id)
+            *id > 1 && *id != executor.group && known.iter().all(|group| group.id != *id)
         });
         let created_by_descendant = |(id, group_session)| {
             let leader = all.iter().find(|process| process.pid == id);
             // A process cannot join an existing session, so a descendant created any session other
             // than the wrapper's.
-            let is_created_here = session.is_some_and(|session| session != group_session)
+            let is_created_by_descendant = session.is_some_and(|session| session != group_session)
                 || match leader {
                     Some(_) => descendants.contains(&id),
                     None => all
                         .iter()
                         .all(|process| process.group != id || descendants.contains(&process.pid)),
                 };
-            is_created_here.then(|| Self {
+            is_created_by_descendant.then(|| Self {
                 id,
                 leader_started: leader.map(|leader| leader.started),
                 session: group_session,
@@ -97,11 +105,11 @@ impl Group {
         self.session
     }
 
-    /// Whether a stored group is from this boot and PID namespace, and is not the executor's own
-    /// group.
-    pub(crate) fn is_local(&self) -> bool {
+    /// Whether a group that an earlier executor stored may be signalled. It must be from this boot
+    /// and PID namespace, and must not be this executor's own group.
+    pub(crate) fn is_adoptable(&self) -> bool {
         self.pid_space == procfs::pid_space()
-            && procfs::own().is_none_or(|own| own.group != self.id)
+            && procfs::current_process().is_none_or(|executor| executor.group != self.id)
     }
 
     pub(crate) fn is_leader_running(&self) -> bool {

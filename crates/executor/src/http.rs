@@ -1,5 +1,7 @@
-//! The HTTP routes. Bodies are parsed as JSON whatever their content type, as OpenSandbox's Go
-//! handlers do.
+//! The HTTP routes through which the sandbox controller starts, lists and deletes tasks (commands).
+//!
+//! The routes behave like those of OpenSandbox's executor, the Go program that this one replaces.
+//! For example, a body is parsed as JSON whatever its content type.
 
 use std::sync::Arc;
 
@@ -15,15 +17,15 @@ use axum::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    admission::{self, Admission},
     api::{self, ErrorReply, Task},
     error::{CreateError, excerpt},
+    request_checks::{self, RequestChecks},
     server::Shared,
-    tasks::OnFailure,
+    tasks::OnStartError,
 };
 
 /// The only route that needs no signature.
-pub(crate) const HEALTH: &str = "/health";
+pub(crate) const HEALTH_PATH: &str = "/health";
 /// The maximum number of task errors that one response lists.
 const MAX_LISTED_ERRORS: usize = 5;
 
@@ -31,10 +33,10 @@ type Executor = State<Arc<Shared>>;
 type Name = Result<Path<String>, PathRejection>;
 type Reply = Result<Response, HttpError>;
 
-pub(crate) fn router(shared: Arc<Shared>, admission: Admission) -> Router {
+pub(crate) fn router(shared: Arc<Shared>, checks: RequestChecks) -> Router {
     Router::new()
         .route(
-            HEALTH,
+            HEALTH_PATH,
             get(async || json(StatusCode::OK, &serde_json::json!({"status": "healthy"}))),
         )
         .route("/getTasks", get(list))
@@ -49,8 +51,8 @@ pub(crate) fn router(shared: Arc<Shared>, admission: Admission) -> Router {
             )
         })
         .layer(middleware::from_fn_with_state(
-            Arc::new(admission),
-            admission::admit,
+            Arc::new(checks),
+            request_checks::check_request,
         ))
         .with_state(shared)
 }
@@ -59,6 +61,7 @@ async fn list(State(executor): Executor) -> Response {
     json(StatusCode::OK, &executor.with_tasks(|tasks| tasks.list()))
 }
 
+/// Replaces the set of tasks with the one in the body.
 async fn set(State(executor): Executor, body: Bytes) -> Reply {
     // Go serializes an empty list as null.
     let desired: Option<Vec<Option<Task>>> = parse(&body)?;
@@ -70,7 +73,7 @@ async fn set(State(executor): Executor, body: Bytes) -> Reply {
         .collect();
     executor.with_tasks(|tasks| match tasks.set(desired).as_slice() {
         [] => Ok(json(StatusCode::OK, &tasks.list())),
-        errors => Err(rejected(errors)),
+        errors => Err(creation_error(errors)),
     })
 }
 
@@ -83,10 +86,10 @@ async fn create(State(executor): Executor, body: Bytes) -> Reply {
             "the task has no name".into(),
         ));
     }
-    let created = executor.with_tasks(|tasks| tasks.create(task, OnFailure::Discard));
+    let created = executor.with_tasks(|tasks| tasks.create(task, OnStartError::Discard));
     Ok(json(
         StatusCode::CREATED,
-        &created.map_err(|error| rejected(&[(name, error)]))?,
+        &created.map_err(|error| creation_error(&[(name, error)]))?,
     ))
 }
 
@@ -126,7 +129,7 @@ fn json(status: StatusCode, body: &impl Serialize) -> Response {
 
 /// Reports tasks that were not created. The status is always 500, because OpenSandbox returns that
 /// for client errors too.
-fn rejected(errors: &[(String, CreateError)]) -> HttpError {
+fn creation_error(errors: &[(String, CreateError)]) -> HttpError {
     let causes = errors
         .iter()
         .take(MAX_LISTED_ERRORS)
@@ -137,6 +140,7 @@ fn rejected(errors: &[(String, CreateError)]) -> HttpError {
     )
 }
 
+/// An error response, as its status code and its message.
 pub(crate) struct HttpError(pub(crate) StatusCode, pub(crate) String);
 
 impl From<PathRejection> for HttpError {

@@ -1,4 +1,6 @@
-//! Validates a task's process, and builds the command and the environment for its wrapper.
+//! Validates the process of a task, and builds the command line and the environment for its
+//! [wrapper](crate::wrapper). A task is a command that the executor runs, and the wrapper is the
+//! shell that starts the task and waits for it.
 
 use std::{
     collections::BTreeMap,
@@ -68,8 +70,8 @@ pub(crate) fn in_own_container(process: &Process, program: &str) -> Result<Launc
     access(&working_dir, Access::EXEC_OK)
         .map_err(|error| StartError::WorkingDir(excerpt(&process.working_dir), error.into()))?;
     let mut env = env::vars_os().collect();
-    let argv = command(process, &mut env, Environment::new(), Path::new("/"));
-    find(
+    let argv = build_command(process, &mut env, Environment::new(), Path::new("/"));
+    find_program(
         program,
         env.get(OsStr::new("PATH")).map(OsString::as_os_str),
         &working_dir,
@@ -82,35 +84,36 @@ pub(crate) fn in_own_container(process: &Process, program: &str) -> Result<Launc
     })
 }
 
-/// Adds the task's variables to `env`, and returns the task's command. Variables that a shell would
-/// drop or interpret go into `deferred` instead. The `env` program under `root` sets those after
-/// the last shell has run.
-pub(crate) fn command(
+/// Adds the task's variables to `env`, and returns the task's command. A shell would drop or
+/// interpret some variables, so those are added to `deferred` instead. The returned command sets
+/// the deferred variables with the `env` program, which runs after the last shell. `root` is the
+/// root directory of the container in which the task will run.
+pub(crate) fn build_command(
     process: &Process,
     env: &mut Environment,
     mut deferred: Environment,
     root: &Path,
 ) -> Vec<OsString> {
     for variable in &process.env {
-        let set = if is_safe_in_shell(&variable.name) {
+        let destination = if is_safe_in_shell(&variable.name) {
             &mut *env
         } else {
             &mut deferred
         };
-        set.insert(variable.name.clone().into(), variable.value.clone().into());
+        destination.insert(variable.name.clone().into(), variable.value.clone().into());
     }
     let mut argv = Vec::new();
     if !deferred.is_empty() {
-        let helper = ["usr/bin/env", "bin/env"]
+        let env_program = ["usr/bin/env", "bin/env"]
             .into_iter()
             .find(|file| root.join(file).symlink_metadata().is_ok());
         // `env` would parse a program name that contains `=` as a variable.
         let can_use_env = command_line(process)
             .next()
             .is_some_and(|program| !program.contains('='));
-        match helper {
-            Some(helper) if can_use_env => {
-                argv.extend([format!("/{helper}").into(), "--".into()]);
+        match env_program {
+            Some(env_program) if can_use_env => {
+                argv.extend([format!("/{env_program}").into(), "--".into()]);
                 argv.extend(
                     deferred
                         .into_iter()
@@ -125,7 +128,7 @@ pub(crate) fn command(
 }
 
 /// Searches for a program in the same way as `exec`.
-pub(crate) fn find(
+pub(crate) fn find_program(
     program: &str,
     path: Option<&OsStr>,
     working_dir: &Path,
@@ -149,7 +152,7 @@ pub(crate) fn find(
 
 /// Returns the fields of a process that may be stored: enough to enforce its timeout and to explain
 /// a failed start. The environment and the arguments may contain secrets, and the data directory
-/// may be saved in a snapshot.
+/// may be saved in an image of the container.
 pub(crate) fn without_secrets(process: &Process) -> Process {
     Process {
         command: command_line(process)
@@ -175,6 +178,8 @@ pub(crate) fn command_line(process: &Process) -> impl Iterator<Item = &String> {
     process.command.iter().chain(&process.args)
 }
 
+/// Whether a variable of this name passes through a shell unchanged, and without affecting the
+/// shell.
 fn is_safe_in_shell(name: &str) -> bool {
     let identifier = !name.starts_with(|c: char| c.is_ascii_digit())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');

@@ -9,6 +9,7 @@ use std::{
 
 use tokio::net::TcpListener;
 
+/// Parses `IP:PORT`, `localhost:PORT` or `:PORT`.
 pub(crate) fn parse(text: &str) -> Result<SocketAddr, &'static str> {
     let parsed = match text.split_once(':') {
         Some(("", port)) => format!("0.0.0.0:{port}").parse(),

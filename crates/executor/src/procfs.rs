@@ -19,7 +19,7 @@ pub(crate) fn stat(pid: i32) -> Option<Stat> {
 }
 
 /// Returns the executor's own process.
-pub(crate) fn own() -> Option<Stat> {
+pub(crate) fn current_process() -> Option<Stat> {
     stat(std::process::id().try_into().ok()?)
 }
 
@@ -30,6 +30,7 @@ fn parse(pid: i32, line: &[u8]) -> Option<Stat> {
         .ok()?
         .split_ascii_whitespace()
         .collect();
+    // The fields start at the third field of proc(5), so index 0 is the state.
     let threads: u32 = fields.get(17)?.parse().ok()?;
     Some(Stat {
         pid,
@@ -86,7 +87,7 @@ mod tests {
     }
 
     #[test]
-    fn a_process_with_threads_left_is_no_zombie() {
+    fn a_process_with_running_threads_is_not_a_zombie() {
         assert!(parse(9, &line("Z", 1)).unwrap().zombie);
         assert!(!parse(9, &line("Z", 2)).unwrap().zombie);
     }

@@ -1,4 +1,7 @@
 //! The executor's main loop, which serves HTTP, reaps children and exits on a signal.
+//!
+//! The executor runs commands, called tasks, for the sandbox controller. Each task is the child of
+//! a [wrapper](crate::wrapper), a shell that is in turn the executor's child.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,9 +14,8 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    Error, Flags,
-    admission::Admission,
-    connections, http, listen, procfs,
+    Error, Flags, connections, http, listen, procfs,
+    request_checks::RequestChecks,
     signature::{PUBLIC_KEY_VARIABLE, Verifier},
     store::Store,
     tasks::Tasks,
@@ -64,7 +66,7 @@ pub async fn serve(flags: Flags) -> Result<(), Error> {
     info!(sidecar = flags.enable_sidecar_mode, data_dir = %data_dir.display(), %address, "listening");
 
     tokio::select! {
-        _ = connections::serve(listener, http::router(shared.clone(), Admission::new(verifier))) => {}
+        _ = connections::serve(listener, http::router(shared.clone(), RequestChecks::new(verifier))) => {}
         () = supervise(&shared, children) => {}
         _ = terminate.recv() => info!("exiting on SIGTERM"),
         _ = interrupt.recv() => info!("exiting on SIGINT"),
@@ -72,16 +74,17 @@ pub async fn serve(flags: Flags) -> Result<(), Error> {
     Ok(())
 }
 
-/// The state that request handlers and the supervisor share.
+/// The state that the request handlers share with [`supervise`].
 pub(crate) struct Shared {
     /// The lock also keeps a wrapper from being reaped while it is being started.
     tasks: Mutex<Tasks>,
+    /// This wakes [`supervise`] when a request may have set a new deadline.
     changed: Notify,
 }
 
 impl Shared {
-    /// Syncs the tasks and then runs `work` on them. The sync is needed because a task that was
-    /// adopted from an earlier executor sends no SIGCHLD.
+    /// Updates the tasks from the state of their processes, and then runs `work` on them. The
+    /// update is needed because a task that was adopted from an earlier executor sends no SIGCHLD.
     pub(crate) fn with_tasks<T>(&self, work: impl FnOnce(&mut Tasks) -> T) -> T {
         let mut tasks = self.tasks.lock();
         tasks.sync();

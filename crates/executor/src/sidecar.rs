@@ -1,5 +1,8 @@
-//! Runs a task in the pod's main container. The wrapper stays in the executor's container and runs
-//! nsenter.
+//! Sidecar mode, in which the executor has a container of its own and runs each task (a command) in
+//! the pod's main container.
+//!
+//! The task's [wrapper](crate::wrapper), the shell that waits for it, stays in the executor's
+//! container and enters the main container with nsenter.
 
 use std::{
     env,
@@ -17,9 +20,10 @@ use crate::{
     store::Directory,
 };
 
+/// The environment variable by which the main container's process is found. The pod's spec sets it.
 const MAIN_VARIABLE: &str = "SANDBOX_MAIN_CONTAINER";
-/// Tasks inherit [`MAIN_VARIABLE`], so this variable distinguishes them from the main process, even after
-/// they have left their process group.
+/// Tasks inherit [`MAIN_VARIABLE`], so this variable distinguishes them from the main process, even
+/// after they have left their process group.
 const TASK_VARIABLE: &str = "DROVER_TASK";
 
 /// The script that runs in the main container. Its arguments are the working directory, the program
@@ -39,35 +43,35 @@ exec "$@" 3>&-"#;
 /// Prepares a launch in the container called `container`. `groups` are the process groups of the
 /// executor's tasks.
 pub(crate) fn launch(
-    name: &str,
+    task_name: &str,
     process: &Process,
     program: &str,
     container: &str,
     groups: &[i32],
 ) -> Result<Launch, StartError> {
-    let nsenter = launch::find("nsenter", env::var_os("PATH").as_deref(), Path::new("."))?;
+    let nsenter = launch::find_program("nsenter", env::var_os("PATH").as_deref(), Path::new("."))?;
     let (pid, env) = main_process(container, groups)
         .ok_or_else(|| StartError::NoMainProcess(format!("{MAIN_VARIABLE}={container}")))?;
     // The main container's `LD_*` variables must not apply to this container's sh and nsenter.
     let (deferred, mut env): (Environment, Environment) = env
         .into_iter()
         .partition(|(name, _)| name.as_bytes().starts_with(b"LD_"));
-    let command = launch::command(
+    let command = launch::build_command(
         process,
         &mut env,
         deferred,
         Path::new(&format!("/proc/{pid}/root")),
     );
-    env.insert(TASK_VARIABLE.into(), name.into());
+    env.insert(TASK_VARIABLE.into(), task_name.into());
 
     let mut argv = vec![nsenter.into_os_string()];
     // busybox's nsenter may support only short options.
     let target = pid.to_string();
     argv.extend(["-t", &target, "-m", "-u", "-i", "-n", "-p", "-r", "-w"].map(OsString::from));
-    // Fork only to enter another PID namespace, because a signal to the group would kill the parent
-    // of the fork.
-    let pids = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
-    if pids(&target).is_some_and(|theirs| Some(theirs) == pids("self")) {
+    // `-F` keeps nsenter from forking, which it needs to do only to enter another PID namespace.
+    // After a fork, a signal to the task's group would kill the waiting nsenter.
+    let pid_namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+    if pid_namespace(&target).is_some_and(|theirs| Some(theirs) == pid_namespace("self")) {
         argv.push("-F".into());
     }
     argv.extend(["--", "/bin/sh", "-c", ENTER_SCRIPT, "drover-task"].map(OsString::from));
@@ -94,6 +98,7 @@ pub(crate) fn start_failure(
 ) -> Option<(i32, String)> {
     let (steps, _) = directory.read_untrusted("steps")?;
     let program = launch::command_line(process).next()?.clone();
+    // As in a shell, 126 means that a command cannot be executed, and 127 that it was not found.
     let (code, cause) = match (steps.lines().last(), code) {
         (None, 1..) => (
             126,
@@ -110,15 +115,15 @@ pub(crate) fn start_failure(
     Some((code, format!("in the main container: {cause}")))
 }
 
-/// Finds the oldest process whose [`MAIN_VARIABLE`] variable is `container`. That is the container's first
-/// process, if it has the variable.
+/// Finds the oldest process whose [`MAIN_VARIABLE`] variable is `container`. That is the
+/// container's first process, if it has the variable.
 fn main_process(container: &str, groups: &[i32]) -> Option<(i32, Environment)> {
     // Skip the executor and any shell that started it, because they may have the variable too.
-    let executor = procfs::own();
+    let executor = procfs::current_process();
     let ancestors: Vec<_> = iter::successors(executor, |child| procfs::stat(child.parent))
         .map(|process| process.pid)
         .collect();
-    let mounts = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+    let mount_namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
     procfs::processes()
         .filter(|process| !ancestors.contains(&process.pid) && !groups.contains(&process.group))
         .filter_map(|process| Some((process, environment(process.pid)?)))
@@ -127,9 +132,10 @@ fn main_process(container: &str, groups: &[i32]) -> Option<(i32, Environment)> {
                 .is_some_and(|value| value == container)
         })
         .filter(|(_, env)| !env.contains_key(OsStr::new(TASK_VARIABLE)))
+        // Prefer a process outside the executor's own container.
         .min_by_key(|(process, _)| {
             (
-                mounts(&process.pid.to_string()) == mounts("self"),
+                mount_namespace(&process.pid.to_string()) == mount_namespace("self"),
                 process.started,
                 process.pid,
             )

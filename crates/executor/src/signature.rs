@@ -1,4 +1,6 @@
-//! The signing of requests by a controller, and their verification by an executor.
+//! The signing of requests by the sandbox controller, and their verification by the executor, the
+//! HTTP server that runs commands in a sandbox's pod. Without signatures, anyone who can reach the
+//! pod could run a command in it.
 //!
 //! ```text
 //! 401, WWW-Authenticate: Drover-Ed25519 key=<public key>,instance=<random at the executor's start>
@@ -58,7 +60,7 @@ pub struct Challenge {
 impl Challenge {
     /// Parses a `WWW-Authenticate` header.
     pub fn parse(header: &str) -> Option<Self> {
-        let [public_key, instance] = fields(header, ["key", "instance"])?.map(str::to_owned);
+        let [public_key, instance] = parse_fields(header, ["key", "instance"])?.map(str::to_owned);
         Some(Self {
             public_key,
             instance,
@@ -82,21 +84,21 @@ impl fmt::Display for Challenge {
 }
 
 /// Returns the values of a header that has exactly these fields, in this order.
-fn fields<'a, const N: usize>(header: &'a str, names: [&str; N]) -> Option<[&'a str; N]> {
+fn parse_fields<'a, const N: usize>(header: &'a str, names: [&str; N]) -> Option<[&'a str; N]> {
     let mut rest = header.strip_prefix(SCHEME)?.strip_prefix(' ')?.split(',');
     let mut values = [""; N];
     for (value, name) in values.iter_mut().zip(names) {
         *value = rest.next()?.strip_prefix(name)?.strip_prefix('=')?;
     }
-    // The controller signs the instance ID that the pod sends, so a value must not be able to
+    // The controller signs the `instance` value that the pod sends, so a value must not be able to
     // inject another field.
-    let is_plain = |value: &&str| {
+    let is_token = |value: &&str| {
         value.len() <= 128
             && value
                 .bytes()
                 .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     };
-    (rest.next().is_none() && values.iter().all(is_plain)).then_some(values)
+    (rest.next().is_none() && values.iter().all(is_token)).then_some(values)
 }
 
 /// An HTTP request to be signed.
@@ -134,7 +136,7 @@ impl SigningKey {
         challenge: &Challenge,
         now: Timestamp,
     ) -> Result<String, RandomError> {
-        let claims = format!(
+        let signed_fields = format!(
             "{SCHEME} pod={},instance={},expires={},nonce={},body={}",
             call.pod,
             challenge.instance,
@@ -144,13 +146,16 @@ impl SigningKey {
         );
         let signature = self
             .0
-            .sign(signed_text(call.method, call.path, &claims).as_bytes());
-        Ok(format!("{claims},signature={}", BASE64.encode(signature)))
+            .sign(signed_text(call.method, call.path, &signed_fields).as_bytes());
+        Ok(format!(
+            "{signed_fields},signature={}",
+            BASE64.encode(signature)
+        ))
     }
 }
 
-fn signed_text(method: &str, path: &str, claims: &str) -> String {
-    format!("{method}\n{path}\n{claims}")
+fn signed_text(method: &str, path: &str, signed_fields: &str) -> String {
+    format!("{method}\n{path}\n{signed_fields}")
 }
 
 fn body_digest(body: &[u8]) -> String {
@@ -241,12 +246,14 @@ impl Verifier {
         header: Option<&str>,
     ) -> Result<SignedBody, AuthError> {
         let header = header.ok_or(AuthError::Unsigned)?;
-        let (claims, signature) = header
+        let (signed_fields, signature) = header
             .rsplit_once(",signature=")
             .ok_or(AuthError::Unsigned)?;
-        let [pod, instance, expires, nonce, body] =
-            fields(claims, ["pod", "instance", "expires", "nonce", "body"])
-                .ok_or(AuthError::BadSignature)?;
+        let [pod, instance, expires, nonce, body] = parse_fields(
+            signed_fields,
+            ["pod", "instance", "expires", "nonce", "body"],
+        )
+        .ok_or(AuthError::BadSignature)?;
         let (Ok(expires), Ok(nonce), Ok(signature)) = (
             expires.parse::<i64>(),
             nonce.parse(),
@@ -261,7 +268,7 @@ impl Verifier {
         if instance != self.challenge.instance {
             return Err(AuthError::OtherInstance);
         }
-        let text = signed_text(method, path, claims);
+        let text = signed_text(method, path, signed_fields);
         self.key
             .verify(text.as_bytes(), &signature)
             .map_err(|_| AuthError::BadSignature)?;
@@ -272,6 +279,7 @@ impl Verifier {
             return Err(AuthError::ClockSkew(age));
         }
         let mut accepted = self.accepted.lock();
+        // Forget the expired requests, which the check above rejects anyway.
         *accepted = accepted.split_off(&(now, 0));
         if accepted.insert((expires, nonce)) {
             Ok(SignedBody(body.to_owned()))

@@ -1,4 +1,12 @@
-//! The data directory, which has a subdirectory for each task.
+//! The executor's data directory, which has a subdirectory for each task (a command that it runs).
+//!
+//! | File | Content |
+//! |---|---|
+//! | `task.json` | The record: the state from which a restarted executor continues |
+//! | `stdout.log`, `stderr.log` | The task's output |
+//! | `exit` | The exit code, written by the [wrapper](crate::wrapper) that waits for the task |
+//! | `pid` | The wrapper's PID |
+//! | `steps` | How far a start in [sidecar mode](crate::sidecar) has got |
 
 use std::{
     env,
@@ -17,7 +25,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::Error;
 
-const RECORD: &str = "task.json";
+const RECORD_FILE: &str = "task.json";
 const DEFAULT_ROOT: &str = "/var/lib/sandbox/tasks";
 
 pub(crate) struct Store(PathBuf);
@@ -37,6 +45,7 @@ impl Store {
         &self.0
     }
 
+    /// Lists the names of the subdirectories.
     pub(crate) fn names(&self) -> io::Result<Vec<String>> {
         let entries = fs::read_dir(&self.0)?.flatten();
         let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
@@ -47,9 +56,9 @@ impl Store {
 
     /// Returns `None` unless `name` is valid as the name of a direct subdirectory.
     pub(crate) fn directory(&self, name: &str) -> Option<Directory> {
-        let legal =
+        let is_valid =
             !matches!(name, "" | "." | "..") && name.len() <= 255 && !name.contains(['/', '\0']);
-        legal.then(|| Directory(self.0.join(name)))
+        is_valid.then(|| Directory(self.0.join(name)))
     }
 }
 
@@ -115,23 +124,25 @@ impl Directory {
     }
 
     pub(crate) fn load<T: DeserializeOwned>(&self) -> io::Result<T> {
-        Ok(serde_json::from_slice(&fs::read(self.0.join(RECORD))?)?)
+        Ok(serde_json::from_slice(&fs::read(
+            self.0.join(RECORD_FILE),
+        )?)?)
     }
 
     pub(crate) fn save(&self, record: &impl Serialize) -> io::Result<()> {
-        self.replace(RECORD, &serde_json::to_vec(record)?, 0o600)
+        self.write_atomically(RECORD_FILE, &serde_json::to_vec(record)?, 0o600)
     }
 
     /// Removes the record and any partly written copy of it, and keeps the task's output.
     pub(crate) fn remove_record(&self) {
-        for name in [RECORD.to_owned(), format!("{RECORD}.tmp")] {
+        for name in [RECORD_FILE.to_owned(), format!("{RECORD_FILE}.tmp")] {
             let _ = fs::remove_file(self.0.join(name));
         }
     }
 
     /// Writes the `pid` file for people and scripts. The executor itself uses only the record.
     pub(crate) fn save_pid(&self, pid: i32) -> io::Result<()> {
-        self.replace("pid", pid.to_string().as_bytes(), 0o644)
+        self.write_atomically("pid", pid.to_string().as_bytes(), 0o644)
     }
 
     /// Returns the first KiB of a file and its modification time. The task may have replaced the
@@ -152,6 +163,7 @@ impl Directory {
         Some((io::read_to_string(file.take(1024)).ok()?, modified))
     }
 
+    /// Opens a log file for appending.
     pub(crate) fn log(&self, name: &str) -> io::Result<File> {
         File::options()
             .create(true)
@@ -159,7 +171,7 @@ impl Directory {
             .open(self.0.join(name))
     }
 
-    fn replace(&self, name: &str, content: &[u8], mode: u32) -> io::Result<()> {
+    fn write_atomically(&self, name: &str, content: &[u8], mode: u32) -> io::Result<()> {
         let temporary = self.0.join(format!("{name}.tmp"));
         File::options()
             .create(true)

@@ -1,4 +1,8 @@
-//! One task, from its start to its removal.
+//! One task, from its start to its removal. A task is a command that the executor runs for the
+//! sandbox controller.
+//!
+//! The task runs under a [wrapper], a shell that writes the task's exit code to a file. The task's
+//! state is stored on disk too, so that a restarted executor can adopt the task.
 
 use std::{
     io::{self, ErrorKind},
@@ -13,7 +17,7 @@ use tracing::{info, warn};
 use crate::{
     api::{self, Process, ProcessStatus, Running, START_ERROR, Terminated},
     error::StartError,
-    group::Group,
+    group::ProcessGroup,
     launch::{self, Launch},
     sidecar,
     store::Directory,
@@ -36,17 +40,19 @@ struct Record {
     started: SystemTime,
     /// The wrapper's process group. It is cleared once the group is gone, because its ID may then
     /// be reused.
-    group: Option<Group>,
+    group: Option<ProcessGroup>,
     /// The groups that the wrapper's descendants created, as found while stopping the task. Each is
     /// removed once it is gone.
     #[serde(default, rename = "offshoots")]
-    descendant_groups: Vec<Group>,
+    descendant_groups: Vec<ProcessGroup>,
+    /// The result, which is set once the task has ended.
     outcome: Option<Terminated>,
     /// The time at which the task was deleted, timed out or lost its wrapper.
     stopping_since: Option<SystemTime>,
     /// Whether the task is being stopped because its wrapper died.
     #[serde(default)]
     crashed: bool,
+    /// Whether a client has deleted the task. The task stays listed until its processes are gone.
     deleted: bool,
 }
 
@@ -60,9 +66,9 @@ pub(crate) struct Task {
     /// Whether an earlier executor started the task, in which case the wrapper is not this
     /// executor's child.
     is_adopted: bool,
-    /// Whether the task may have been started in sidecar mode, in which the wrapper writes the file
-    /// `steps`.
-    has_steps: bool,
+    /// Whether the task may have been started in sidecar mode, in which the file `steps` shows
+    /// whether its program was reached.
+    may_have_steps_file: bool,
 }
 
 impl Task {
@@ -84,7 +90,7 @@ impl Task {
             record,
             sigterm_sent: false,
             is_adopted: false,
-            has_steps: false,
+            may_have_steps_file: false,
         }
     }
 
@@ -103,17 +109,17 @@ impl Task {
         record.process = stored.as_ref().map(launch::without_secrets);
         record
             .group
-            .take_if(|group| !group.is_local() || !group.is_running());
+            .take_if(|group| !group.is_adoptable() || !group.is_running());
         record
             .descendant_groups
-            .retain(|group| group.is_local() && group.is_running());
+            .retain(|group| group.is_adoptable() && group.is_running());
         let task = Self {
             name,
             directory,
             record,
             sigterm_sent: false,
             is_adopted: true,
-            has_steps: true,
+            may_have_steps_file: true,
         };
         if stored != task.record.process {
             task.save();
@@ -123,21 +129,23 @@ impl Task {
 
     pub(crate) fn start(&mut self, launch: Launch) -> Result<(), StartError> {
         self.directory.create().map_err(StartError::Files)?;
-        self.has_steps = !launch.redirections.is_empty();
-        let (group, gate) = wrapper::spawn(launch, &self.directory)?;
+        self.may_have_steps_file = !launch.redirections.is_empty();
+        let (group, start_pipe) = wrapper::spawn(launch, &self.directory)?;
         let pid = group.id;
         self.record.group = Some(group);
         self.directory
             .save_pid(pid)
             .and_then(|()| self.directory.save(&self.record))
             .map_err(StartError::Files)?;
-        gate.open();
+        start_pipe.start_task();
         info!(task = ?self.name, pid, "started");
         Ok(())
     }
 
     /// Records a failure to start as the task's outcome.
     pub(crate) fn fail(&mut self, error: &StartError) {
+        // As in a shell, 127 means that a command was not found, and 126 that it cannot be
+        // executed.
         let code = if matches!(error, StartError::NotFound(_)) {
             127
         } else {
@@ -162,32 +170,27 @@ impl Task {
     /// Updates the task from the state of its processes and the time. `reaped` is the wrapper's
     /// exit code, if the wrapper was just reaped.
     pub(crate) fn sync(&mut self, reaped: Option<i32>) {
-        if self
-            .record
-            .group
-            .take_if(|group| !group.may_exist())
-            .is_some()
-            && self.record.outcome.is_some()
-        {
+        let ended_group = self.record.group.take_if(|group| !group.may_exist());
+        if ended_group.is_some() && self.record.outcome.is_some() {
             self.save();
         }
-        if self
-            .record
+        let count_before = self.record.descendant_groups.len();
+        self.record
             .descendant_groups
-            .extract_if(.., |group| !group.may_exist())
-            .count()
-            > 0
-        {
+            .retain(ProcessGroup::may_exist);
+        if self.record.descendant_groups.len() < count_before {
             self.save();
         }
         if self.record.outcome.is_none() && self.record.stopping_since.is_none() {
             self.check_for_exit(reaped);
         }
-        if let Some(since) = self.record.stopping_since {
-            self.stop(since);
+        if let Some(stopping_since) = self.record.stopping_since {
+            self.stop(stopping_since);
         }
     }
 
+    /// Records the outcome if the task has exited. Begins to stop the task if it has timed out or
+    /// its wrapper has died.
     fn check_for_exit(&mut self, reaped: Option<i32>) {
         // Check this before reading the `exit` file, because a wrapper writes that file before it
         // exits.
@@ -195,23 +198,28 @@ impl Task {
             .record
             .group
             .as_ref()
-            .is_some_and(Group::is_leader_running);
+            .is_some_and(ProcessGroup::is_leader_running);
         // The wrapper may have exited since the children were last reaped.
         let reaped = reaped.or_else(|| self.record.group.as_ref()?.reap_leader());
         let now = SystemTime::now();
-        let exit = reaped
-            .map(|code| (code, now))
-            .or_else(|| if is_running { None } else { self.stored_exit() });
-        let overdue = |at| self.deadline().is_some_and(|deadline| deadline <= at);
+        let exit = match reaped {
+            Some(code) => Some((code, now)),
+            None if is_running => None,
+            None => self.stored_exit(),
+        };
+        let is_past_deadline = |at| self.deadline().is_some_and(|deadline| deadline <= at);
         // The task may have exited after its deadline, if no executor was running to stop it.
-        let timed_out = exit.map_or(is_running && overdue(now), |(_, at)| overdue(at));
+        let timed_out = match exit {
+            Some((_, at)) => is_past_deadline(at),
+            None => is_running && is_past_deadline(now),
+        };
         if timed_out {
             info!(task = ?self.name, "timed out");
             self.record.stopping_since = Some(now);
             self.save();
         } else if let Some((code, at)) = exit {
             let start_failure = match self.process() {
-                Some(process) if self.has_steps => {
+                Some(process) if self.may_have_steps_file => {
                     sidecar::start_failure(&self.directory, process, code)
                 }
                 _ => None,
@@ -239,7 +247,9 @@ impl Task {
         }
     }
 
-    fn stop(&mut self, since: SystemTime) {
+    /// Takes the next step in stopping the task: SIGTERM, then SIGKILL after the grace period, and
+    /// then the outcome once no process is left.
+    fn stop(&mut self, stopping_since: SystemTime) {
         if self.has_groups() {
             // Find descendants before sending any signal, because a process cannot be traced once
             // its parent has exited.
@@ -253,15 +263,17 @@ impl Task {
                 // A stopped process handles SIGTERM only after SIGCONT.
                 group.signal(Signal::CONT);
             }
-            if since.elapsed().is_ok_and(|waited| waited < GRACE_PERIOD)
-                && self.groups().any(Group::is_running)
+            if stopping_since
+                .elapsed()
+                .is_ok_and(|waited| waited < GRACE_PERIOD)
+                && self.groups().any(ProcessGroup::is_running)
             {
                 return;
             }
             // Send SIGKILL even if only zombies were seen, because a scan can miss a process that
             // is forked during it.
             self.groups().for_each(|group| group.signal(Signal::KILL));
-            if self.groups().any(Group::is_running) {
+            if self.groups().any(ProcessGroup::is_running) {
                 return;
             }
             self.record.group = None;
@@ -282,15 +294,15 @@ impl Task {
                 "timed out after {} s",
                 self.timeout().unwrap_or_default().as_secs()
             );
-            let own_exit = self
+            let exited_at = self
                 .stored_exit()
                 .map(|(_, at)| at)
-                .filter(|at| *at < since);
+                .filter(|at| *at < stopping_since);
             self.finish(
                 SIGKILL_EXIT_CODE,
                 "TaskTimeout",
                 message,
-                own_exit.unwrap_or_else(SystemTime::now),
+                exited_at.unwrap_or_else(SystemTime::now),
             );
         }
     }
@@ -299,7 +311,10 @@ impl Task {
     /// their IDs.
     fn find_descendant_groups(&mut self) -> Vec<i32> {
         let known: Vec<_> = self.groups().collect();
-        let found = Group::of_descendants(&known, self.record.group.as_ref().map(Group::session));
+        let found = ProcessGroup::of_descendants(
+            &known,
+            self.record.group.as_ref().map(ProcessGroup::session),
+        );
         let ids: Vec<_> = found.iter().map(|group| group.id).collect();
         if !found.is_empty() {
             self.record.descendant_groups.extend(found);
@@ -308,7 +323,7 @@ impl Task {
         ids
     }
 
-    fn groups(&self) -> impl Iterator<Item = &Group> {
+    fn groups(&self) -> impl Iterator<Item = &ProcessGroup> {
         self.record
             .group
             .iter()

@@ -1,4 +1,4 @@
-//! The set of the executor's tasks, and the rules for adding a task.
+//! The set of tasks (commands) that the executor runs or has run, and the rules for adding one.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -22,15 +22,16 @@ const MAX_TASKS: usize = 100;
 
 /// What to do with a task that cannot start.
 #[derive(Clone, Copy)]
-pub(crate) enum OnFailure {
+pub(crate) enum OnStartError {
     /// The task stays listed with its error, so that a controller can read it.
     Keep,
+    /// The task is removed with its files.
     Discard,
 }
 
 pub(crate) struct Tasks {
     store: Store,
-    /// The name of the main container, which is set only in sidecar mode.
+    /// In [sidecar mode](crate::sidecar), the name of the other container in which tasks run.
     main_container: Option<String>,
     by_name: BTreeMap<String, Task>,
 }
@@ -47,7 +48,9 @@ impl Tasks {
                     info!(task = ?name, "forgetting a task whose processes are gone, so that it is sent again");
                     task.remove_files();
                 }
-                Ok(task) => drop(by_name.insert(name, task)),
+                Ok(task) => {
+                    by_name.insert(name, task);
+                }
                 Err(error) => {
                     // Log only the error's kind, because its message could quote the file.
                     warn!(task = ?name, error = %error.kind(), "ignoring a directory without a readable task.json")
@@ -66,15 +69,16 @@ impl Tasks {
 
     /// Reaps every child that has exited, including orphans, and syncs each task.
     pub(crate) fn sync(&mut self) {
-        let mut codes = BTreeMap::new();
+        let mut exit_codes = BTreeMap::new();
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-            codes.extend(status.exit_status().map(|code| (pid.as_raw_pid(), code)));
+            exit_codes.extend(status.exit_status().map(|code| (pid.as_raw_pid(), code)));
         }
         self.by_name.retain(|name, task| {
-            task.sync(
-                task.group_id()
-                    .and_then(|wrapper| codes.get(&wrapper).copied()),
-            );
+            // The ID of a task's process group is the PID of the shell that waits for the task.
+            let exit_code = task
+                .group_id()
+                .and_then(|pid| exit_codes.get(&pid).copied());
+            task.sync(exit_code);
             let gone = task.is_deleted() && !task.has_groups();
             if gone {
                 task.remove_files();
@@ -120,12 +124,10 @@ impl Tasks {
         let mut rejected = Vec::new();
         for task in desired {
             let name = task.name.clone();
-            if !self.by_name.contains_key(&name) {
-                rejected.extend(
-                    self.create(task, OnFailure::Keep)
-                        .err()
-                        .map(|error| (name, error)),
-                );
+            if !self.by_name.contains_key(&name)
+                && let Err(error) = self.create(task, OnStartError::Keep)
+            {
+                rejected.push((name, error));
             }
         }
         rejected
@@ -134,7 +136,7 @@ impl Tasks {
     pub(crate) fn create(
         &mut self,
         task: api::Task,
-        on_failure: OnFailure,
+        on_start_error: OnStartError,
     ) -> Result<api::Task, CreateError> {
         let name = task.name.clone();
         let directory = self.store.directory(&name).ok_or(CreateError::Name)?;
@@ -147,30 +149,30 @@ impl Tasks {
         if self.by_name.len() >= MAX_TASKS {
             return Err(CreateError::Full(MAX_TASKS));
         }
-        let launch = self.launch(&task);
+        let launch = self.prepare_launch(&task);
         let mut task = Task::new(task, directory);
         let started = launch.and_then(|launch| task.start(launch));
-        let on_failure = match started {
+        let on_start_error = match started {
             // Do not keep the task: the main container may not have started yet, and a controller
             // does not resend a task that is listed.
-            Err(StartError::NoMainProcess(_)) => OnFailure::Discard,
-            _ => on_failure,
+            Err(StartError::NoMainProcess(_)) => OnStartError::Discard,
+            _ => on_start_error,
         };
         if let Err(error) = &started {
             warn!(task = ?name, %error, "cannot start");
-            match on_failure {
-                OnFailure::Keep => task.fail(error),
-                OnFailure::Discard => task.remove_files(),
+            match on_start_error {
+                OnStartError::Keep => task.fail(error),
+                OnStartError::Discard => task.remove_files(),
             }
         }
         let created = task.to_api();
-        if started.is_ok() || matches!(on_failure, OnFailure::Keep) {
+        if started.is_ok() || matches!(on_start_error, OnStartError::Keep) {
             self.by_name.insert(name, task);
         }
         started.map(|()| created).map_err(CreateError::Start)
     }
 
-    fn launch(&self, task: &api::Task) -> Result<Launch, StartError> {
+    fn prepare_launch(&self, task: &api::Task) -> Result<Launch, StartError> {
         let process = task.process.as_ref().ok_or(StartError::NoProcess)?;
         let program = launch::validate(process)?;
         let Some(container) = &self.main_container else {

@@ -1,5 +1,5 @@
-//! The wrapper: a shell that waits for a task and writes its exit code to a file, even if the
-//! executor has exited.
+//! The wrapper: a shell that runs a task (a client's command), waits for it, and writes its exit
+//! code to a file. The exit code is therefore kept even if the executor has exited.
 
 use std::{
     io::Write,
@@ -10,7 +10,7 @@ use std::{
 
 use rustix::process::Signal;
 
-use crate::{error::StartError, group::Group, launch::Launch, store::Directory};
+use crate::{error::StartError, group::ProcessGroup, launch::Launch, store::Directory};
 
 /// Returns the wrapper's script. `$1` is the task's directory, and the other arguments are the
 /// command.
@@ -39,12 +39,13 @@ exit "$2""#
     )
 }
 
-/// Blocks a wrapper until its process group is saved, so that no task runs without a record. If the
-/// gate is dropped or the executor dies, the wrapper exits.
-pub(crate) struct Gate(Option<ChildStdin>);
+/// The pipe to a wrapper's standard input. The wrapper starts the task only after it has read a
+/// line. The executor sends that line once it has stored the process group, so that no task runs
+/// without a record. If the pipe is dropped or the executor dies, the wrapper exits.
+pub(crate) struct StartPipe(Option<ChildStdin>);
 
-impl Gate {
-    pub(crate) fn open(self) {
+impl StartPipe {
+    pub(crate) fn start_task(self) {
         if let Some(mut pipe) = self.0 {
             // The write fails only if the wrapper has died, which is detected like any other exit.
             let _ = pipe.write_all(b"\n");
@@ -53,7 +54,10 @@ impl Gate {
 }
 
 /// Starts a wrapper. The caller must reap it along with its other children.
-pub(crate) fn spawn(launch: Launch, directory: &Directory) -> Result<(Group, Gate), StartError> {
+pub(crate) fn spawn(
+    launch: Launch,
+    directory: &Directory,
+) -> Result<(ProcessGroup, StartPipe), StartError> {
     let mut shell = Command::new("/bin/sh");
     shell
         .arg("-c")
@@ -72,9 +76,9 @@ pub(crate) fn spawn(launch: Launch, directory: &Directory) -> Result<(Group, Gat
         .process_group(0)
         .spawn()
         .map_err(StartError::Shell)?;
-    let group = Group::led_by(child.id())
+    let group = ProcessGroup::led_by(child.id())
         .ok_or_else(|| StartError::Shell(std::io::Error::other("it does not show in /proc")))?;
-    Ok((group, Gate(child.stdin.take())))
+    Ok((group, StartPipe(child.stdin.take())))
 }
 
 /// Reads the task's exit code from the `exit` file, and the time at which it was written.

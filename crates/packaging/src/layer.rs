@@ -23,12 +23,12 @@ impl Layer {
             archive: Builder::new(Vec::new()),
             directories: BTreeSet::new(),
         };
-        layer.add_scratch("/tmp")?;
+        layer.add_writable_directory("/tmp")?;
         Ok(layer)
     }
 
     /// Adds a directory in which any user may write.
-    pub(crate) fn add_scratch(&mut self, path: &str) -> io::Result<()> {
+    pub(crate) fn add_writable_directory(&mut self, path: &str) -> io::Result<()> {
         let path = self.add_parents(path)?;
         self.archive.append_data(
             &mut header(EntryType::Directory, 0o1777, 0),
@@ -37,12 +37,13 @@ impl Layer {
         )
     }
 
+    /// Adds `program` at `path`, and the shared libraries that it needs.
     pub(crate) fn add_program(&mut self, program: &Path, path: &str) -> io::Result<()> {
         self.add_file(program, path)?;
         // For a static program, ldd lists no files.
-        let needs = Command::new("ldd").arg(program).output()?.stdout;
-        let needs = String::from_utf8_lossy(&needs);
-        for library in needs
+        let ldd_output = Command::new("ldd").arg(program).output()?.stdout;
+        let ldd_output = String::from_utf8_lossy(&ldd_output);
+        for library in ldd_output
             .split_whitespace()
             .filter(|word| word.starts_with('/'))
         {
@@ -59,6 +60,7 @@ impl Layer {
         Ok(())
     }
 
+    /// Adds busybox, and a link in `/bin` for each of its commands.
     pub(crate) fn add_busybox(&mut self, busybox: &Path) -> io::Result<()> {
         self.add_file(busybox, "/bin/busybox")?;
         let applets = Command::new(busybox).arg("--list").output()?.stdout;
@@ -107,10 +109,10 @@ impl Layer {
 
     /// Returns the layer's archive, first uncompressed and then compressed.
     pub(crate) fn finish(self) -> io::Result<(Vec<u8>, Vec<u8>)> {
-        let plain = self.archive.into_inner()?;
+        let uncompressed = self.archive.into_inner()?;
         let mut compressor = GzEncoder::new(Vec::new(), Compression::default());
-        compressor.write_all(&plain)?;
-        Ok((plain, compressor.finish()?))
+        compressor.write_all(&uncompressed)?;
+        Ok((uncompressed, compressor.finish()?))
     }
 }
 

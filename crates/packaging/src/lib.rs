@@ -14,6 +14,7 @@ use sha2::{Digest, Sha256};
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+/// The UID and GID that distroless images call `nonroot`.
 const USER: &str = "65532:65532";
 
 /// An error in building or pushing an image.
@@ -36,24 +37,27 @@ pub struct Image {
 
 impl Image {
     /// Builds an image that runs `program`, installed at `entrypoint`. If `busybox`, which must be
-    /// static, is given, the image has a shell. Any user may write in `/tmp` and in `scratch`.
+    /// static, is given, the image has a shell. Any user may write in `/tmp` and in
+    /// `writable_directory`.
     pub fn build(
         program: &Path,
         entrypoint: &str,
         busybox: Option<&Path>,
-        scratch: Option<&str>,
+        writable_directory: Option<&str>,
     ) -> Result<Self, Error> {
-        let layer = || {
+        let build_layer = || {
             let mut layer = Layer::new()?;
             layer.add_program(program, entrypoint)?;
-            busybox
-                .map(|busybox| layer.add_busybox(busybox))
-                .transpose()?;
-            scratch.map(|path| layer.add_scratch(path)).transpose()?;
+            if let Some(busybox) = busybox {
+                layer.add_busybox(busybox)?;
+            }
+            if let Some(path) = writable_directory {
+                layer.add_writable_directory(path)?;
+            }
             layer.finish()
         };
-        let (plain, layer) =
-            layer().map_err(|error| Error::Build(program.display().to_string(), error))?;
+        let (uncompressed, layer) =
+            build_layer().map_err(|error| Error::Build(program.display().to_string(), error))?;
         let architecture = match std::env::consts::ARCH {
             "x86_64" => "amd64",
             "aarch64" => "arm64",
@@ -64,7 +68,7 @@ impl Image {
             "architecture": architecture,
             "os": "linux",
             "config": {"User": USER, "Entrypoint": [entrypoint], "Env": ["PATH=/usr/local/bin:/bin"], "Labels": labels},
-            "rootfs": {"type": "layers", "diff_ids": [digest(&plain)]},
+            "rootfs": {"type": "layers", "diff_ids": [digest(&uncompressed)]},
         });
         let config = config.to_string().into_bytes();
         let manifest = json!({

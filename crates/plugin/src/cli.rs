@@ -1,4 +1,8 @@
 //! The command line. The doc comments in this module are the help text.
+//!
+//! The commands act on Drover's custom resources, which [`Kind`](crate::kind::Kind) describes. For
+//! example, a BatchSandbox runs isolated pods, a CollaSet runs pods that are updated in place, and
+//! a RadixBatch runs a list of jobs.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -44,7 +48,7 @@ pub(crate) enum Command {
     /// Wait until a rollout, batch or pool is done; fail with the root cause if it stalls
     Wait {
         #[command(flatten)]
-        object: Named,
+        object: ObjectArgs,
         /// Give up after this long, such as 90s or 5m; 0 means no timeout
         #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration)]
         timeout: Duration,
@@ -56,15 +60,15 @@ pub(crate) enum Command {
         filename: Vec<PathBuf>,
     },
     /// Save a BatchSandbox's files and stop its pod, or pause a CollaSet's scaling and updates
-    Pause(Named),
+    Pause(ObjectArgs),
     /// Resume a paused BatchSandbox or CollaSet
-    Resume(Named),
+    Resume(ObjectArgs),
     /// Stop the unfinished jobs of a RadixBatch
-    Stop(Jobs),
+    Stop(JobArgs),
     /// Run the jobs of a RadixBatch again
     Restart {
         #[command(flatten)]
-        jobs: Jobs,
+        jobs: JobArgs,
         /// Only the jobs that have failed
         #[arg(long)]
         failed: bool,
@@ -77,7 +81,7 @@ pub(crate) enum Command {
 }
 
 #[derive(Args)]
-pub(crate) struct Named {
+pub(crate) struct ObjectArgs {
     /// The object
     #[arg(value_name = "KIND/NAME")]
     pub(crate) kind: String,
@@ -86,9 +90,9 @@ pub(crate) struct Named {
 }
 
 #[derive(Args)]
-pub(crate) struct Jobs {
+pub(crate) struct JobArgs {
     #[command(flatten)]
-    pub(crate) batch: Named,
+    pub(crate) batch: ObjectArgs,
     /// Only this job; can be repeated
     #[arg(long = "job", value_name = "NAME", value_delimiter = ',')]
     pub(crate) names: Vec<String>,

@@ -1,4 +1,4 @@
-//! Requests to the API server.
+//! The plugin's client for the API server.
 
 use std::time::Duration;
 
@@ -8,12 +8,13 @@ use kube::{
     Api, Client, Config,
     api::{DynamicObject, ListParams, Patch, PatchParams},
     config::{KubeConfigOptions, Kubeconfig},
+    core::Status,
     runtime::{WatchStreamExt, watcher},
 };
 
 use crate::{
     cli::Connection,
-    error::{Cause, Error},
+    error::{BoxError, Error},
     kind::Kind,
     object::Object,
     target::{self, Target},
@@ -26,19 +27,22 @@ pub(crate) struct Cluster {
     client: Client,
     url: String,
     request_timeout: Duration,
+    /// The namespace from `--namespace`, or else from the kubeconfig.
     pub(crate) namespace: String,
 }
 
 impl Cluster {
     pub(crate) async fn connect(connection: &Connection) -> Result<Self, Error> {
         // As in kubectl, an empty value means that the flag is unset.
-        let chosen = connection
+        let namespace_flag = connection
             .namespace
             .as_deref()
             .filter(|namespace| !namespace.is_empty());
-        let mut config = configuration(connection).await.map_err(Error::Kubeconfig)?;
-        let namespace =
-            target::validate_name("namespace", chosen.unwrap_or(&config.default_namespace))?;
+        let mut config = load_config(connection).await.map_err(Error::Kubeconfig)?;
+        let namespace = target::validate_name(
+            "namespace",
+            namespace_flag.unwrap_or(&config.default_namespace),
+        )?;
         // kube would retry a rejected request for minutes, and hide the server's response during
         // that time.
         config.default_retry = false;
@@ -64,6 +68,8 @@ impl Cluster {
         }
     }
 
+    /// Awaits `request` with the request timeout. `action` completes the error message "cannot
+    /// ...".
     async fn send<T>(
         &self,
         action: String,
@@ -95,23 +101,28 @@ impl Cluster {
         let api = self.api(target.kind, Some(&self.namespace));
         let get = async {
             match api.get(&target.name).await {
-                // A 404 that does not name the object means that the CRD is missing.
-                Err(kube::Error::Api(status)) if status.code == 404 => Ok(Err(
-                    match status
-                        .details
-                        .is_some_and(|details| details.name == target.name)
-                    {
-                        true => Error::NotFound {
-                            target: target.clone(),
-                            namespace: self.namespace.clone(),
-                        },
-                        false => Error::NotInstalled(target.kind),
-                    },
-                )),
-                answer => answer.map(|stored| Ok(Object::new(target.kind, stored))),
+                Err(kube::Error::Api(status)) if status.code == 404 => {
+                    Ok(Err(self.not_found(target, &status)))
+                }
+                response => response.map(|stored| Ok(Object::new(target.kind, stored))),
             }
         };
         self.send(format!("read {target}"), get).await?
+    }
+
+    /// Returns the error for a 404. A 404 that does not name the object means that the CRD is
+    /// missing.
+    fn not_found(&self, target: &Target, status: &Status) -> Error {
+        if let Some(details) = &status.details
+            && details.name == target.name
+        {
+            Error::NotFound {
+                target: target.clone(),
+                namespace: self.namespace.clone(),
+            }
+        } else {
+            Error::NotInstalled(target.kind)
+        }
     }
 
     /// Lists the objects of a kind in one namespace, or in all namespaces.
@@ -120,10 +131,8 @@ impl Cluster {
         kind: Kind,
         namespace: Option<&str>,
     ) -> Result<Vec<Object>, Error> {
-        let (api, mut params) = (
-            self.api(kind, namespace),
-            ListParams::default().limit(PAGE_SIZE),
-        );
+        let api = self.api(kind, namespace);
+        let mut params = ListParams::default().limit(PAGE_SIZE);
         let mut objects = Vec::new();
         loop {
             let page = match self
@@ -168,10 +177,8 @@ impl Cluster {
             field_manager: Some("kubectl-drover".into()),
             ..PatchParams::default()
         };
-        let (api, patch) = (
-            self.api(target.kind, Some(&self.namespace)),
-            Patch::Json::<()>(patch),
-        );
+        let api = self.api(target.kind, Some(&self.namespace));
+        let patch = Patch::Json::<()>(patch);
         let stored = self
             .send(
                 format!("change {target}"),
@@ -209,7 +216,7 @@ impl Cluster {
     }
 }
 
-async fn configuration(connection: &Connection) -> Result<Config, Cause> {
+async fn load_config(connection: &Connection) -> Result<Config, BoxError> {
     let context = connection
         .context
         .clone()

@@ -4,8 +4,9 @@ use std::{io, time::Duration};
 
 use crate::{edit::EditError, kind::Kind, manifests::ParseError, target::Target};
 
-/// A boxed error that the code that prints the error chain can still downcast.
-pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
+/// The source of an error. It is boxed rather than turned into text, so that a `kube::Error` in it
+/// can still be recognised.
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -21,9 +22,9 @@ pub(crate) enum Error {
     NameInAllNamespaces,
 
     #[error("cannot load the kubeconfig")]
-    Kubeconfig(#[source] Cause),
+    Kubeconfig(#[source] BoxError),
     #[error("cannot {action}")]
-    Request { action: String, source: Cause },
+    Request { action: String, source: BoxError },
     #[error("{target} is not found in namespace {namespace}")]
     NotFound { target: Target, namespace: String },
     #[error("the cluster does not have the CRD {}", .0.crd())]

@@ -14,16 +14,26 @@ use serde::Serialize;
 
 use crate::error::Error;
 
+/// A kind that the plugin can read. All but `Job` and `Pod` are Drover's custom resources.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub(crate) enum Kind {
+    /// One or more isolated pods, created from a template or taken from a Pool.
     BatchSandbox,
+    /// Pods that are started in advance, so that a BatchSandbox gets one without waiting.
     Pool,
+    /// The files of a BatchSandbox's pod, saved as container images.
     SandboxSnapshot,
+    /// A list of jobs, each of which runs as a Job.
     RadixBatch,
+    /// A set of pods that can be updated in place.
     CollaSet,
+    /// Additions, such as sidecars, to the pods of CollaSets.
     PodDecoration,
+    /// Rules that a pod must pass before it is taken out of service or put back.
     PodTransitionRule,
+    /// A number of identical CNClaims.
     CNClaimSet,
+    /// A request for the exclusive use of one pod that is already running.
     CNClaim,
     Job,
     Pod,
@@ -79,6 +89,7 @@ impl Kind {
         self.resource().plural
     }
 
+    /// Returns the name of the kind's CRD.
     pub(crate) fn crd(self) -> String {
         format!("{}.{}", self.plural(), self.resource().group)
     }
@@ -142,7 +153,7 @@ mod tests {
         let mut found = Vec::new();
         for file in fs::read_dir(crds)
             .unwrap()
-            .flat_map(|topic| fs::read_dir(topic.unwrap().path()).unwrap())
+            .flat_map(|directory| fs::read_dir(directory.unwrap().path()).unwrap())
         {
             let crd: Value =
                 serde_saphyr::from_slice(&fs::read(file.unwrap().path()).unwrap()).unwrap();

@@ -1,4 +1,5 @@
-//! The commands of `kubectl drover`.
+//! The commands of `kubectl drover`, a kubectl plugin for Drover's custom resources. It shows why
+//! an object is not ready, waits for an object, and pauses, resumes, stops or restarts it.
 //!
 //! ```text
 //! cluster → objects as JSON → report or edit (pure) → terminal or patch

@@ -33,54 +33,57 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<(Vec<Value>, Option<ParseError>), Pa
     Ok((objects, duplicate_key))
 }
 
+/// Parses the text as JSON or as YAML. Also returns the error for a duplicate key, if there is one.
 fn documents(text: &str) -> Result<(Vec<Document>, Option<ParseError>), ParseError> {
     // Try JSON first. YAML is a superset of JSON, but does not allow several values in a row, as jq
     // prints them.
-    let as_json = match json(text) {
+    let json_error = match parse_json(text) {
         Ok(documents) => return Ok((documents, None)),
         Err(error) => error,
     };
     let line = |number: u64| {
         text.lines()
             .zip(1..)
-            .find_map(|(line, at)| (at == number).then_some(line))
-            .unwrap_or_default()
+            .find(|(_, line_number)| *line_number == number)
+            .map_or("", |(line, _)| line)
     };
     // The YAML parser would read a `//` or `/*` comment as part of the next key.
-    if ["//", "/*"].iter().any(|mark| {
-        line(as_json.line)
-            .get(as_json.column.saturating_sub(1) as usize..)
-            .is_some_and(|rest| rest.starts_with(mark))
-    }) {
+    let error_column = json_error.column.saturating_sub(1) as usize;
+    let from_error = line(json_error.line)
+        .get(error_column..)
+        .unwrap_or_default();
+    if from_error.starts_with("//") || from_error.starts_with("/*") {
         return Err(ParseError {
             cause: "a comment must start with #".into(),
-            ..as_json
+            ..json_error
         });
     }
-    let repeated_key = match yaml(text, DuplicateKeyPolicy::Error) {
+    // If only the second attempt succeeds, the error of the first is a duplicate key.
+    let duplicate_key = match parse_yaml(text, DuplicateKeyPolicy::Error) {
         Ok(documents) => return Ok((documents, None)),
         Err(error) => error,
     };
-    match yaml(text, DuplicateKeyPolicy::LastWins) {
-        Ok(documents) => Ok((documents, Some(repeated_key))),
+    match parse_yaml(text, DuplicateKeyPolicy::LastWins) {
+        Ok(documents) => Ok((documents, Some(duplicate_key))),
         // Report the error of the parser that got further, because the file was most likely written
         // in its format.
-        Err(as_yaml)
+        Err(yaml_error)
             if text.trim_start().starts_with(['{', '['])
-                && as_json.position() >= as_yaml.position() =>
+                && json_error.position() >= yaml_error.position() =>
         {
-            Err(as_json)
+            Err(json_error)
         }
-        Err(as_yaml)
-            if (as_yaml.line.saturating_sub(1)..=as_yaml.line)
+        Err(yaml_error)
+            if (yaml_error.line.saturating_sub(1)..=yaml_error.line)
                 .any(|near| line(near).contains('\u{a0}')) =>
         {
             Err(ParseError {
-                cause: as_yaml.cause + "; there is a no-break space on this line or the one before",
-                ..as_yaml
+                cause: yaml_error.cause
+                    + "; there is a no-break space on this line or the one before",
+                ..yaml_error
             })
         }
-        Err(as_yaml) => Err(as_yaml),
+        Err(yaml_error) => Err(yaml_error),
     }
 }
 
@@ -102,10 +105,10 @@ impl ParseError {
     }
 }
 
-fn json(text: &str) -> Result<Vec<Document>, ParseError> {
+fn parse_json(text: &str) -> Result<Vec<Document>, ParseError> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
     let (mut documents, mut line, mut start) = (Vec::new(), 1, 0);
-    let breaks = |text: &str| text.matches('\n').count() as u64;
+    let count_newlines = |text: &str| text.matches('\n').count() as u64;
     while let Some(value) = values.next() {
         let value = value.map_err(|error| {
             ParseError::new(
@@ -114,14 +117,15 @@ fn json(text: &str) -> Result<Vec<Document>, ParseError> {
                 &error.to_string(),
             )
         })?;
-        let read = text.get(start..values.byte_offset()).unwrap_or_default();
-        (line, start) = (line + breaks(read), values.byte_offset());
-        documents.push((line - breaks(read.trim_start()), value));
+        let consumed = text.get(start..values.byte_offset()).unwrap_or_default();
+        line += count_newlines(consumed);
+        start = values.byte_offset();
+        documents.push((line - count_newlines(consumed.trim_start()), value));
     }
     Ok(documents)
 }
 
-fn yaml(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Document>, ParseError> {
+fn parse_yaml(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Document>, ParseError> {
     let options = serde_saphyr::options! {
         duplicate_keys: duplicate_keys,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
@@ -183,7 +187,13 @@ fn check_spelling(version: &str, kind: &str) -> Result<(), String> {
     }
 }
 
-fn flatten_into(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Result<(), String> {
+/// Appends `value` to `objects`, or its items if it is a list. `description` names the value in
+/// errors.
+fn flatten_into(
+    mut value: Value,
+    description: &str,
+    objects: &mut Vec<Value>,
+) -> Result<(), String> {
     let (version, kind) = (
         value.text("/apiVersion").to_owned(),
         value.text("/kind").to_owned(),
@@ -198,18 +208,20 @@ fn flatten_into(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Resul
             match fields.remove("items") {
                 Some(Value::Array(items)) => (items, item_kind),
                 None | Some(Value::Null) => return Ok(()),
-                Some(_) => return Err(format!("the items of {what} are not a list")),
+                Some(_) => return Err(format!("the items of {description} are not a list")),
             }
         }
-        (Value::Object(_), _) if kind.is_empty() => return Err(format!("{what} has no kind")),
+        (Value::Object(_), _) if kind.is_empty() => {
+            return Err(format!("{description} has no kind"));
+        }
         (Value::Object(_), _) if version.is_empty() => {
-            return Err(format!("{what} has no apiVersion"));
+            return Err(format!("{description} has no apiVersion"));
         }
         (Value::Object(_), _) => {
             objects.push(value);
             return Ok(());
         }
-        _ => return Err(format!("{what} is not a Kubernetes object")),
+        _ => return Err(format!("{description} is not a Kubernetes object")),
     };
     for (number, mut item) in (1..).zip(items) {
         // The items of a typed list, such as a PodList, have no `kind` or `apiVersion` of their
@@ -222,7 +234,7 @@ fn flatten_into(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Resul
                 .entry("apiVersion")
                 .or_insert_with(|| version.clone().into());
         }
-        flatten_into(item, &format!("item {number} of {what}"), objects)?;
+        flatten_into(item, &format!("item {number} of {description}"), objects)?;
     }
     Ok(())
 }

@@ -14,16 +14,20 @@ use crate::{kind::Kind, target::Target};
 
 /// Reads the value at a JSON pointer.
 pub(crate) trait Fields {
+    /// Returns the value at `pointer`, or null if there is none.
     fn at(&self, pointer: &str) -> &Value;
 
+    /// Returns the string at `pointer`, or an empty string.
     fn text(&self, pointer: &str) -> &str {
         self.at(pointer).as_str().unwrap_or_default()
     }
 
+    /// Returns the non-negative integer at `pointer`, or 0.
     fn count(&self, pointer: &str) -> u64 {
         self.at(pointer).as_u64().unwrap_or(0)
     }
 
+    /// Returns the items of the array at `pointer`, or no items.
     fn list(&self, pointer: &str) -> &[Value] {
         self.at(pointer).as_array().map_or(&[], Vec::as_slice)
     }
@@ -66,6 +70,7 @@ pub(crate) fn unsigned(count: i32) -> u64 {
     count.try_into().unwrap_or(0)
 }
 
+/// An object that was read from the API server.
 #[derive(Clone, Debug)]
 pub(crate) struct Object {
     pub(crate) kind: Kind,
@@ -93,7 +98,8 @@ impl Object {
         decode_or_default(self.at("/spec"))
     }
 
-    /// Returns the spec of a BatchSandbox, whose type has serde defaults but no `Default`.
+    /// Returns the spec of a [BatchSandbox](Kind::BatchSandbox), whose type has serde defaults but
+    /// no `Default`.
     pub(crate) fn sandbox_spec(&self) -> Option<BatchSandboxSpec> {
         decode_leniently(self.at("/spec"), json!({}))
     }
@@ -130,6 +136,7 @@ impl Object {
             .unwrap_or_default()
     }
 
+    /// Parses an annotation as JSON. Returns null if it is missing or invalid.
     pub(crate) fn json_annotation(&self, key: &str) -> Value {
         let text = self.at("/metadata/annotations")[key].as_str();
         text.and_then(|text| serde_json::from_str(text).ok())
@@ -161,16 +168,18 @@ impl Object {
         self.true_condition(type_).is_some()
     }
 
-    /// Returns the jobs of a RadixBatch, in the order of its spec.
+    /// Returns the jobs of a [RadixBatch](Kind::RadixBatch), in the order of its spec.
     pub(crate) fn jobs(&self) -> impl Iterator<Item = BatchJob<'_>> {
-        let entries = self.list("/status/jobStatuses");
+        let statuses = self.list("/status/jobStatuses");
         self.list("/spec/jobs")
             .iter()
             .enumerate()
             .map(move |(index, spec)| {
-                let mut candidates = entries.get(index).into_iter().chain(entries);
+                // A job's status is usually at the same index as its spec, so that index is tried
+                // first.
+                let mut candidates = statuses.get(index).into_iter().chain(statuses);
                 let status = candidates
-                    .find(|entry| entry["name"] == spec["name"])
+                    .find(|status| status["name"] == spec["name"])
                     .unwrap_or(&Value::Null);
                 BatchJob {
                     batch: self.name(),
@@ -182,8 +191,9 @@ impl Object {
     }
 }
 
-/// One job of a RadixBatch. Its entries stay JSON, because their API types have required fields and
-/// closed enums, so one unexpected value would hide the whole job.
+/// One job of a RadixBatch: an item of `spec.jobs`, and its item in `status.jobStatuses`. Both stay
+/// JSON, because their API types have required fields and closed enums, so one unexpected value
+/// would hide the whole job.
 #[derive(Clone, Copy)]
 pub(crate) struct BatchJob<'a> {
     batch: &'a str,
@@ -198,7 +208,7 @@ impl<'a> BatchJob<'a> {
     }
 
     /// Returns the name of the job's Kubernetes Job, whether or not that exists.
-    pub(crate) fn job_name(self) -> String {
+    pub(crate) fn kubernetes_job_name(self) -> String {
         format!("{}-{}", self.batch, self.name())
     }
 
@@ -206,14 +216,15 @@ impl<'a> BatchJob<'a> {
         self.spec["stop"] == true
     }
 
-    /// Returns the phase of the run that the spec requests. Until the controller has observed a
-    /// restart, the status still describes the previous run.
+    /// Returns the job's phase. A user restarts a job by changing its `restart` field, which the
+    /// controller copies to the status. Until then the status describes the previous run, so the
+    /// job counts as `Waiting`.
     pub(crate) fn phase(self) -> &'a str {
-        let is_superseded =
-            !["", self.status.text("/restart")].contains(&self.spec.text("/restart"));
+        let requested = self.spec.text("/restart");
+        let is_restart_pending = !requested.is_empty() && requested != self.status.text("/restart");
         match self.status.text("/phase") {
             "" => "Waiting",
-            _ if is_superseded && !self.is_stop_requested() => "Waiting",
+            _ if is_restart_pending && !self.is_stop_requested() => "Waiting",
             phase => phase,
         }
     }

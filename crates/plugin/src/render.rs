@@ -1,4 +1,5 @@
-//! Renders tables and trees. All text that comes from objects is sanitized here.
+//! Renders the tables and trees of the text output. Text that comes from objects is sanitized here,
+//! so that it cannot send control sequences to the terminal.
 
 use std::io::{self, Write};
 
@@ -7,7 +8,7 @@ use drover_core::{health::Code, text::shorten};
 use jiff::Timestamp;
 use tabwriter::TabWriter;
 
-use crate::{error::Error, report::Node, terminal::sanitize};
+use crate::{error::Error, report::TreeNode, terminal::sanitize};
 
 /// Messages are truncated, because a container runtime's error can fill a screen. Only the first
 /// line of a tree shows a cause in full.
@@ -17,6 +18,7 @@ const MESSAGE_LIMIT: usize = 160;
 #[derive(Default)]
 pub(crate) struct Table(String);
 
+/// The text of a table cell, which is safe to print.
 pub(crate) struct Cell(String);
 
 impl<T: AsRef<str>> From<T> for Cell {
@@ -65,10 +67,14 @@ impl Table {
 }
 
 /// Renders one row for each object, with its root cause.
-pub(crate) fn list(nodes: &[Node], with_namespace: bool, now: Timestamp) -> Result<String, Error> {
+pub(crate) fn list(
+    nodes: &[TreeNode],
+    with_namespace: bool,
+    now: Timestamp,
+) -> Result<String, Error> {
     let mut table = Table::default();
-    let mut row =
-        |cells: [Cell; 6]| table.row(cells.into_iter().skip(usize::from(!with_namespace)));
+    let first_column = if with_namespace { 0 } else { 1 };
+    let mut row = |cells: [Cell; 6]| table.row(cells.into_iter().skip(first_column));
     row(["NAMESPACE", "NAME", "HEALTH", "PROGRESS", "AGE", "MESSAGE"].map(Cell::from));
     for node in nodes {
         row([
@@ -90,8 +96,8 @@ pub(crate) fn list(nodes: &[Node], with_namespace: bool, now: Timestamp) -> Resu
 }
 
 /// Renders the root cause, followed by the tree of the object and its descendants.
-pub(crate) fn tree(root: &Node) -> Result<String, Error> {
-    fn add_rows(table: &mut Table, node: &Node, prefix: &str, indent: &str) {
+pub(crate) fn tree(root: &TreeNode) -> Result<String, Error> {
+    fn add_rows(table: &mut Table, node: &TreeNode, prefix: &str, indent: &str) {
         let name = Cell(format!("{prefix}{}/{}", node.kind, sanitize(&node.name)));
         table.row([
             name,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{cli::Named, error::Error, kind::Kind};
+use crate::{cli::ObjectArgs, error::Error, kind::Kind};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Target {
@@ -16,10 +16,10 @@ impl fmt::Display for Target {
     }
 }
 
-impl TryFrom<&Named> for Target {
+impl TryFrom<&ObjectArgs> for Target {
     type Error = Error;
 
-    fn try_from(named: &Named) -> Result<Self, Error> {
+    fn try_from(named: &ObjectArgs) -> Result<Self, Error> {
         let (kind, name) = parse(&named.kind, named.name.as_deref())?;
         Ok(Self {
             kind,
@@ -41,15 +41,18 @@ pub(crate) fn parse(first: &str, second: Option<&str>) -> Result<(Kind, Option<S
     ))
 }
 
-/// Validates a name. Names go into URLs and field selectors, where other characters have special
-/// meanings.
+/// Validates a name, which errors call `what`. Names go into URLs and field selectors, where other
+/// characters have special meanings.
 pub(crate) fn validate_name(what: &'static str, name: &str) -> Result<String, Error> {
-    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    match name.starts_with(is_plain) && name.chars().all(|c| is_plain(c) || "-.".contains(c)) {
-        true => Ok(name.to_owned()),
-        false => Err(Error::InvalidName {
+    let is_alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    if name.starts_with(is_alphanumeric)
+        && name.chars().all(|c| is_alphanumeric(c) || "-.".contains(c))
+    {
+        Ok(name.to_owned())
+    } else {
+        Err(Error::InvalidName {
             what,
             name: name.to_owned(),
-        }),
+        })
     }
 }

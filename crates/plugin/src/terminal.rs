@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::error::Error;
 
 /// Whether `c` is a control character, or a character that reorders or breaks a line.
-fn is_unsafe(c: char) -> bool {
+fn needs_escaping(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
@@ -21,7 +21,7 @@ pub(crate) fn sanitize(text: &str) -> String {
         .join(" ")
         .chars()
     {
-        if is_unsafe(c) {
+        if needs_escaping(c) {
             line.extend(c.escape_unicode())
         } else {
             line.push(c)
@@ -44,7 +44,7 @@ pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Error> {
     // JSON escapes only the characters up to U+001F, but terminals also interpret some above that.
     let mut text = String::new();
     for c in json.chars().chain(['\n']) {
-        if is_unsafe(c) && c != '\n' {
+        if needs_escaping(c) && c != '\n' {
             text += &format!("\\u{:04x}", u32::from(c))
         } else {
             text.push(c)

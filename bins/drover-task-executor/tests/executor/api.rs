@@ -1,4 +1,5 @@
-//! Tests of the HTTP routes and their errors.
+//! Tests of the executor's HTTP routes and their errors. The executor is the HTTP server that runs
+//! commands, called tasks, in a sandbox's pod.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -13,7 +14,7 @@ fn a_task_is_created_read_and_deleted() {
     assert_eq!(executor.get("/health"), (200, json!({"status": "healthy"})));
     assert_eq!(executor.get("/getTasks"), (200, json!([])));
 
-    let task = shell("a", &format!("echo out; echo err >&2; {AWAIT_GO}; exit 3"));
+    let task = shell_task("a", &format!("echo out; echo err >&2; {BLOCK}; exit 3"));
     let (status, created) = executor.post("/tasks", &task);
     assert_eq!((status, &created["name"]), (201, &task["name"]));
     let started = created["processStatus"]["running"]["startedAt"]
@@ -27,12 +28,12 @@ fn a_task_is_created_read_and_deleted() {
     assert_eq!(executor.get("/getTasks"), (200, json!([created])));
     assert_error(executor.post("/tasks", &task), 500, "already exists");
     assert_error(
-        executor.post("/tasks", &shell("b", "true")),
+        executor.post("/tasks", &shell_task("b", "true")),
         500,
         "\"a\" is still running",
     );
 
-    scratch.go();
+    scratch.unblock();
     let ended = executor.assert_ends("a", 3, "Failed");
     assert_eq!(
         (&ended["message"], &ended["startedAt"]),
@@ -52,52 +53,52 @@ fn a_task_is_created_read_and_deleted() {
     );
 
     executor.delete("a");
-    executor.until_empty();
+    executor.wait_until_empty();
     assert!(!scratch.path("data/a").exists());
     assert_error(executor.get("/tasks/a"), 404, "no task");
     executor.delete("a");
 }
 
 #[test]
-fn set_tasks_starts_keeps_and_replaces() {
+fn set_tasks_starts_new_tasks_keeps_listed_ones_and_deletes_the_rest() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    let slow = shell("a", &format!("trap '' TERM; echo $$ >a; {AWAIT_GO}"));
+    let slow = shell_task("a", &format!("trap '' TERM; echo $$ >a; {BLOCK}"));
     let (status, first) = executor.post(
         "/setTasks",
         &json!([{"process": {"command": ["true"]}}, null, slow]),
     );
     assert_eq!((status, first.as_array().unwrap().len()), (200, 1));
-    scratch.pid("a");
+    scratch.wait_for_pid("a");
     assert_eq!(
-        executor.post("/setTasks", &json!([shell("a", "edited")])),
+        executor.post("/setTasks", &json!([shell_task("a", "edited")])),
         (200, first)
     );
 
     // A busy executor is a transient error, so the rejected task is not stored as failed.
     assert_error(
-        executor.post("/setTasks", &json!([slow, shell("b", "true")])),
+        executor.post("/setTasks", &json!([slow, shell_task("b", "true")])),
         500,
         "still running",
     );
-    assert_eq!(executor.names(), ["a"]);
+    assert_eq!(executor.task_names(), ["a"]);
 
-    let (status, listed) = executor.post("/setTasks", &json!([shell("b", "true")]));
+    let (status, listed) = executor.post("/setTasks", &json!([shell_task("b", "true")]));
     assert_eq!(
         (status, &listed[0]["name"], &listed[1]["name"]),
         (200, &json!("b"), &json!("a"))
     );
     executor.assert_ends("b", 0, "Succeeded");
-    scratch.go();
+    scratch.unblock();
     assert_eq!(executor.post("/setTasks", &Value::Null).0, 200);
-    executor.until_empty();
+    executor.wait_until_empty();
 }
 
 #[test]
 fn bad_requests_get_json_errors() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    executor.run(&shell("a", "true"));
+    executor.create(&shell_task("a", "true"));
     for route in ["/tasks", "/setTasks"] {
         for body in ["", "{", "7", r#"{"name": 1}"#] {
             assert_error(executor.request("POST", route, body), 400, "invalid JSON");
@@ -114,10 +115,14 @@ fn bad_requests_get_json_errors() {
         );
         assert_error(executor.get(route), 405, "method");
     }
-    assert_error(executor.post("/tasks", &shell("", "true")), 400, "no name");
+    assert_error(
+        executor.post("/tasks", &shell_task("", "true")),
+        400,
+        "no name",
+    );
     assert_error(executor.get("/tasks/%ff"), 400, "UTF-8");
     assert_error(executor.get("/nothing"), 404, "route");
-    assert_eq!(executor.names(), ["a"]);
+    assert_eq!(executor.task_names(), ["a"]);
 }
 
 #[test]
@@ -137,21 +142,21 @@ fn names_cannot_leave_the_data_directory() {
         &"a".repeat(256),
     ] {
         assert_error(
-            executor.post("/tasks", &shell(name, "true")),
+            executor.post("/tasks", &shell_task(name, "true")),
             500,
             "one directory",
         );
         assert_error(
-            executor.post("/setTasks", &json!([shell(name, "true")])),
+            executor.post("/setTasks", &json!([shell_task(name, "true")])),
             500,
             "one directory",
         );
     }
     executor.delete("..%2Foutside");
-    assert!(executor.names().is_empty());
+    assert!(executor.task_names().is_empty());
 
     std::os::unix::fs::symlink("../outside", scratch.path("data/link")).unwrap();
-    executor.run(&shell("link", "true"));
+    executor.create(&shell_task("link", "true"));
     executor.assert_ends("link", 0, "Succeeded");
     assert_eq!(fs::read_dir(scratch.path("outside")).unwrap().count(), 1);
     assert_eq!(scratch.read("outside/file"), "kept");
@@ -165,16 +170,16 @@ fn the_number_of_tasks_is_bounded() {
         .map(|number| json!({"name": number.to_string()}))
         .collect();
     assert_error(executor.post("/setTasks", &json!(tasks)), 500, "no process");
-    assert_eq!(executor.names().len(), 100);
+    assert_eq!(executor.task_names().len(), 100);
     assert_eq!(fs::read_dir(scratch.path("data")).unwrap().count(), 100);
     assert_error(
-        executor.post("/tasks", &shell("more", "true")),
+        executor.post("/tasks", &shell_task("more", "true")),
         500,
         "limit",
     );
     assert_eq!(
         executor
-            .post("/setTasks", &json!([shell("more", "true")]))
+            .post("/setTasks", &json!([shell_task("more", "true")]))
             .0,
         200
     );
@@ -237,7 +242,7 @@ fn a_task_that_cannot_start_says_why() {
     for (process, code, cause) in cases {
         let task = json!({"name": "a", "process": process});
         assert_error(executor.post("/tasks", &task), 500, cause);
-        assert!(executor.names().is_empty() && !scratch.path("data/a").exists());
+        assert!(executor.task_names().is_empty() && !scratch.path("data/a").exists());
 
         assert_error(executor.post("/setTasks", &json!([task])), 500, cause);
         let ended = executor.assert_ends("a", code, "StartError");
@@ -270,7 +275,7 @@ fn null_reads_as_an_empty_string() {
     let process = json!({"command": ["sh", "-c", r#"echo "[${A-unset}][${1-unset}]""#, null], "args": [null],
                          "workingDir": null, "env": [{"name": "A", "value": null}]});
     let status = json!({"waiting": {"reason": null, "message": null}});
-    executor.run(&json!({"name": "a", "process": process, "processStatus": status}));
+    executor.create(&json!({"name": "a", "process": process, "processStatus": status}));
     executor.assert_ends("a", 0, "Succeeded");
     assert_eq!(scratch.read("data/a/stdout.log"), "[][]\n");
 }

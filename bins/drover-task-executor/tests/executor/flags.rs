@@ -1,4 +1,5 @@
-//! Tests of the binary's linking, flags and environment variables.
+//! Tests of the executor's static linking, flags and environment variables. The executor is the
+//! HTTP server that runs commands, called tasks, in a sandbox's pod.
 
 use std::{
     fs,
@@ -22,6 +23,7 @@ fn the_executor_is_static() {
             .iter()
             .rfold(0, |sum, byte| sum << 8 | usize::from(*byte))
     };
+    // These offsets are those of `e_phoff`, `e_phentsize` and `e_phnum` in the ELF header.
     let (table, size, count) = (number(32, 8), number(54, 2), number(56, 2));
     let kinds: Vec<_> = (0..count)
         .map(|header| number(table + header * size, 4))
@@ -45,7 +47,7 @@ fn flags_are_parsed_as_in_go_and_override_variables() {
     ]);
     let executor = scratch.start_with(&mut command);
     assert_eq!(executor.address.ip(), Ipv4Addr::new(127, 64, 1, 2));
-    executor.run(&shell("a", "true"));
+    executor.create(&shell_task("a", "true"));
     assert!(scratch.path("-dashed/a/task.json").exists());
     assert!(
         ["first", "unused", "logs"]
@@ -70,20 +72,20 @@ fn environment_variables_can_replace_flags() {
         ]))
     };
     assert_error(
-        start("true", "absent").post("/tasks", &shell("a", "true")),
+        start("true", "absent").post("/tasks", &shell_task("a", "true")),
         500,
         "CONTAINER=absent",
     );
     for (name, off) in [("a", ""), ("b", "yes")] {
         let executor = start(off, "absent");
-        executor.run(&shell(name, "true"));
+        executor.create(&shell_task(name, "true"));
         executor.assert_ends(name, 0, "Succeeded");
         assert!(scratch.path("there").join(name).exists());
     }
 }
 
 #[test]
-fn a_wildcard_address_serves_both_families() {
+fn a_wildcard_address_serves_ipv4_and_ipv6() {
     let mut loopbacks = vec![IpAddr::from(Ipv4Addr::LOCALHOST)];
     loopbacks.extend(
         TcpListener::bind("[::1]:0")
@@ -141,7 +143,7 @@ fn arguments_from_the_first_non_flag_on_are_ignored() {
         ]);
         let executor = scratch.start_with(&mut command);
         assert_error(
-            executor.post("/tasks", &shell("a", "true")),
+            executor.post("/tasks", &shell_task("a", "true")),
             500,
             "CONTAINER=absent",
         );
@@ -180,7 +182,7 @@ fn a_copy_starts_as_any_user_and_finds_its_tasks_again() {
         scratch.start_with(command.uid(USER).gid(0))
     };
     let executor = start();
-    executor.run(&shell("a", "id -u"));
+    executor.create(&shell_task("a", "id -u"));
     executor.assert_ends("a", 0, "Succeeded");
     assert_eq!(
         scratch.read(&format!("drover-tasks-{USER}/a/stdout.log")),

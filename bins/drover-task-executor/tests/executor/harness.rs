@@ -1,4 +1,5 @@
-//! A scratch directory, the executors that run in it, and their processes.
+//! Helpers that start executors in a scratch directory, call them, and inspect their processes. The
+//! executor is the HTTP server that runs commands, called tasks, in a sandbox's pod.
 
 use std::{
     fs::{self, File},
@@ -16,18 +17,18 @@ use tempfile::TempDir;
 
 pub const EXECUTOR: &str = env!("CARGO_BIN_EXE_drover-task-executor");
 pub const FLAGS: [&str; 2] = ["-listen-addr=127.0.0.1:0", "-data-dir=data"];
-/// A shell command that waits for [`Scratch::go`].
-pub const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
+/// A shell command that blocks until the test calls [`Scratch::unblock`].
+pub const BLOCK: &str = "until [ -e go ]; do sleep 0.02; done";
 
-/// Polls for less than the executor's grace period, so that only SIGTERM can explain why a process
-/// ended.
+/// Polls `probe` until it returns a value. The timeout is shorter than the executor's grace period,
+/// so that only SIGTERM can explain why a process ended.
 #[track_caller]
-pub fn until<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
-    within(8, what, probe)
+pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+    wait_with_timeout(8, what, probe)
 }
 
 #[track_caller]
-pub fn within<T>(seconds: u64, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+pub fn wait_with_timeout<T>(seconds: u64, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + Duration::from_secs(seconds);
     loop {
         if let Some(found) = probe() {
@@ -50,13 +51,13 @@ pub fn stat(pid: i32, number: usize) -> Option<String> {
     )
 }
 
-pub fn runs(pid: i32) -> bool {
+pub fn is_running(pid: i32) -> bool {
     stat(pid, 3).is_some_and(|state| state != "Z" && state != "X")
 }
 
 #[track_caller]
-pub fn until_ended(pid: i32) {
-    until("a process to end", || (!runs(pid)).then_some(()));
+pub fn wait_for_exit(pid: i32) {
+    wait_for("a process to end", || (!is_running(pid)).then_some(()));
 }
 
 pub fn kill(pid: i32, signal: Signal) {
@@ -64,25 +65,25 @@ pub fn kill(pid: i32, signal: Signal) {
 }
 
 /// Returns a task that runs a shell script.
-pub fn shell(name: &str, script: &str) -> Value {
+pub fn shell_task(name: &str, script: &str) -> Value {
     json!({"name": name, "process": {"command": ["sh", "-c", script]}})
 }
 
 /// Whether this process can create namespaces. If it cannot, a message says that the test is
 /// skipped.
 pub fn can_unshare() -> bool {
-    let can = Command::new("unshare")
+    let succeeded = Command::new("unshare")
         .args(["-muinpf", "true"])
         .status()
         .is_ok_and(|status| status.success());
-    if !can {
+    if !succeeded {
         assert!(
             std::env::var_os("CI").is_none(),
             "CI must be able to make namespaces"
         );
         eprintln!("skipped: making namespaces needs root");
     }
-    can
+    succeeded
 }
 
 /// The working directory of a test's processes. Dropping it kills them.
@@ -101,14 +102,15 @@ impl Scratch {
         fs::read_to_string(self.path(file)).unwrap_or_default()
     }
 
-    pub fn go(&self) {
+    /// Creates the file that [`BLOCK`] waits for.
+    pub fn unblock(&self) {
         fs::write(self.path("go"), "").unwrap();
     }
 
     /// Waits for a task to write a pid into `file`.
     #[track_caller]
-    pub fn pid(&self, file: &str) -> i32 {
-        until(file, || self.read(file).strip_suffix('\n')?.parse().ok())
+    pub fn wait_for_pid(&self, file: &str) -> i32 {
+        wait_for(file, || self.read(file).strip_suffix('\n')?.parse().ok())
     }
 
     /// Returns a command whose descendants all inherit the variable by which [`Self::processes`]
@@ -126,6 +128,7 @@ impl Scratch {
         command
     }
 
+    /// Lists the processes that were started from this directory, and their descendants.
     pub fn processes(&self) -> Vec<i32> {
         let marker = format!("SCRATCH={}", self.0.path().display());
         let pids = fs::read_dir("/proc")
@@ -140,6 +143,7 @@ impl Scratch {
         .collect()
     }
 
+    /// Starts an executor with the default [`FLAGS`].
     pub fn start(&self) -> Executor {
         self.start_with(&mut self.command(EXECUTOR, &FLAGS))
     }
@@ -149,7 +153,7 @@ impl Scratch {
             .stderr(File::create(self.path("log")).unwrap())
             .spawn()
             .unwrap();
-        let address = until("the executor to listen", || {
+        let address = wait_for("the executor to listen", || {
             assert_eq!(child.try_wait().unwrap(), None, "{}", self.read("log"));
             self.read("log")
                 .split_once("address=")?
@@ -169,10 +173,10 @@ impl Drop for Scratch {
             eprintln!("{}", self.read("log"));
         }
         // Require two empty scans in a row, because a process shows no environment during exec.
-        let mut clean = 0;
-        while clean < 2 {
+        let mut empty_scans = 0;
+        while empty_scans < 2 {
             let left = self.processes();
-            clean = if left.is_empty() { clean + 1 } else { 0 };
+            empty_scans = if left.is_empty() { empty_scans + 1 } else { 0 };
             left.into_iter().for_each(|pid| kill(pid, Signal::KILL));
         }
     }
@@ -191,7 +195,7 @@ impl Executor {
 
     #[track_caller]
     pub fn exit(&mut self) -> ExitStatus {
-        until("the executor to exit", || self.child.try_wait().unwrap())
+        wait_for("the executor to exit", || self.child.try_wait().unwrap())
     }
 
     pub fn request(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
@@ -248,8 +252,9 @@ impl Executor {
         self.request("POST", path, &body.to_string())
     }
 
+    /// Creates a task, and asserts that the executor accepts it.
     #[track_caller]
-    pub fn run(&self, task: &Value) {
+    pub fn create(&self, task: &Value) {
         let (status, reply) = self.post("/tasks", task);
         assert_eq!(status, 201, "{reply}");
     }
@@ -262,7 +267,7 @@ impl Executor {
         );
     }
 
-    pub fn names(&self) -> Vec<String> {
+    pub fn task_names(&self) -> Vec<String> {
         let (status, tasks) = self.get("/getTasks");
         assert_eq!(status, 200);
         tasks
@@ -279,15 +284,15 @@ impl Executor {
 
     /// Waits until the task has terminated, and returns its `terminated` state.
     #[track_caller]
-    pub fn ended(&self, name: &str) -> Value {
-        until("the task to end", || {
+    pub fn wait_for_outcome(&self, name: &str) -> Value {
+        wait_for("the task to end", || {
             self.status(name).get("terminated").cloned()
         })
     }
 
     #[track_caller]
     pub fn assert_ends(&self, name: &str, code: i32, reason: &str) -> Value {
-        let ended = self.ended(name);
+        let ended = self.wait_for_outcome(name);
         assert_eq!(
             (&ended["exitCode"], &ended["reason"]),
             (&json!(code), &json!(reason)),
@@ -297,8 +302,10 @@ impl Executor {
     }
 
     #[track_caller]
-    pub fn until_empty(&self) {
-        until("the tasks to go", || self.names().is_empty().then_some(()));
+    pub fn wait_until_empty(&self) {
+        wait_for("the tasks to go", || {
+            self.task_names().is_empty().then_some(())
+        });
     }
 }
 
@@ -309,6 +316,7 @@ impl Drop for Executor {
     }
 }
 
+/// Asserts that a response has the status `expected`, and a message that contains `cause`.
 #[track_caller]
 pub fn assert_error((status, body): (u16, Value), expected: u16, cause: &str) {
     let code = match expected {

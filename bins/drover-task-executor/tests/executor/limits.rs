@@ -1,4 +1,5 @@
-//! Tests of the limits on slow, large and idle requests.
+//! Tests of the executor's limits on slow, large and idle requests. The executor is the HTTP server
+//! that runs commands, called tasks, in a sandbox's pod.
 
 use std::{
     io::{ErrorKind, Read, Write},
@@ -11,6 +12,7 @@ use tokio::net::TcpSocket;
 
 use crate::{harness::*, signatures::*};
 
+/// Opens a connection, and sends only the start of a request.
 fn send_part(executor: &Executor, start: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect_timeout(&executor.address, Duration::from_secs(8)).unwrap();
     stream
@@ -26,7 +28,7 @@ fn send_part(executor: &Executor, start: &[u8]) -> TcpStream {
 
 /// Waits for the executor to close the connection, and returns what it has sent.
 #[track_caller]
-fn until_closed(mut stream: TcpStream) -> String {
+fn read_until_closed(mut stream: TcpStream) -> String {
     let mut reply = String::new();
     match stream.read_to_string(&mut reply) {
         Err(error) if error.kind() != ErrorKind::ConnectionReset => {
@@ -47,7 +49,7 @@ fn stalled_and_idle_connections_are_closed() {
         "POST /setTasks HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\n\r\n[",
     ]
     .map(|start| send_part(&executor, start.as_bytes()));
-    let [.., idle, half_a_body] = streams.map(until_closed);
+    let [.., idle, half_a_body] = streams.map(read_until_closed);
     assert!(
         idle.starts_with("HTTP/1.1 200") && half_a_body.starts_with("HTTP/1.1 408"),
         "{half_a_body}"
@@ -55,12 +57,12 @@ fn stalled_and_idle_connections_are_closed() {
 }
 
 #[test]
-fn probes_and_the_controller_get_through_while_a_neighbour_holds_connections() {
+fn probes_and_the_controller_are_served_while_another_client_holds_connections() {
     let scratch = Scratch::new();
     let mut command =
         with_key(scratch.command("sh", &["-c", r#"ulimit -n 128; exec "$@""#, "sh", EXECUTOR]));
     let executor = scratch.start_with(command.args(FLAGS));
-    // This connection is the oldest, but comes from a different address than the neighbour's.
+    // This connection is the oldest, but comes from a different address than the idle ones below.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_io()
         .build()
@@ -80,7 +82,7 @@ fn probes_and_the_controller_get_through_while_a_neighbour_holds_connections() {
     assert_eq!(executor.get("/health").0, 200);
     assert_eq!(send(&executor, LIST, &sign(&executor, LIST)).0, 200);
     early.write_all(b"GET /health HTTP/1.0\r\n\r\n").unwrap();
-    assert!(until_closed(early).contains("healthy"));
+    assert!(read_until_closed(early).contains("healthy"));
 }
 
 #[test]
@@ -114,7 +116,7 @@ fn a_body_of_many_small_values_takes_little_memory() {
         empty_objects(340_000)
     );
     let replies = [empty_objects(340_000), variables, empty_objects(16_000)]
-        .map(|it| executor.request("POST", "/setTasks", &it));
+        .map(|body| executor.request("POST", "/setTasks", &body));
     let grown = executor.peak_mib() - before;
     assert!(grown < 16, "it grew by {grown} MiB");
     let [tasks, variables, within_the_limit] = replies;
@@ -123,7 +125,10 @@ fn a_body_of_many_small_values_takes_little_memory() {
     assert_eq!(within_the_limit, (200, json!([])));
 
     // Commas in a string are not values.
-    executor.run(&shell("a", &format!(r#": "\"{}""#, ",".repeat(20_000))));
+    executor.create(&shell_task(
+        "a",
+        &format!(r#": "\"{}""#, ",".repeat(20_000)),
+    ));
 }
 
 #[test]

@@ -1,9 +1,10 @@
-//! Tests that run the real executor and call it over loopback HTTP.
+//! Tests that run the real executor and call it over loopback HTTP. The executor is the HTTP server
+//! that runs commands, called tasks, in a sandbox's pod.
 
 #![allow(
     clippy::unwrap_used,
     clippy::panic,
-    reason = "a helper's failure is its test's"
+    reason = "a panic in a helper function fails its test"
 )]
 
 mod api;

@@ -1,5 +1,6 @@
 //! Tests of a task's arguments and environment, and of how the executor handles signals and child
-//! processes.
+//! processes. The executor is the HTTP server that runs commands, called tasks, in a sandbox's pod.
+//! Each task runs under a wrapper, a shell that writes its exit code to the file `exit`.
 
 use std::{fs, net::TcpStream, os::unix::fs::symlink, thread, time::Duration};
 
@@ -18,9 +19,9 @@ fn arguments_are_not_interpreted_by_the_shell() {
     let script = r#"printf '%s|' "$0" "$1" "$VALUE" "$go" "${PWD##*/}" "$SCRATCH"; cat"#;
     let env = json!([{"name": "VALUE", "value": TEXT}, {"name": "go", "value": "mine"}]);
     let process = json!({"command": ["./my $sh", "-c"], "args": [script, TEXT, ""], "env": env, "workingDir": TEXT});
-    executor.run(&json!({"name": TEXT, "process": process}));
+    executor.create(&json!({"name": TEXT, "process": process}));
     let output = format!("data/{TEXT}/stdout.log");
-    until("the exit code", || {
+    wait_for("the exit code", || {
         (scratch.read(&format!("data/{TEXT}/exit")) == "0\n").then_some(())
     });
     let root = scratch.path("x").parent().unwrap().display().to_string();
@@ -39,7 +40,7 @@ fn variables_that_a_shell_would_drop_reach_the_task() {
         ["log.level", "-dashed", "OPTIND", "IFS"].map(|name| json!({"name": name, "value": "a b"}));
     let process =
         json!({"command": ["printenv", "--", "log.level", "-dashed", "OPTIND", "IFS"], "env": env});
-    executor.run(&json!({"name": "a", "process": process}));
+    executor.create(&json!({"name": "a", "process": process}));
     executor.assert_ends("a", 0, "Succeeded");
     assert_eq!(scratch.read("data/a/stdout.log"), "a b\n".repeat(4));
 }
@@ -64,7 +65,7 @@ fn signals_and_lost_files_still_give_an_outcome() {
             "Succeeded",
         ),
     ] {
-        executor.run(&shell(name, script));
+        executor.create(&shell_task(name, script));
         executor.assert_ends(name, code, reason);
     }
 }
@@ -73,9 +74,9 @@ fn signals_and_lost_files_still_give_an_outcome() {
 fn an_exit_is_recorded_without_a_request_and_the_executor_then_idles() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    executor.run(&shell("a", &format!("sleep 600 & {AWAIT_GO}")));
-    scratch.go();
-    until("the outcome", || {
+    executor.create(&shell_task("a", &format!("sleep 600 & {BLOCK}")));
+    scratch.unblock();
+    wait_for("the outcome", || {
         scratch
             .read("data/a/task.json")
             .contains("Succeeded")
@@ -92,7 +93,7 @@ fn an_exit_is_recorded_without_a_request_and_the_executor_then_idles() {
             stat(executor.pid(), 14),
         )
     };
-    until("a second without a wake-up", || {
+    wait_for("a second without a wake-up", || {
         let before = activity();
         thread::sleep(Duration::from_secs(1));
         (activity() == before).then_some(())
@@ -112,11 +113,11 @@ fn as_pid_1_it_reaps_orphans_and_obeys_signals() {
                 .args(FLAGS),
         );
         // The second iteration simulates a restarted container, which must run the task again.
-        assert!(executor.names().is_empty());
+        assert!(executor.task_names().is_empty());
         let script = "sh -c 'sleep 600 & echo $! >orphan'; read pid <orphan; kill $pid; \
                       while [ -e /proc/$pid ]; do sleep 0.02; done; echo reaped; sleep 600";
-        executor.run(&shell("a", script));
-        until("the orphan to be reaped", || {
+        executor.create(&shell_task("a", script));
+        wait_for("the orphan to be reaped", || {
             (scratch.read("data/a/stdout.log") == "reaped\n").then_some(())
         });
 
@@ -138,22 +139,22 @@ fn as_pid_1_it_reaps_orphans_and_obeys_signals() {
 fn a_task_whose_wrapper_dies_is_stopped_before_another_starts() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    let script = format!("sleep 600 & trap 'echo $! >asked' TERM; echo $$ >task; {AWAIT_GO}");
-    executor.run(&shell("a", &script));
-    let task = scratch.pid("task");
+    let script = format!("sleep 600 & trap 'echo $! >asked' TERM; echo $$ >task; {BLOCK}");
+    executor.create(&shell_task("a", &script));
+    let task = scratch.wait_for_pid("task");
     kill(scratch.read("data/a/pid").parse().unwrap(), Signal::KILL);
-    until_ended(scratch.pid("asked"));
+    wait_for_exit(scratch.wait_for_pid("asked"));
     assert_error(
-        executor.post("/tasks", &shell("b", "true")),
+        executor.post("/tasks", &shell_task("b", "true")),
         500,
         "still running",
     );
     drop(executor);
 
     let executor = scratch.start();
-    scratch.go();
+    scratch.unblock();
     executor.assert_ends("a", 137, "ProcessCrashed");
-    assert!(!runs(task));
+    assert!(!is_running(task));
 }
 
 #[test]
@@ -163,7 +164,7 @@ fn the_wrapper_survives_signals_to_the_group() {
     for signal in [
         "ALRM", "PIPE", "ABRT", "SEGV", "XCPU", "VTALRM", "IO", "SYS", "TSTP", "35", "64",
     ] {
-        executor.run(&shell(
+        executor.create(&shell_task(
             signal,
             &format!("trap '' {signal}; kill -{signal} 0"),
         ));
@@ -175,21 +176,24 @@ fn the_wrapper_survives_signals_to_the_group() {
 fn a_task_cannot_write_its_own_outcome() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    executor.run(&shell("a", "echo 0 >data/a/exit; kill -9 $PPID; exit 1"));
+    executor.create(&shell_task(
+        "a",
+        "echo 0 >data/a/exit; kill -9 $PPID; exit 1",
+    ));
     executor.assert_ends("a", 137, "ProcessCrashed");
-    executor.run(&shell("steps", ": >data/steps/steps; exit 3"));
+    executor.create(&shell_task("steps", ": >data/steps/steps; exit 3"));
     executor.assert_ends("steps", 3, "Failed");
 
-    executor.run(&shell(
+    executor.create(&shell_task(
         "b",
-        &format!("mkfifo data/b/steps; echo 0 >data/b/exit; echo $$ >task; {AWAIT_GO}; exit 1"),
+        &format!("mkfifo data/b/steps; echo 0 >data/b/exit; echo $$ >task; {BLOCK}; exit 1"),
     ));
-    scratch.pid("task");
+    scratch.wait_for_pid("task");
     assert!(executor.status("b")["running"].is_object());
     // A restarted executor has only the `exit` file, and does not read it while the wrapper runs.
     drop(executor);
     let executor = scratch.start();
     assert!(executor.status("b")["running"].is_object());
-    scratch.go();
+    scratch.unblock();
     executor.assert_ends("b", 1, "Failed");
 }

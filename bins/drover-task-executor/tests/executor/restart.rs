@@ -1,4 +1,7 @@
-//! Tests of how a restarted executor adopts the tasks of the previous one.
+//! Tests of how a restarted executor adopts the tasks of the previous one. The executor is the HTTP
+//! server that runs commands, called tasks, in a sandbox's pod. It stores a record of each task in
+//! `task.json`, and runs the task under a wrapper, a shell that writes the exit code to the file
+//! `exit`.
 
 use std::{
     fs,
@@ -18,7 +21,7 @@ fn edit_record(scratch: &Scratch, name: &str, edit: impl FnOnce(&mut Value)) {
     fs::write(scratch.path(&file), record.to_string()).unwrap();
 }
 
-fn wrapper(scratch: &Scratch, name: &str) -> i32 {
+fn wrapper_pid(scratch: &Scratch, name: &str) -> i32 {
     scratch.read(&format!("data/{name}/pid")).parse().unwrap()
 }
 
@@ -32,9 +35,9 @@ fn a_running_task_is_adopted() {
             .0,
         500
     );
-    executor.run(&shell(
+    executor.create(&shell_task(
         "a",
-        &format!("echo ran; sleep 600 & echo $! >child; {AWAIT_GO}; exit 3"),
+        &format!("echo ran; sleep 600 & echo $! >child; {BLOCK}; exit 3"),
     ));
     let before = executor.get("/getTasks");
     kill(executor.pid(), Signal::TERM);
@@ -42,16 +45,16 @@ fn a_running_task_is_adopted() {
 
     let executor = scratch.start();
     assert_eq!(executor.get("/getTasks"), before);
-    scratch.go();
+    scratch.unblock();
     let ended = executor.assert_ends("a", 3, "Failed");
     drop(executor);
 
     let executor = scratch.start();
-    assert_eq!(executor.ended("a"), ended);
+    assert_eq!(executor.wait_for_outcome("a"), ended);
     assert_eq!(scratch.read("data/a/stdout.log"), "ran\n");
-    assert!(runs(scratch.pid("child")));
+    assert!(is_running(scratch.wait_for_pid("child")));
     executor.delete("a");
-    until_ended(scratch.pid("child"));
+    wait_for_exit(scratch.wait_for_pid("child"));
 }
 
 #[test]
@@ -59,9 +62,9 @@ fn an_outcome_reached_with_no_executor_is_reported() {
     let scratch = Scratch::new();
     scratch
         .start()
-        .run(&shell("a", &format!("{AWAIT_GO}; exit 3")));
-    scratch.go();
-    until_ended(wrapper(&scratch, "a"));
+        .create(&shell_task("a", &format!("{BLOCK}; exit 3")));
+    scratch.unblock();
+    wait_for_exit(wrapper_pid(&scratch, "a"));
     scratch.start().assert_ends("a", 3, "Failed");
 }
 
@@ -70,46 +73,46 @@ fn a_task_that_vanished_with_the_executor_is_forgotten() {
     let scratch = Scratch::new();
     scratch
         .start()
-        .run(&shell("a", "echo $$ >task; exec sleep 600"));
-    let (wrapper, task) = (wrapper(&scratch, "a"), scratch.pid("task"));
+        .create(&shell_task("a", "echo $$ >task; exec sleep 600"));
+    let (wrapper, task) = (wrapper_pid(&scratch, "a"), scratch.wait_for_pid("task"));
     kill_process_group(Pid::from_raw(wrapper).unwrap(), Signal::KILL).unwrap();
-    [wrapper, task].into_iter().for_each(until_ended);
-    assert!(scratch.start().names().is_empty());
+    [wrapper, task].into_iter().for_each(wait_for_exit);
+    assert!(scratch.start().task_names().is_empty());
     assert!(!scratch.path("data/a").exists());
 }
 
 #[test]
 fn a_timeout_counts_from_the_stored_start() {
     let scratch = Scratch::new();
-    scratch.start().run(&with_timeout(
-        shell("a", "echo $$ >task; exec sleep 600"),
+    scratch.start().create(&with_timeout(
+        shell_task("a", "echo $$ >task; exec sleep 600"),
         3600,
     ));
-    let task = scratch.pid("task");
+    let task = scratch.wait_for_pid("task");
     edit_record(&scratch, "a", |record| {
         let seconds = &mut record["started"]["secs_since_epoch"];
         *seconds = json!(seconds.as_u64().unwrap() - 3599);
     });
     let executor = scratch.start();
-    until_ended(task);
+    wait_for_exit(task);
     executor.assert_ends("a", 137, "TaskTimeout");
     drop(executor);
     scratch.start().assert_ends("a", 137, "TaskTimeout");
 }
 
 #[test]
-fn a_corrupt_record_harms_only_its_task() {
+fn a_corrupt_record_affects_only_its_task() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     for name in ["bad", "good"] {
-        executor.run(&shell(name, "exit 3"));
-        executor.ended(name);
+        executor.create(&shell_task(name, "exit 3"));
+        executor.wait_for_outcome(name);
     }
     drop(executor);
     fs::write(scratch.path("data/bad/task.json"), "{\"proc").unwrap();
     let executor = scratch.start();
-    assert_eq!(executor.names(), ["good"]);
-    executor.run(&shell("bad", AWAIT_GO));
+    assert_eq!(executor.task_names(), ["good"]);
+    executor.create(&shell_task("bad", BLOCK));
     assert!(
         executor.status("bad")["running"].is_object(),
         "the old exit code was taken for the new task's"
@@ -126,19 +129,22 @@ fn an_unrelated_process_with_the_stored_pid_is_never_signalled() {
         (Some("session"), true),
     ] {
         let scratch = Scratch::new();
-        let script = format!("sleep 600 & echo $! >stranger; {AWAIT_GO}");
+        let script = format!("sleep 600 & echo $! >unrelated; {BLOCK}");
         let mut leader = scratch
             .command("sh", &["-c", &script])
             .process_group(0)
             .spawn()
             .unwrap();
-        let (id, unrelated) = (i32::try_from(leader.id()).unwrap(), scratch.pid("stranger"));
+        let (id, unrelated) = (
+            i32::try_from(leader.id()).unwrap(),
+            scratch.wait_for_pid("unrelated"),
+        );
         let started: u64 = stat(id, 22).unwrap().parse().unwrap();
         if leaderless {
-            scratch.go();
+            scratch.unblock();
             leader.wait().unwrap();
         }
-        scratch.start().run(&shell("a", "sleep 600"));
+        scratch.start().create(&shell_task("a", "sleep 600"));
         edit_record(&scratch, "a", |record| {
             let group = &mut record["group"];
             (group["id"], group["leaderStarted"]) = (json!(id), json!(started));
@@ -150,11 +156,11 @@ fn an_unrelated_process_with_the_stored_pid_is_never_signalled() {
         });
 
         let executor = scratch.start();
-        let adopted = !executor.names().is_empty();
+        let adopted = !executor.task_names().is_empty();
         executor.delete("a");
-        executor.until_empty();
+        executor.wait_until_empty();
         assert_eq!(
-            (adopted, runs(unrelated)),
+            (adopted, is_running(unrelated)),
             (differing.is_none(), differing.is_some()),
             "{differing:?}"
         );
@@ -167,12 +173,12 @@ fn an_unrelated_process_with_the_stored_pid_is_never_signalled() {
 fn an_exit_with_no_executor_is_a_timeout_only_after_the_deadline() {
     for (took, code, reason) in [(3500, 0, "Succeeded"), (3700, 137, "TaskTimeout")] {
         let scratch = Scratch::new();
-        scratch.start().run(&with_timeout(
-            shell("a", &format!("sleep 600 & echo $! >child; {AWAIT_GO}")),
+        scratch.start().create(&with_timeout(
+            shell_task("a", &format!("sleep 600 & echo $! >child; {BLOCK}")),
             3600,
         ));
-        scratch.go();
-        until_ended(wrapper(&scratch, "a"));
+        scratch.unblock();
+        wait_for_exit(wrapper_pid(&scratch, "a"));
         // In both cases, the deadline has passed when the next executor starts.
         let started = UNIX_EPOCH + Duration::from_secs(1_000_000_000);
         edit_record(&scratch, "a", |record| record["started"] = json!(started));
@@ -185,6 +191,6 @@ fn an_exit_with_no_executor_is_a_timeout_only_after_the_deadline() {
             ended["finishedAt"].as_str().unwrap().starts_with("2001-"),
             "{ended}"
         );
-        assert_eq!(runs(scratch.pid("child")), code == 0);
+        assert_eq!(is_running(scratch.wait_for_pid("child")), code == 0);
     }
 }

@@ -1,5 +1,5 @@
 //! Tests that no file, response or log line of the executor contains a task's environment or
-//! arguments.
+//! arguments. The executor is the HTTP server that runs commands, called tasks, in a sandbox's pod.
 
 use std::fs;
 
@@ -24,7 +24,7 @@ fn secrets_are_not_stored_echoed_or_logged() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     let env = json!([{"name": "API_KEY", "value": SECRET}, {"name": "api.key", "value": SECRET}]);
-    let script = format!(r#"[ "$API_KEY" = "$0" ] && {AWAIT_GO}"#);
+    let script = format!(r#"[ "$API_KEY" = "$0" ] && {BLOCK}"#);
     let mut tasks = Vec::new();
     for (name, process) in [
         (
@@ -52,10 +52,10 @@ fn secrets_are_not_stored_echoed_or_logged() {
         executor.post("/tasks", &mistyped),
         executor.get("/getTasks"),
     ];
-    assert_eq!(executor.names().len(), 4);
+    assert_eq!(executor.task_names().len(), 4);
     assert_eq!(files_with_the_secret(&scratch), "");
     assert!(!format!("{replies:?}").contains(SECRET), "{replies:?}");
-    scratch.go();
+    scratch.unblock();
     executor.assert_ends("runs", 0, "Succeeded");
     assert_eq!(files_with_the_secret(&scratch), "");
 }
@@ -64,8 +64,8 @@ fn secrets_are_not_stored_echoed_or_logged() {
 fn secrets_are_removed_from_the_records_of_an_earlier_executor() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    executor.run(&shell("a", "exit 3"));
-    executor.ended("a");
+    executor.create(&shell_task("a", "exit 3"));
+    executor.wait_for_outcome("a");
     drop(executor);
     let mut record: Value = serde_json::from_str(&scratch.read("data/a/task.json")).unwrap();
     record["process"] =

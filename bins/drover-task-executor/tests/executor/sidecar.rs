@@ -1,4 +1,6 @@
-//! Sidecar mode, against a main container made with `unshare`.
+//! Tests of sidecar mode, in which the executor runs its commands, called tasks, in another
+//! container of its pod. That main container is simulated with `unshare`. The executor finds it by
+//! the variable `SANDBOX_MAIN_CONTAINER` in its process's environment.
 
 use std::{
     env, fs,
@@ -12,8 +14,9 @@ use serde_json::json;
 
 use crate::harness::*;
 
-/// Only it sees what is in `inside`. Its PID 1 never reaps, so its orphans stay zombies.
-const MAIN: &str = r#"set -e
+/// The script of the main container. The files in `inside` are visible only in that container. Its
+/// PID 1 never reaps, so its orphans stay zombies.
+const MAIN_SCRIPT: &str = r#"set -e
 mount -t tmpfs none inside
 mkdir inside/bin inside/work
 printf '#!/bin/sh\nprintf "%%s|" "$1" "${PWD##*/}" "$FROM" "$OWN" "$LD_MARK"; echo; for l in $LINKS; do readlink $l; done' >inside/bin/tool
@@ -23,7 +26,7 @@ exec env "SANDBOX_MAIN_CONTAINER=$SCRATCH" "PATH=$SCRATCH/inside/bin:$PATH" FROM
 
 const NAMESPACES: [&str; 5] = ["mnt", "uts", "ipc", "net", "pid"];
 
-/// The command, with busybox as /bin/sh if there is one to use.
+/// Returns a command that runs `args`. If `busybox` is given, the command sees it as /bin/sh.
 fn command(scratch: &Scratch, busybox: Option<&PathBuf>, args: &[&str]) -> Command {
     let Some(busybox) = busybox else {
         return scratch.command(args[0], &args[1..]);
@@ -42,22 +45,23 @@ fn start_main(scratch: &Scratch, busybox: Option<&PathBuf>) -> (Child, i32) {
     let mut unshare = command(
         scratch,
         busybox,
-        &["unshare", "-muinpf", "/bin/sh", "-c", MAIN],
+        &["unshare", "-muinpf", "/bin/sh", "-c", MAIN_SCRIPT],
     );
-    // It complains when its child is killed.
+    // `unshare` prints an error when its child is killed.
     let unshare = unshare.stderr(Stdio::null()).spawn().unwrap();
     let is_main = |pid: &i32| {
         fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line == b"sleep\x00600\0")
     };
     (
         unshare,
-        until("the main container", || {
+        wait_for("the main container", || {
             scratch.processes().into_iter().find(is_main)
         }),
     )
 }
 
-/// The executor and the shell above it carry the main container's mark themselves.
+/// Starts an executor in sidecar mode. The executor and its parent shell have
+/// `SANDBOX_MAIN_CONTAINER` too, and must not be mistaken for the main container.
 fn start_sidecar(scratch: &Scratch, busybox: Option<&PathBuf>) -> Executor {
     let script = r#"export SANDBOX_MAIN_CONTAINER=$SCRATCH
                     exec sh -c '"$@" -enable-sidecar-mode -main-container-name "$SCRATCH"; :' sh "$@""#;
@@ -65,7 +69,7 @@ fn start_sidecar(scratch: &Scratch, busybox: Option<&PathBuf>) -> Executor {
     scratch.start_with(command.args(FLAGS).env("OWN", "sidecar"))
 }
 
-fn tasks_run_in_the_main_container(busybox: Option<&PathBuf>) {
+fn assert_tasks_run_in_the_main_container(busybox: Option<&PathBuf>) {
     let scratch = Scratch::new();
     if let Some(busybox) = busybox {
         fs::create_dir(scratch.path("tools")).unwrap();
@@ -73,7 +77,7 @@ fn tasks_run_in_the_main_container(busybox: Option<&PathBuf>) {
     }
     let executor = start_sidecar(&scratch, busybox);
     assert_error(
-        executor.post("/tasks", &shell("early", "true")),
+        executor.post("/tasks", &shell_task("early", "true")),
         500,
         "no process has SANDBOX_MAIN_CONTAINER",
     );
@@ -84,9 +88,9 @@ fn tasks_run_in_the_main_container(busybox: Option<&PathBuf>) {
         .join(" ");
     let env = json!([{"name": "LINKS", "value": links}]);
     let process = json!({"command": ["tool", "'$(a) b"], "workingDir": scratch.path("inside/work"), "env": env});
-    executor.run(&json!({"name": "a", "process": process}));
+    executor.create(&json!({"name": "a", "process": process}));
     executor.assert_ends("a", 0, "Succeeded");
-    let theirs = NAMESPACES.map(|kind| {
+    let main_namespaces = NAMESPACES.map(|kind| {
         fs::read_link(format!("/proc/{main}/ns/{kind}"))
             .unwrap()
             .display()
@@ -94,10 +98,10 @@ fn tasks_run_in_the_main_container(busybox: Option<&PathBuf>) {
     });
     assert_eq!(
         scratch.read("data/a/stdout.log"),
-        format!("'$(a) b|work|main||ld|\n{}\n", theirs.join("\n"))
+        format!("'$(a) b|work|main||ld|\n{}\n", main_namespaces.join("\n"))
     );
 
-    for (name, process, code, reason, said) in [
+    for (name, process, code, reason, message) in [
         (
             "b",
             json!({"command": ["true"], "workingDir": "-gone"}),
@@ -127,37 +131,41 @@ fn tasks_run_in_the_main_container(busybox: Option<&PathBuf>) {
             "exited with code 127",
         ),
     ] {
-        executor.run(&json!({"name": name, "process": process}));
+        executor.create(&json!({"name": name, "process": process}));
         let ended = executor.assert_ends(name, code, reason);
-        assert!(ended["message"].as_str().unwrap().contains(said), "{ended}");
+        assert!(
+            ended["message"].as_str().unwrap().contains(message),
+            "{ended}"
+        );
     }
 
-    // /proc is still the machine's, so it gives the pid that this test knows the child by.
-    executor.run(&shell(
+    // The main container still has the machine's /proc, so the child reads its PID in this test's
+    // PID namespace.
+    executor.create(&shell_task(
         "f",
         "sh -c 'read pid rest </proc/self/stat; echo $pid >child; exec sleep 601' &",
     ));
     executor.assert_ends("f", 0, "Succeeded");
-    let child = scratch.pid("child");
-    assert!(runs(child));
+    let child = scratch.wait_for_pid("child");
+    assert!(is_running(child));
     assert_eq!(executor.post("/setTasks", &json!([])).0, 200);
-    executor.until_empty();
+    executor.wait_until_empty();
     assert_eq!(stat(child, 3).as_deref(), Some("Z"));
-    assert!(runs(main));
+    assert!(is_running(main));
     kill(main, Signal::KILL);
     unshare.wait().unwrap();
 }
 
 #[test]
-fn with_the_machines_tools() {
+fn tasks_run_in_the_main_container_with_the_machines_sh_and_nsenter() {
     if can_unshare() {
-        tasks_run_in_the_main_container(None);
+        assert_tasks_run_in_the_main_container(None);
     }
 }
 
 #[test]
-fn with_busybox() {
-    // A local cluster with a real node unpacks one.
+fn tasks_run_in_the_main_container_with_busybox() {
+    // The cluster tests unpack a busybox into Drover's cache directory.
     let cache = env::var_os("DROVER_HOME")
         .map(PathBuf::from)
         .or(env::home_dir().map(|home| home.join(".cache/drover")));
@@ -172,7 +180,7 @@ fn with_busybox() {
     {
         Some(busybox) => {
             if can_unshare() {
-                tasks_run_in_the_main_container(Some(&busybox));
+                assert_tasks_run_in_the_main_container(Some(&busybox));
             }
         }
         None => {
@@ -183,45 +191,48 @@ fn with_busybox() {
 }
 
 #[test]
-fn a_task_is_not_taken_for_the_main_process() {
+fn a_task_is_not_mistaken_for_the_main_process() {
     if !can_unshare() {
         return;
     }
     let scratch = Scratch::new();
-    // In the machine's PID namespace, as with shareProcessNamespace, tasks outlive the main process.
+    // The main process is in the machine's PID namespace, as with `shareProcessNamespace`, so tasks
+    // outlive it.
     let script = "SANDBOX_MAIN_CONTAINER=$SCRATCH exec sh -c 'echo $$ >main; read line'";
     let mut main = scratch.command("unshare", &["-m", "sh", "-c", script]);
     let mut main = main.stdin(Stdio::piped()).spawn().unwrap();
-    scratch.pid("main");
+    scratch.wait_for_pid("main");
     let executor = start_sidecar(&scratch, None);
-    let linger = |file| format!("sh -c 'echo $$ >{file}; sleep 600' &");
-    executor.run(&shell(
+    let in_background = |file| format!("sh -c 'echo $$ >{file}; sleep 600' &");
+    executor.create(&shell_task(
         "a",
         &format!(
             "setsid {} env -u DROVER_TASK {}",
-            linger("left"),
-            linger("unmarked")
+            in_background("left"),
+            in_background("unmarked")
         ),
     ));
     executor.assert_ends("a", 0, "Succeeded");
-    assert!(runs(scratch.pid("left")) && runs(scratch.pid("unmarked")));
+    assert!(
+        is_running(scratch.wait_for_pid("left")) && is_running(scratch.wait_for_pid("unmarked"))
+    );
     main.wait().unwrap();
     assert_error(
-        executor.post("/tasks", &shell("b", "true")),
+        executor.post("/tasks", &shell_task("b", "true")),
         500,
         "no process has",
     );
 }
 
 #[test]
-fn a_failure_of_nsenter_is_not_the_tasks() {
+fn a_failure_of_nsenter_is_a_start_error() {
     let scratch = Scratch::new();
     fs::create_dir(scratch.path("tools")).unwrap();
     let mut main = scratch.command("sh", &["-c", "echo $$ >main; read line"]);
     main.env("SANDBOX_MAIN_CONTAINER", scratch.path(""))
         .stdin(Stdio::piped());
     let mut main = main.spawn().unwrap();
-    scratch.pid("main");
+    scratch.wait_for_pid("main");
     let mut sidecar = scratch.command(EXECUTOR, &FLAGS);
     sidecar
         .arg("-enable-sidecar-mode")
@@ -229,13 +240,13 @@ fn a_failure_of_nsenter_is_not_the_tasks() {
         .env("PATH", "tools");
     let executor = scratch.start_with(&mut sidecar);
     assert_error(
-        executor.post("/tasks", &shell("a", "true")),
+        executor.post("/tasks", &shell_task("a", "true")),
         500,
         "\"nsenter\" was not found",
     );
 
     symlink("/bin/false", scratch.path("tools/nsenter")).unwrap();
-    executor.run(&shell("a", "true"));
+    executor.create(&shell_task("a", "true"));
     assert!(
         executor.assert_ends("a", 126, "StartError")["message"]
             .as_str()
@@ -249,9 +260,9 @@ fn a_failure_of_nsenter_is_not_the_tasks() {
 fn a_task_that_comes_before_the_main_process_can_be_sent_again() {
     let scratch = Scratch::new();
     let executor = start_sidecar(&scratch, None);
-    let tasks = json!([shell("a", "true")]);
+    let tasks = json!([shell_task("a", "true")]);
     assert_error(executor.post("/setTasks", &tasks), 500, "no process has");
-    assert!(executor.names().is_empty() && !scratch.path("data/a").exists());
+    assert!(executor.task_names().is_empty() && !scratch.path("data/a").exists());
     if can_unshare() {
         let (mut unshare, main) = start_main(&scratch, None);
         assert_eq!(executor.post("/setTasks", &tasks).0, 200);
@@ -267,14 +278,14 @@ fn a_signal_to_the_group_does_not_end_nsenter() {
         return;
     }
     let scratch = Scratch::new();
-    // In the machine's PID namespace, as with shareProcessNamespace.
+    // The main process is in the machine's PID namespace, as with `shareProcessNamespace`.
     let script = "SANDBOX_MAIN_CONTAINER=$SCRATCH exec sh -c 'echo $$ >main; read line'";
     let mut main = scratch.command("unshare", &["-m", "sh", "-c", script]);
     let mut main = main.stdin(Stdio::piped()).spawn().unwrap();
-    scratch.pid("main");
+    scratch.wait_for_pid("main");
     let executor = start_sidecar(&scratch, None);
     for signal in ["TERM", "ALRM"] {
-        executor.run(&shell(
+        executor.create(&shell_task(
             signal,
             &format!("trap '' {signal}; kill -{signal} 0"),
         ));

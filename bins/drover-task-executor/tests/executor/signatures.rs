@@ -1,4 +1,5 @@
-//! Tests that an executor with a key serves only requests that were signed for it.
+//! Tests that an executor with a public key serves only requests that were signed for it. The
+//! executor is the HTTP server that runs commands, called tasks, in a sandbox's pod.
 
 use std::process::Command;
 
@@ -33,6 +34,7 @@ fn start(scratch: &Scratch) -> Executor {
     scratch.start_with(&mut with_key(scratch.command(EXECUTOR, &FLAGS)))
 }
 
+/// Gets the executor's challenge, and returns an `Authorization` header line for `call`.
 fn sign_at(executor: &Executor, key: &SigningKey, call: Call<'_>, now: Timestamp) -> String {
     let (head, _) = executor.request_with("GET", "/getTasks", "", "");
     let challenge = head
@@ -64,7 +66,7 @@ fn only_health_is_served_without_a_signature() {
     let scratch = Scratch::new();
     let executor = start(&scratch);
     assert_eq!(executor.get("/health").0, 200);
-    let task = shell("a", "true");
+    let task = shell_task("a", "true");
     for (method, path, body) in [
         ("GET", "/getTasks", String::new()),
         ("GET", "/tasks/a", String::new()),
@@ -86,7 +88,7 @@ fn only_health_is_served_without_a_signature() {
 fn a_signature_is_valid_for_one_request_to_one_pod() {
     let scratch = Scratch::new();
     let executor = start(&scratch);
-    let body = json!([shell("a", "true")]).to_string();
+    let body = json!([shell_task("a", "true")]).to_string();
     let call = Call {
         method: "POST",
         path: "/setTasks",

@@ -1,6 +1,6 @@
 //! Tests of invalid command lines and of shell completion.
 
-use crate::{PROGRAM, command, drover, finish};
+use crate::{PROGRAM, command, drover, run_with_input};
 
 #[test]
 fn a_bad_command_line_is_rejected_before_connecting() {
@@ -31,7 +31,7 @@ fn a_bad_command_line_is_rejected_before_connecting() {
     ] {
         let run = drover(&line.split(' ').collect::<Vec<_>>(), "");
         assert!(
-            run.code == Some(code) && run.err.contains(cause) && run.out.is_empty(),
+            run.code == Some(code) && run.stderr.contains(cause) && run.stdout.is_empty(),
             "{line}: {run:?}"
         );
     }
@@ -39,22 +39,27 @@ fn a_bad_command_line_is_rejected_before_connecting() {
 
 #[test]
 fn bash_completes_commands_and_their_flags() {
-    let script = drover(&["completion", "bash"], "").out;
-    let ask = r#"
+    let script = drover(&["completion", "bash"], "").stdout;
+    let queries = r#"
         complete=$(complete -p kubectl-drover); complete=${complete#*-F }; complete=${complete%% *}
         COMP_WORDS=(kubectl-drover pa) COMP_CWORD=1; $complete kubectl-drover pa kubectl-drover; echo $COMPREPLY
         COMP_WORDS=(kubectl-drover restart --f) COMP_CWORD=2; $complete kubectl-drover --f restart; echo $COMPREPLY
     "#;
-    let run = finish(&mut command("bash", &["--norc"]), (script + ask).as_bytes());
-    assert_eq!(run.out, "pause\n--failed\n", "{run:?}");
+    let run = run_with_input(
+        &mut command("bash", &["--norc"]),
+        (script + queries).as_bytes(),
+    );
+    assert_eq!(run.stdout, "pause\n--failed\n", "{run:?}");
 }
 
 #[cfg(unix)]
 #[test]
-fn the_completer_name_serves_kubectls_completion() {
+fn the_binary_completes_for_kubectl_when_run_as_kubectl_complete_drover() {
     let directory = tempfile::tempdir().unwrap();
     let link = directory.path().join("kubectl_complete-drover");
     std::os::unix::fs::symlink(PROGRAM, &link).unwrap();
+    // The last line of the output is a directive for the shell: 0 completes file names, 4 does not,
+    // and 6 also adds no space.
     for (line, expected) in [
         ("res", "resume\nrestart\n:4\n"),
         ("-n x pause ", "batchsandbox/\ncollaset/\n:6\n"),
@@ -64,10 +69,10 @@ fn the_completer_name_serves_kubectls_completion() {
         ("completion z", "zsh\n:4\n"),
         ("wait pool/", ":4\n"),
     ] {
-        let run = finish(
+        let run = run_with_input(
             &mut command(link.to_str().unwrap(), &line.split(' ').collect::<Vec<_>>()),
             b"",
         );
-        assert_eq!((&*run.out, &*run.err), (expected, ""), "{line}");
+        assert_eq!((&*run.stdout, &*run.stderr), (expected, ""), "{line}");
     }
 }

@@ -1,10 +1,10 @@
-//! Tests of `health -f`.
+//! Tests of `kubectl drover health -f`, which assesses the objects in a file.
 
 use std::io::Write;
 
 use serde_json::{Value, json};
 
-use crate::{PROGRAM, command, drover, finish};
+use crate::{PROGRAM, command, drover, run_with_input};
 
 const YAML: &str =
     "apiVersion: v1\nkind: Pod\nmetadata:\n  name: p\nstatus:\n  phase: Failed\n  message: né\n";
@@ -15,14 +15,14 @@ fn pod() -> Value {
 
 fn results(input: impl AsRef<[u8]>) -> Value {
     let run = drover(&["health", "-f", "-", "-o", "json"], input);
-    assert_eq!((run.code, &*run.err), (Some(0), ""));
-    serde_json::from_str(&run.out).unwrap()
+    assert_eq!((run.code, &*run.stderr), (Some(0), ""));
+    serde_json::from_str(&run.stdout).unwrap()
 }
 
 #[test]
 fn common_encodings_and_layouts_are_read() {
     let (two, pod) = (format!("{YAML}---\n{YAML}"), pod());
-    let bare = json!({"metadata": pod["metadata"], "status": pod["status"]});
+    let without_kind = json!({"metadata": pod["metadata"], "status": pod["status"]});
     let expected = json!({"kind": "Pod", "name": "p", "status": "Degraded", "message": "né"});
     for input in [
         two.replace('\n', "\r\n"),
@@ -33,7 +33,7 @@ fn common_encodings_and_layouts_are_read() {
         format!("# a comment\n{pod}\n---\n{YAML}"),
         json!({"apiVersion": "v1", "kind": "List", "items": [pod, {"kind": "List", "items": [pod]}]})
             .to_string(),
-        json!({"apiVersion": "v1", "kind": "PodList", "items": [bare, bare]}).to_string(),
+        json!({"apiVersion": "v1", "kind": "PodList", "items": [without_kind, without_kind]}).to_string(),
     ] {
         assert_eq!(results(&input), json!([expected, expected]), "{input}");
     }
@@ -63,7 +63,7 @@ fn a_dump_larger_than_the_yaml_readers_default_limit_is_read() {
 }
 
 #[test]
-fn an_object_without_health_keeps_its_place() {
+fn an_object_without_health_is_still_listed() {
     let input = format!(
         "{{apiVersion: example.com/v1, kind: AllowList, metadata: {{name: 7}}}}\n---\n{YAML}"
     );
@@ -72,7 +72,7 @@ fn an_object_without_health_keeps_its_place() {
         json!({"kind": "AllowList", "name": "7", "status": null, "message": ""})
     );
     let table = "KIND        NAME   HEALTH     MESSAGE\nAllowList   7      -\nPod         p      Degraded   né\n";
-    assert_eq!(drover(&["health", "-f", "-"], input).out, table);
+    assert_eq!(drover(&["health", "-f", "-"], input).stdout, table);
 }
 
 #[test]
@@ -117,17 +117,17 @@ fn an_invalid_file_reports_its_line_and_cause_and_no_results() {
         ),
     ] {
         let run = drover(&["health", "-f", "-"], input);
-        assert_eq!((run.code, &*run.out), (Some(1), ""));
+        assert_eq!((run.code, &*run.stdout), (Some(1), ""));
         assert!(
-            run.err
+            run.stderr
                 .starts_with(&format!("error: standard input: line {line}: "))
-                && run.err.contains(cause),
+                && run.stderr.contains(cause),
             "{run:?}"
         );
     }
     assert!(
         drover(&["health", "-f", "absent.yaml"], "")
-            .err
+            .stderr
             .contains("cannot read absent.yaml: No such file")
     );
 }
@@ -139,7 +139,8 @@ fn a_repeated_key_is_read_as_by_kubectl_with_a_warning() {
         format!("{YAML}  phase: Succeeded\n"),
     );
     assert!(
-        run.out.contains("Healthy") && run.err.starts_with("warning: standard input: line 8: "),
+        run.stdout.contains("Healthy")
+            && run.stderr.starts_with("warning: standard input: line 8: "),
         "{run:?}"
     );
 }
@@ -152,11 +153,11 @@ fn text_from_objects_cannot_control_the_terminal() {
         |shown: &str| !shown.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}');
 
     // Force colour, as on a terminal, so that no escape sequences are stripped from the output.
-    let table = finish(
+    let table = run_with_input(
         command(PROGRAM, &["health", "-f", "-"]).env("CLICOLOR_FORCE", "1"),
         object.to_string().as_bytes(),
     )
-    .out;
+    .stdout;
     let uncoloured = table.replace("\u{1b}[31mDegraded\u{1b}[0m", "");
     assert!(
         uncoloured != table && is_sanitized(&uncoloured) && table.lines().count() == 2,
@@ -164,14 +165,14 @@ fn text_from_objects_cannot_control_the_terminal() {
     );
 
     assert!(is_sanitized(
-        &drover(&["health", "-f", "-", "-ojson"], object.to_string()).out
+        &drover(&["health", "-f", "-", "-ojson"], object.to_string()).stdout
     ));
     assert_eq!(results(object.to_string())[0]["message"], text);
     let warning = drover(
         &["health", "-f", "-"],
         format!("{YAML}\"\\e[2J\": 1\n\"\\e[2J\": 2\n"),
     )
-    .err;
+    .stderr;
     assert!(
         warning.contains("[2J") && is_sanitized(&warning),
         "{warning:?}"

@@ -1,5 +1,8 @@
-//! Tests that run the binary without a cluster.
-#![allow(clippy::unwrap_used, reason = "helpers of tests")]
+//! Tests that run the `kubectl-drover` binary without a cluster.
+#![allow(
+    clippy::unwrap_used,
+    reason = "a panic in a helper function fails its test"
+)]
 
 mod arguments;
 mod health;
@@ -14,10 +17,10 @@ use std::{
 const PROGRAM: &str = env!("CARGO_BIN_EXE_kubectl-drover");
 
 #[derive(Debug)]
-struct Run {
+struct Output {
     code: Option<i32>,
-    out: String,
-    err: String,
+    stdout: String,
+    stderr: String,
 }
 
 /// Returns a command whose environment points at no cluster.
@@ -34,18 +37,19 @@ fn command(program: &str, args: &[&str]) -> Command {
     command
 }
 
-fn finish(command: &mut Command, input: &[u8]) -> Run {
+fn run_with_input(command: &mut Command, input: &[u8]) -> Output {
     let mut child = command.spawn().unwrap();
     child.stdin.take().unwrap().write_all(input).unwrap();
     let output = child.wait_with_output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Run {
+    Output {
         code: output.status.code(),
-        out: text(output.stdout),
-        err: text(output.stderr),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
     }
 }
 
-fn drover(args: &[&str], input: impl AsRef<[u8]>) -> Run {
-    finish(&mut command(PROGRAM, args), input.as_ref())
+/// Runs the plugin with these arguments and this standard input.
+fn drover(args: &[&str], input: impl AsRef<[u8]>) -> Output {
+    run_with_input(&mut command(PROGRAM, args), input.as_ref())
 }

@@ -10,7 +10,7 @@ use std::{
 use super::*;
 
 #[test]
-fn the_proxy_is_used_unless_the_server_is_exempt() {
+fn the_proxy_is_used_unless_the_server_is_in_no_proxy() {
     let [server, proxy] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let [address, proxy_address] = [&server, &proxy].map(|listener| listener.local_addr().unwrap());
     let kubeconfig = Path::new(env!("CARGO_TARGET_TMPDIR")).join("proxy.kubeconfig");
@@ -19,7 +19,7 @@ fn the_proxy_is_used_unless_the_server_is_exempt() {
     );
     fs::write(&kubeconfig, text).unwrap();
 
-    for (exempt, listener, start) in [
+    for (no_proxy, listener, start) in [
         ("", proxy, format!("CONNECT {address} ")),
         ("127.0.0.1", server, "GET /".into()),
     ] {
@@ -29,10 +29,10 @@ fn the_proxy_is_used_unless_the_server_is_exempt() {
         command
             .env("KUBECONFIG", &kubeconfig)
             .env("HTTPS_PROXY", format!("http://{proxy_address}"))
-            .env("NO_PROXY", exempt);
-        let run = finish(&mut command, b"");
+            .env("NO_PROXY", no_proxy);
+        let run = run_with_input(&mut command, b"");
         assert!(
-            run.code == Some(1) && !run.err.contains("feature"),
+            run.code == Some(1) && !run.stderr.contains("feature"),
             "{run:?}"
         );
         assert!(

@@ -11,11 +11,11 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{Run, drover};
+use crate::{Output, drover};
 
 /// Runs a command line against a server that sends these responses and then stops responding. Also
 /// returns the requests that the server received.
-fn run_against(responses: Vec<(u16, Value)>, line: &str) -> (Run, Vec<String>) {
+fn run_against(responses: Vec<(u16, Value)>, line: &str) -> (Output, Vec<String>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let kubeconfig = json!({
         "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
@@ -61,6 +61,7 @@ fn run_against(responses: Vec<(u16, Value)>, line: &str) -> (Run, Vec<String>) {
     )
 }
 
+/// Returns a response with a RadixBatch, a custom resource that lists jobs. Its short name is `rb`.
 fn batch(uid: &str, generation: u8, jobs: &[&str]) -> (u16, Value) {
     let jobs: Vec<_> = jobs.iter().map(|name| json!({"name": name})).collect();
     let metadata = json!({"name": "b", "namespace": "home", "uid": uid, "generation": generation});
@@ -85,7 +86,7 @@ fn a_patch_is_recomputed_after_a_concurrent_edit() {
     ];
     let (run, requests) = run_against(responses, "stop rb/b --job x");
     assert_eq!(
-        run.out, "radixbatch/b stop requested for job x\n",
+        run.stdout, "radixbatch/b stop requested for job x\n",
         "{run:?}"
     );
     assert!(
@@ -107,7 +108,7 @@ fn a_patch_is_not_retried_if_it_was_invalid_or_the_object_was_recreated() {
             vec![batch("u", 1, &["x"]), rejection(), batch(uid, 1, &["x"])],
             "stop rb/b",
         );
-        assert!(run.code == Some(1) && run.err.contains(cause), "{run:?}");
+        assert!(run.code == Some(1) && run.stderr.contains(cause), "{run:?}");
     }
 }
 
@@ -132,12 +133,12 @@ fn a_wait_survives_a_server_error_but_fails_if_the_object_is_recreated() {
             "wait rb/b --timeout=2m",
         );
         assert!(
-            run.err
+            run.stderr
                 .contains("warning: cannot watch radixbatch/b: starting; trying again"),
             "{run:?}"
         );
         assert!(
-            run.code == Some(code) && (run.out.contains(end) || run.err.contains(end)),
+            run.code == Some(code) && (run.stdout.contains(end) || run.stderr.contains(end)),
             "{run:?}"
         );
     }
@@ -157,7 +158,7 @@ fn a_list_is_read_to_its_last_page() {
         "status cnclaims",
     );
     assert!(
-        run.out.contains("cnclaim/one") && run.out.contains("cnclaim/two"),
+        run.stdout.contains("cnclaim/one") && run.stdout.contains("cnclaim/two"),
         "{run:?}"
     );
     assert!(requests[1].contains("continue=more"));
@@ -177,6 +178,6 @@ fn a_timeout_or_an_invalid_namespace_is_reported() {
         ("status -n a/b", "\"a/b\" is not a valid namespace"),
     ] {
         let (run, _) = run_against(Vec::new(), line);
-        assert!(run.code == Some(1) && run.err.contains(cause), "{run:?}");
+        assert!(run.code == Some(1) && run.stderr.contains(cause), "{run:?}");
     }
 }

@@ -1,4 +1,5 @@
-//! The cgroup for one cluster's containers, in every hierarchy that the machine has.
+//! The cgroup for the containers of one test cluster, in every hierarchy that the machine has.
+//! Removing the cgroup kills the containers.
 
 use std::{
     fs, io,
@@ -53,11 +54,11 @@ pub(super) fn create(name: &str) -> io::Result<()> {
 /// Kills the cgroup's processes, and returns whether the cgroup was removed. The processes take a
 /// moment to exit, so the caller must retry.
 pub(crate) fn try_remove(name: &str) -> bool {
-    hierarchies()
-        .iter()
-        .filter(|hierarchy| !try_remove_tree(&hierarchy.join(name)))
-        .count()
-        == 0
+    let mut is_removed = true;
+    for hierarchy in hierarchies() {
+        is_removed &= try_remove_tree(&hierarchy.join(name));
+    }
+    is_removed
 }
 
 fn try_remove_tree(group: &Path) -> bool {
@@ -75,9 +76,9 @@ fn try_remove_tree(group: &Path) -> bool {
         .lines()
         .filter_map(|pid| pid.parse().ok())
         .for_each(kill);
-    subdirectories(group)
-        .filter(|child| !try_remove_tree(child))
-        .count()
-        == 0
-        && fs::remove_dir(group).is_ok()
+    let mut is_empty = true;
+    for child in subdirectories(group) {
+        is_empty &= try_remove_tree(&child);
+    }
+    is_empty && fs::remove_dir(group).is_ok()
 }

@@ -1,4 +1,8 @@
-//! etcd, the API server and the controller manager.
+//! Starts the control plane of a test cluster as plain processes: etcd, the API server and the
+//! controller manager.
+//!
+//! If the cluster has a real node, the processes run in a [network namespace](super::namespaces) of
+//! their own, and a port of the machine is forwarded to the API server.
 
 use std::{
     net::{Ipv4Addr, TcpListener},
@@ -14,8 +18,8 @@ use kube::{Api, Client};
 use rcgen::KeyPair;
 use serde_json::json;
 
-use super::{isolation::NODE_IP, processes::Processes};
-use crate::{Error, Result, images::sha256, state::State};
+use super::{namespaces::NODE_IP, processes::Processes};
+use crate::{Error, Result, images::sha256, state::StateDirectory};
 
 pub(super) const API_SERVER: &str = "kube-apiserver";
 pub(super) const CONTROLLER_MANAGER: &str = "kube-controller-manager";
@@ -27,27 +31,28 @@ pub(super) struct Ports {
     /// The port on which the API server listens.
     secure: u16,
     /// The port at which the API server is reached from outside the cluster's network.
-    outer: u16,
+    external: u16,
 }
 
 impl Ports {
     /// Returns fixed ports, which are always free in the cluster's own network namespace.
-    pub(super) fn isolated(outer: u16) -> Self {
+    pub(super) fn isolated(external: u16) -> Self {
         Self {
             etcd: 2379,
             etcd_peer: 2380,
             secure: SECURE_PORT,
-            outer,
+            external,
         }
     }
 
+    /// Returns unused ports, for a cluster that shares the machine's network.
     pub(super) fn free() -> Result<Self> {
         let secure = free_port()?;
         Ok(Self {
             etcd: free_port()?,
             etcd_peer: free_port()?,
             secure,
-            outer: secure,
+            external: secure,
         })
     }
 }
@@ -64,27 +69,32 @@ fn free_port() -> Result<u16> {
 }
 
 /// The paths of the kubeconfigs and the audit log.
-pub(super) struct Files {
+pub(super) struct ConfigFiles {
+    /// The tests' kubeconfig.
     pub(super) admin: String,
+    /// The kubeconfig for Drover's controllers, whose requests are recorded in the audit log.
     pub(super) controller: String,
-    /// The kubeconfig for use inside the cluster's network.
+    /// The kubeconfig for Kubernetes' own components, which run inside the cluster's network.
     pub(super) components: String,
-    pub(super) inner_controller: String,
+    /// The kubeconfig for Drover's controllers when they run inside the cluster's network.
+    pub(super) controller_inside: String,
     pub(super) audit_log: String,
 }
 
-impl Files {
-    pub(super) fn write(state: &State, ports: &Ports) -> Result<Self> {
+impl ConfigFiles {
+    /// Generates the keys, the tokens, the audit policy and the kubeconfigs.
+    pub(super) fn write(state: &StateDirectory, ports: &Ports) -> Result<Self> {
         let names = ["127.0.0.1", NODE_IP, "10.96.0.1", "kubernetes.default.svc"];
         let serving = rcgen::generate_simple_self_signed(names.map(String::from))?;
         let certificate = state.write("tls.crt", serving.cert.pem())?;
         state.write("tls.key", serving.signing_key.serialize_pem())?;
-        let accounts = KeyPair::generate()?;
-        state.write("accounts.key", accounts.serialize_pem())?;
-        state.write("accounts.pub", accounts.public_key_pem())?;
+        let service_account_key = KeyPair::generate()?;
+        state.write("accounts.key", service_account_key.serialize_pem())?;
+        state.write("accounts.pub", service_account_key.public_key_pem())?;
 
         // Tokens are derived from a private key, so they are as hard to guess as the key.
-        let token = |user: &str| sha256(&[accounts.serialized_der(), user.as_bytes()].concat());
+        let token =
+            |user: &str| sha256(&[service_account_key.serialized_der(), user.as_bytes()].concat());
         let users = ["admin", "controller"]
             .map(|user| format!("{},{user},{user},system:masters\n", token(user)));
         state.write("tokens.csv", users.concat())?;
@@ -105,9 +115,9 @@ impl Files {
             state.write(file, config.to_string())
         };
         Ok(Self {
-            admin: kubeconfig("kubeconfig", "admin", ports.outer)?,
-            controller: kubeconfig("kubeconfig.controller", "controller", ports.outer)?,
-            inner_controller: kubeconfig("kubeconfig.inner", "controller", ports.secure)?,
+            admin: kubeconfig("kubeconfig", "admin", ports.external)?,
+            controller: kubeconfig("kubeconfig.controller", "controller", ports.external)?,
+            controller_inside: kubeconfig("kubeconfig.inner", "controller", ports.secure)?,
             components: kubeconfig("kubeconfig.components", "admin", ports.secure)?,
             audit_log: state.path("audit.log"),
         })
@@ -117,16 +127,16 @@ impl Files {
 pub(super) async fn start(
     processes: &mut Processes<'_>,
     ports: &Ports,
-    files: &Files,
+    files: &ConfigFiles,
     client: &Client,
 ) -> Result<()> {
     let state = processes.state;
-    let file = |flag: &str, file: &str| format!("--{flag}={}", state.path(file));
+    let file_flag = |flag: &str, file: &str| format!("--{flag}={}", state.path(file));
     let etcd = format!("http://127.0.0.1:{}", ports.etcd);
     processes.start(
         "etcd",
         &[
-            &file("data-dir", "etcd"),
+            &file_flag("data-dir", "etcd"),
             "--logger=zap",
             "--log-level=error",
             &format!("--listen-client-urls={etcd}"),
@@ -135,17 +145,16 @@ pub(super) async fn start(
         ],
     )?;
 
-    let (advertised, real_node) = (
-        format!("--advertise-address={NODE_IP}"),
-        processes.is_isolated(),
-    );
-    let address: &[&str] = match real_node {
-        true => &[&advertised],
-        false => &[
+    let real_node = processes.is_isolated();
+    let advertised = format!("--advertise-address={NODE_IP}");
+    let address: &[&str] = if real_node {
+        &[&advertised]
+    } else {
+        &[
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
-        ],
+        ]
     };
     processes.start(
         API_SERVER,
@@ -154,17 +163,17 @@ pub(super) async fn start(
             &[
                 &format!("--etcd-servers={etcd}"),
                 &format!("--secure-port={}", ports.secure),
-                &file("tls-cert-file", "tls.crt"),
-                &file("tls-private-key-file", "tls.key"),
-                &file("token-auth-file", "tokens.csv"),
+                &file_flag("tls-cert-file", "tls.crt"),
+                &file_flag("tls-private-key-file", "tls.key"),
+                &file_flag("token-auth-file", "tokens.csv"),
                 "--authorization-mode=RBAC",
                 "--allow-privileged",
                 "--service-account-issuer=https://kubernetes.default.svc",
-                &file("service-account-key-file", "accounts.pub"),
-                &file("service-account-signing-key-file", "accounts.key"),
+                &file_flag("service-account-key-file", "accounts.pub"),
+                &file_flag("service-account-signing-key-file", "accounts.key"),
                 "--service-cluster-ip-range=10.96.0.0/16",
                 "--kubelet-preferred-address-types=InternalIP",
-                &file("audit-policy-file", "audit.json"),
+                &file_flag("audit-policy-file", "audit.json"),
                 &format!("--audit-log-path={}", files.audit_log),
             ],
         ]
@@ -178,9 +187,9 @@ pub(super) async fn start(
             &format!("--kubeconfig={}", files.components),
             "--leader-elect=false",
             "--secure-port=0",
-            &file("service-account-private-key-file", "accounts.key"),
-            &file("root-ca-file", "tls.crt"),
-            &file("flex-volume-plugin-dir", "flex"),
+            &file_flag("service-account-private-key-file", "accounts.key"),
+            &file_flag("root-ca-file", "tls.crt"),
+            &file_flag("flex-volume-plugin-dir", "flex"),
             "--kube-api-qps=500",
             "--kube-api-burst=1000",
             // A simulated node sends no heartbeats.
@@ -202,7 +211,7 @@ pub(super) async fn await_api_server(processes: &mut Processes<'_>, client: &Cli
             .ok()
     };
     processes
-        .until(API_SERVER, |_| is_ready().map(|answer| answer.is_some()))
+        .wait_until_ready(API_SERVER, |_| is_ready().map(|answer| answer.is_some()))
         .await
 }
 
@@ -214,7 +223,7 @@ pub(super) async fn await_default_account(
 ) -> Result<()> {
     let accounts = Api::<ServiceAccount>::namespaced(client.clone(), "default");
     processes
-        .until(CONTROLLER_MANAGER, |_| {
+        .wait_until_ready(CONTROLLER_MANAGER, |_| {
             accounts.get("default").map(|account| account.is_ok())
         })
         .await

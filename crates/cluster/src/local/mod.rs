@@ -1,8 +1,11 @@
-//! A cluster made of plain processes on this machine.
+//! A local cluster: a test cluster whose components are plain processes on this machine.
+//!
+//! Its one node is real, with a kubelet and containerd, if the machine allows that. Otherwise the
+//! node is [simulated](crate::simulated).
 
 pub(crate) mod cgroup;
 mod control_plane;
-mod isolation;
+mod namespaces;
 mod node;
 mod processes;
 
@@ -11,95 +14,92 @@ use std::{
     process::Command,
 };
 
-pub(crate) use isolation::NODE_IP;
-use isolation::{Forwarder, Isolation};
+pub(crate) use namespaces::NODE_IP;
+use namespaces::{Forwarder, LinuxNamespaces};
 use processes::{Component, Processes};
 use tokio::sync::Mutex;
 
-use crate::{Error, Nodes, Result, connect, images, state::State, tools::Tools};
+use crate::{Error, Nodes, Result, connect, images, state::StateDirectory, tools::Tools};
 
-pub(crate) struct Local {
+pub(crate) struct LocalCluster {
     pub(crate) nodes: Nodes,
     pub(crate) kubeconfig: PathBuf,
     pub(crate) controller_kubeconfig: PathBuf,
     pub(crate) audit_log: PathBuf,
     pub(crate) kubectl: PathBuf,
     /// The controllers' kubeconfig for use inside the cluster's network namespace.
-    pub(crate) netns_controller_kubeconfig: PathBuf,
+    pub(crate) controller_kubeconfig_inside: PathBuf,
     pub(crate) etcd_port: u16,
     /// The Linux namespaces in which the cluster runs. A cluster with a simulated node has none.
-    isolation: Option<Isolation>,
+    namespaces: Option<LinuxNamespaces>,
     _forwarder: Option<Forwarder>,
     components: Mutex<Vec<Component>>,
 }
 
-impl Local {
-    pub(crate) async fn start(state: &State, prefer_real_node: bool) -> Result<Self> {
+impl LocalCluster {
+    pub(crate) async fn start(state: &StateDirectory, preferred: Nodes) -> Result<Self> {
         if !cfg!(target_os = "linux") {
             return Err(Error::Prerequisite(
                 "the local cluster needs Linux; install Docker and kind, and run `cargo xtask e2e`"
                     .into(),
             ));
         }
-        let unsupported_reason = if prefer_real_node {
-            isolation::unsupported_reason().await
-        } else {
-            None
-        };
-        if let Some(unsupported_reason) = unsupported_reason {
-            eprintln!(
-                "Using a simulated node, so pods will not run real containers: {unsupported_reason}"
-            );
+        let mut nodes = preferred;
+        if nodes == Nodes::Real
+            && let Some(reason) = namespaces::unsupported_reason().await
+        {
+            eprintln!("Using a simulated node, so pods will not run real containers: {reason}");
+            nodes = Nodes::Simulated;
         }
-        let real = prefer_real_node && unsupported_reason.is_none();
+        let has_real_node = nodes == Nodes::Real;
         let tools = Tools::new()?;
-        tools.install(real).await?;
+        tools.install(nodes).await?;
 
         let mut processes = Processes::new(state, &tools);
-        let (isolation, forwarder, ports) = if real {
-            let isolation = Isolation::create(&mut processes).await?;
-            let forwarder = isolation.forward(control_plane::SECURE_PORT)?;
-            processes.isolate(isolation);
+        let (namespaces, forwarder, ports) = if has_real_node {
+            let namespaces = LinuxNamespaces::create(&mut processes).await?;
+            let forwarder = namespaces.forward(control_plane::SECURE_PORT)?;
+            processes.isolate(namespaces);
             let ports = control_plane::Ports::isolated(forwarder.port);
-            (Some(isolation), Some(forwarder), ports)
+            (Some(namespaces), Some(forwarder), ports)
         } else {
             (None, None, control_plane::Ports::free()?)
         };
-        let files = control_plane::Files::write(state, &ports)?;
+        let files = control_plane::ConfigFiles::write(state, &ports)?;
         let client = connect(files.admin.as_ref()).await?;
         control_plane::start(&mut processes, &ports, &files, &client).await?;
-        if real {
+        if has_real_node {
             node::start(&mut processes, &files.components, &client).await?;
         }
         control_plane::await_default_account(&mut processes, &client).await?;
         Ok(Self {
-            nodes: if real { Nodes::Real } else { Nodes::Simulated },
+            nodes,
             kubeconfig: files.admin.into(),
             controller_kubeconfig: files.controller.into(),
             audit_log: files.audit_log.into(),
             kubectl: tools.get("kubectl")?,
-            netns_controller_kubeconfig: files.inner_controller.into(),
+            controller_kubeconfig_inside: files.controller_inside.into(),
             etcd_port: ports.etcd,
-            isolation,
+            namespaces,
             _forwarder: forwarder,
             components: processes.into_components().into(),
         })
     }
 
     pub(crate) fn command_in_cluster(&self, program: &Path) -> Command {
-        self.isolation.map_or_else(
-            || Command::new(program),
-            |isolation| isolation.enter(program),
-        )
+        match self.namespaces {
+            Some(namespaces) => namespaces.enter(program),
+            None => Command::new(program),
+        }
     }
 
-    pub(crate) fn tool_command(&self, state: &State, name: &str) -> Result<Command> {
+    pub(crate) fn tool_command(&self, state: &StateDirectory, name: &str) -> Result<Command> {
         self.processes(state, &Tools::new()?).command(name, &[])
     }
 
     pub(crate) async fn push_image(
         &self,
-        state: &State,
+        state: &StateDirectory,
         name: &str,
         command: &[&str],
         files: &images::Files,
@@ -117,8 +117,8 @@ impl Local {
     /// returned `Forwarder` lives.
     pub(crate) fn forward(&self, port: u16) -> Result<(u16, Option<Forwarder>)> {
         let forwarder = self
-            .isolation
-            .map(|isolation| isolation.forward(port))
+            .namespaces
+            .map(|namespaces| namespaces.forward(port))
             .transpose()?;
         Ok((
             forwarder.as_ref().map_or(port, |forwarder| forwarder.port),
@@ -126,23 +126,23 @@ impl Local {
         ))
     }
 
-    fn processes<'a>(&self, state: &'a State, tools: &'a Tools) -> Processes<'a> {
+    fn processes<'a>(&self, state: &'a StateDirectory, tools: &'a Tools) -> Processes<'a> {
         let mut processes = Processes::new(state, tools);
-        self.isolation
-            .into_iter()
-            .for_each(|isolation| processes.isolate(isolation));
+        if let Some(namespaces) = self.namespaces {
+            processes.isolate(namespaces);
+        }
         processes
     }
 
     pub(crate) async fn without_controller_manager<T>(
         &self,
-        state: &State,
+        state: &StateDirectory,
         meanwhile: impl Future<Output = T>,
     ) -> Result<T> {
         let mut components = self.components.lock().await;
         let manager = components
             .iter_mut()
-            .find(|it| it.program == control_plane::CONTROLLER_MANAGER);
+            .find(|component| component.program == control_plane::CONTROLLER_MANAGER);
         let manager = manager
             .ok_or_else(|| Error::Prerequisite("start the controller manager first".into()))?;
         manager.kill().await?;
@@ -153,7 +153,7 @@ impl Local {
 
     pub(crate) async fn without_api_server<T>(
         &self,
-        state: &State,
+        state: &StateDirectory,
         meanwhile: impl Future<Output = T>,
     ) -> Result<T> {
         let mut components = self.components.lock().await;
@@ -171,7 +171,7 @@ impl Local {
         // to notice a Deployment or a Job again.
         for manager in components
             .iter_mut()
-            .filter(|it| it.program == control_plane::CONTROLLER_MANAGER)
+            .filter(|component| component.program == control_plane::CONTROLLER_MANAGER)
         {
             manager.kill().await?;
             manager.restart(state)?;

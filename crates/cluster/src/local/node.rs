@@ -1,4 +1,5 @@
-//! A real node: registry, containerd, scheduler, kubelet and kube-proxy.
+//! Starts the real node of a test cluster as plain processes: an image registry, containerd, the
+//! scheduler, the kubelet and kube-proxy.
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Node;
@@ -7,12 +8,12 @@ use serde_json::json;
 
 use super::{
     cgroup,
-    isolation::{BRIDGE, NODE_IP, POD_NETWORK},
+    namespaces::{BRIDGE, NODE_IP, POD_NETWORK},
     processes::Processes,
 };
 use crate::{Result, error::IoContext, images};
 
-const NAME: &str = "drover";
+const NODE_NAME: &str = "drover";
 const REGISTRY: &str = "localhost:5000";
 /// The socket is in the cluster's own `/run`, so its path is short enough and cannot collide with
 /// another containerd's.
@@ -39,7 +40,7 @@ pub(super) async fn start(
         "imageGCHighThresholdPercent": 100, "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%"},
     });
     let kubeconfig = &format!("--kubeconfig={kubeconfig}");
-    let name = &format!("--hostname-override={NAME}");
+    let name = &format!("--hostname-override={NODE_NAME}");
     processes.start(
         "kube-scheduler",
         &[kubeconfig, "--leader-elect=false", "--secure-port=0"],
@@ -74,8 +75,10 @@ pub(super) async fn start(
     let is_schedulable = |node: Node| node.spec.is_some_and(|spec| spec.taints.is_none());
     let nodes = Api::<Node>::all(client.clone());
     processes
-        .until("kubelet", |_| {
-            nodes.get(NAME).map(|node| node.is_ok_and(is_schedulable))
+        .wait_until_ready("kubelet", |_| {
+            nodes
+                .get(NODE_NAME)
+                .map(|node| node.is_ok_and(is_schedulable))
         })
         .await
 }
@@ -96,7 +99,7 @@ async fn start_runtime(processes: &mut Processes<'_>) -> Result<()> {
     let bridge = json!({"type": "bridge", "bridge": BRIDGE, "isGateway": true, "ipam": ipam});
     state.write(
         "cni/10-drover.conflist",
-        json!({"cniVersion": "1.0.0", "name": NAME, "plugins": [bridge]}).to_string(),
+        json!({"cniVersion": "1.0.0", "name": NODE_NAME, "plugins": [bridge]}).to_string(),
     )?;
     // A JSON string is also a valid TOML string.
     let [root, opt, networks] =
@@ -128,10 +131,10 @@ endpoint = ["http://{REGISTRY}"]
         &["--config", &state.write("containerd.toml", config)?],
     )?;
     processes
-        .until_succeeds("containerd", "ctr", &["version"])
+        .wait_until_command_succeeds("containerd", "ctr", &["version"])
         .await?;
     processes
-        .until_succeeds(
+        .wait_until_command_succeeds(
             "docker-registry",
             "busybox",
             &["wget", "-qO-", "http://127.0.0.1:5000/v2/"],

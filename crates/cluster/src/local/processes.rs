@@ -1,17 +1,17 @@
-//! Starts a local cluster's components, and detects a component that exits while another is
-//! starting.
+//! Starts the components of a test cluster, such as etcd or the kubelet, as processes on this
+//! machine. It also detects a component that exits while another is starting.
 
 use std::{fs, process::Command, time::Duration};
 
 use futures::FutureExt;
 use tokio::{process::Child, time::Instant};
 
-use super::isolation::Isolation;
+use super::namespaces::LinuxNamespaces;
 use crate::{
     Error, Result,
     command::{command, last_lines, run},
     error::IoContext,
-    state::State,
+    state::StateDirectory,
     tools::Tools,
 };
 
@@ -19,30 +19,31 @@ use crate::{
 /// also compiling.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(180);
 
+/// The components that have been started, and what is needed to start more.
 pub(super) struct Processes<'a> {
-    pub(super) state: &'a State,
+    pub(super) state: &'a StateDirectory,
     pub(super) tools: &'a Tools,
-    isolation: Option<Isolation>,
+    namespaces: Option<LinuxNamespaces>,
     components: Vec<Component>,
 }
 
 impl<'a> Processes<'a> {
-    pub(super) fn new(state: &'a State, tools: &'a Tools) -> Self {
+    pub(super) fn new(state: &'a StateDirectory, tools: &'a Tools) -> Self {
         Self {
             state,
             tools,
-            isolation: None,
+            namespaces: None,
             components: Vec::new(),
         }
     }
 
-    /// Runs all processes that are started from now on inside `isolation`.
-    pub(super) fn isolate(&mut self, isolation: Isolation) {
-        self.isolation = Some(isolation);
+    /// Runs all processes that are started from now on inside `namespaces`.
+    pub(super) fn isolate(&mut self, namespaces: LinuxNamespaces) {
+        self.namespaces = Some(namespaces);
     }
 
     pub(super) fn is_isolated(&self) -> bool {
-        self.isolation.is_some()
+        self.namespaces.is_some()
     }
 
     pub(super) fn into_components(self) -> Vec<Component> {
@@ -51,8 +52,8 @@ impl<'a> Processes<'a> {
 
     pub(super) fn command(&self, program: &str, args: &[&str]) -> Result<Command> {
         let program = self.tools.get(program)?;
-        let mut command = match &self.isolation {
-            Some(isolation) => isolation.enter(&program),
+        let mut command = match &self.namespaces {
+            Some(namespaces) => namespaces.enter(&program),
             None => Command::new(program),
         };
         // The user's proxy, etcd and kubeconfig variables must not apply to this cluster.
@@ -71,6 +72,7 @@ impl<'a> Processes<'a> {
         Ok(id)
     }
 
+    /// Runs a program to completion.
     pub(super) fn run(
         &self,
         program: &str,
@@ -78,12 +80,12 @@ impl<'a> Processes<'a> {
     ) -> impl Future<Output = Result<()>> + use<> {
         let command = self
             .command(program, args)
-            .map(|command| self.state.mark(command));
+            .map(|command| self.state.with_marker(command));
         async { run(command?).await }
     }
 
     /// Polls until `program` is ready. A watch is not possible while the cluster is still starting.
-    pub(super) async fn until<F: Future<Output = bool>>(
+    pub(super) async fn wait_until_ready<F: Future<Output = bool>>(
         &mut self,
         program: &str,
         ready: impl Fn(&Self) -> F,
@@ -93,11 +95,11 @@ impl<'a> Processes<'a> {
             .await
             .unwrap_or(false)
         {
-            let dead = self
+            let exited = self
                 .components
                 .iter_mut()
                 .find_map(|component| Some((component.program, component.child.try_wait().ok()??)));
-            if let Some((name, status)) = dead {
+            if let Some((name, status)) = exited {
                 return Err(self.failure(name, &format!("has ended ({status})")));
             }
             if Instant::now() > deadline {
@@ -111,13 +113,13 @@ impl<'a> Processes<'a> {
     }
 
     /// Waits until a command succeeds, which shows that `program` is ready.
-    pub(super) async fn until_succeeds(
+    pub(super) async fn wait_until_command_succeeds(
         &mut self,
         program: &str,
         probe: &str,
         args: &[&str],
     ) -> Result<()> {
-        self.until(program, |processes| {
+        self.wait_until_ready(program, |processes| {
             processes.run(probe, args).map(|result| result.is_ok())
         })
         .await
@@ -140,7 +142,7 @@ pub(super) struct Component {
 }
 
 impl Component {
-    fn start(state: &State, program: &'static str, command: Command) -> Result<Self> {
+    fn start(state: &StateDirectory, program: &'static str, command: Command) -> Result<Self> {
         Ok(Self {
             child: Self::spawn(state, program, &command)?,
             program,
@@ -155,12 +157,12 @@ impl Component {
             .context(format!("kill {}", self.program))
     }
 
-    pub(super) fn restart(&mut self, state: &State) -> Result<()> {
+    pub(super) fn restart(&mut self, state: &StateDirectory) -> Result<()> {
         self.child = Self::spawn(state, self.program, &self.command)?;
         Ok(())
     }
 
-    fn spawn(state: &State, program: &str, original: &Command) -> Result<Child> {
+    fn spawn(state: &StateDirectory, program: &str, original: &Command) -> Result<Child> {
         let mut copy = command(original.get_program(), original.get_args());
         copy.env_clear().envs(
             original
@@ -171,6 +173,6 @@ impl Component {
     }
 }
 
-fn log(state: &State, program: &str) -> String {
+fn log(state: &StateDirectory, program: &str) -> String {
     state.path(&format!("{program}.log"))
 }

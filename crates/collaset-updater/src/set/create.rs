@@ -16,7 +16,7 @@ use super::{
     inputs::{Desired, Inputs},
     instances::{Action, Instance, Instances},
     pvc_template, pvc_update,
-    pvcs::pvc_volumes,
+    pvcs::claims,
 };
 use crate::{
     api::keys,
@@ -76,7 +76,7 @@ fn wait_for_pvcs_in_use(instances: &mut Instances, desired: &Desired<'_>) {
         } else {
             "ownerless"
         };
-        for pvc in pvc_volumes(pod).map(|volume| &*volume.claim_name) {
+        for pvc in claims(pod).map(|volume| &*volume.claim_name) {
             if let Some(instance) = needed_by.get(pvc).and_then(|id| instances.get_mut(*id)) {
                 let message = format!("the {state} pod {} still uses its PVC {pvc}", pod.name());
                 instance.action = Action::wait(reasons::PVC_IN_USE, message);

@@ -13,7 +13,7 @@ use super::{
     inputs::{Desired, Inputs},
     instances::{Action, Instance, Instances, Unassigned},
     ownership,
-    pvcs::pvc_volumes,
+    pvcs::claims,
 };
 use crate::{
     api::{CollaSet, keys},
@@ -100,7 +100,7 @@ fn exclusion_error(pod: &Pod, inputs: &Inputs<'_>) -> Option<Cause> {
 }
 
 fn pvc_names(pod: &Pod) -> impl Iterator<Item = &str> {
-    pvc_volumes(pod).map(|volume| &*volume.claim_name)
+    claims(pod).map(|volume| &*volume.claim_name)
 }
 
 fn cannot_exclude(pod: &Pod, why: &str) -> Cause {

@@ -8,7 +8,7 @@ use drover_core::{conditions::Cause, meta::MetaExt, pod::PvcVolume};
 use drover_runtime::{Write, template::PodTemplate};
 use serde_json::Value;
 
-use super::{inputs::Desired, pvc_template, pvcs::pvc_volumes};
+use super::{inputs::Desired, pvc_template, pvcs::claims};
 use crate::{
     model::{
         pod::Pod,
@@ -165,5 +165,5 @@ pub(super) fn lost_pvc<'p>(
             && !volumes(&new.template)
                 .any(|other| other["persistentVolumeClaim"]["claimName"] == volume.claim_name)
     };
-    Some(&pvc_volumes(pod).find(is_lost)?.claim_name)
+    Some(&claims(pod).find(is_lost)?.claim_name)
 }

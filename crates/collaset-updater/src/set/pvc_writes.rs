@@ -9,7 +9,7 @@ use drover_runtime::Write;
 use super::{
     inputs::{Desired, Inputs},
     instances::{Action, Instance, Instances},
-    pvcs::{is_exact_match, pvc_volumes},
+    pvcs::{claims, is_exact_match},
     writes::Writes,
 };
 use crate::{
@@ -31,7 +31,7 @@ pub(super) fn add_instances(
     let mut mounts = MountCounts::new();
     let pods = inputs.observed.pods.iter();
     for pod in pods.filter(|pod| !pod.is_terminating()) {
-        for volume in pvc_volumes(pod) {
+        for volume in claims(pod) {
             *mounts.entry(&volume.claim_name).or_default() += 1;
         }
     }

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// The volumes of `pod` that refer to a PVC.
-pub(super) fn pvc_volumes(pod: &Pod) -> impl Iterator<Item = &PvcVolume> {
+pub(super) fn claims(pod: &Pod) -> impl Iterator<Item = &PvcVolume> {
     pod.view.spec.claims.iter()
 }
 
@@ -104,7 +104,7 @@ impl<'a> Pvcs<'a> {
 
     /// The ids that have PVCs which none of `pods` mounts.
     pub(super) fn ids_except_mounted_by(&self, pods: &[Arc<Pod>]) -> HashSet<i64> {
-        let volumes = pods.iter().flat_map(|pod| pvc_volumes(pod));
+        let volumes = pods.iter().flat_map(|pod| claims(pod));
         let mounted: HashSet<_> = volumes.map(|volume| &*volume.claim_name).collect();
         let mut ids = self.ids();
         ids.retain(|id| self.of_id(*id).any(|pvc| !mounted.contains(pvc.name())));
@@ -117,12 +117,12 @@ impl<'a> Pvcs<'a> {
 
     /// The volumes of `pod` whose PVC belongs to this set or to no set, each with that PVC.
     pub(super) fn mounted_by(&self, pod: &'a Pod) -> impl Iterator<Item = (&PvcVolume, &Pvc)> {
-        pvc_volumes(pod).filter_map(|volume| Some((volume, self.get(&volume.claim_name)?)))
+        claims(pod).filter_map(|volume| Some((volume, self.get(&volume.claim_name)?)))
     }
 
     /// The set's PVC for `id` and `template`, if `pod` mounts it as the volume of that name.
     pub(super) fn mounted_as(&self, id: i64, pod: &Pod, template: &str) -> Option<&'a Pvc> {
-        let volume = pvc_volumes(pod).find(|volume| volume.name == template)?;
+        let volume = claims(pod).find(|volume| volume.name == template)?;
         let pvc = self.of_id(id).find(|pvc| pvc.name() == volume.claim_name);
         pvc.filter(|pvc| self.is_owned(pvc) && self.is_from_template(pvc, template))
     }

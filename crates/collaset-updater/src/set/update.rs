@@ -11,7 +11,7 @@ use super::{
     inputs::Desired,
     instances::{Action, Instance, Instances},
     pvc_update::{self, PvcUpdate, data_loss_cause},
-    pvcs::pvc_volumes,
+    pvcs::claims,
     targets,
     update_checks::UpdateChecks,
 };
@@ -163,7 +163,7 @@ impl ActionChooser<'_> {
         // A replacement that is under way has PVCs of its own.
         let updates_pvcs = desired.may_start_updates
             && to.revision == desired.updated
-            && pvc_volumes(pod).next().is_some()
+            && claims(pod).next().is_some()
             && instance.entry.replacement.is_none();
         if !updates_pvcs {
             return self.update_pod(pod, to);

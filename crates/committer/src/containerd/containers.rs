@@ -1,11 +1,14 @@
-//! A pod's containers and their containerd tasks.
+//! Lists, freezes and thaws a pod's containers through containerd.
+//!
+//! containerd calls the processes of a started container its task, and calls freezing and thawing
+//! them "pause" and "resume".
 
 use rustix::process::Signal;
 use serde_json::Value;
 use tonic::Code;
 
 use super::{Containerd, Error, Method, Spec, ignore_code, proto};
-use crate::job::Pod;
+use crate::options::Pod;
 
 const LIST: Method = Method(
     "/containerd.services.containers.v1.Containers/List",
@@ -36,7 +39,9 @@ pub(crate) struct Container {
     pub(crate) image: String,
     /// The digest of the image's config.
     pub(crate) image_id: Option<String>,
+    /// The containerd plugin that stores the container's filesystem, such as `overlayfs`.
     pub(crate) snapshotter: String,
+    /// The name of the container's writable filesystem in the snapshotter.
     pub(super) snapshot_key: String,
     /// The runtime's name and options as text, which is enough to identify the runtime.
     runtime: String,
@@ -87,8 +92,11 @@ impl Containerd {
             .collect())
     }
 
-    /// Returns those of `containers` that are running or paused.
-    pub(crate) async fn live(&self, containers: Vec<Container>) -> Result<Vec<Container>, Error> {
+    /// Returns those of `containers` that are running or frozen.
+    pub(crate) async fn filter_live(
+        &self,
+        containers: Vec<Container>,
+    ) -> Result<Vec<Container>, Error> {
         let mut live = Vec::new();
         for container in containers {
             if self.is_live(&container).await? {
@@ -98,9 +106,10 @@ impl Containerd {
         Ok(live)
     }
 
+    /// Whether the container is running or frozen.
     pub(crate) async fn is_live(&self, container: &Container) -> Result<bool, Error> {
         Ok(matches!(
-            self.status(container).await?,
+            self.task_status(container).await?,
             Some(proto::RUNNING | proto::PAUSED | proto::PAUSING)
         ))
     }
@@ -108,8 +117,10 @@ impl Containerd {
     /// Whether the kubelet has created the container but not started it yet. Such a container has
     /// no task, just like one that has exited.
     pub(crate) async fn is_starting(&self, container: &Container) -> Result<bool, Error> {
-        let response: Option<proto::CriStatusResponse> =
-            ignore_code(Code::NotFound, self.call(CRI_STATUS, container.id()).await)?;
+        let response: Option<proto::CriStatusResponse> = ignore_code(
+            Code::NotFound,
+            self.call(CRI_STATUS, container.id_request()).await,
+        )?;
         Ok(response
             .and_then(|response| response.status)
             .is_some_and(|status| status.state == proto::CRI_CREATED))
@@ -117,23 +128,23 @@ impl Containerd {
 
     /// Whether the container is completely frozen, so that none of its processes can run.
     pub(crate) async fn is_frozen(&self, container: &Container) -> Result<bool, Error> {
-        Ok(self.status(container).await? == Some(proto::PAUSED))
+        Ok(self.task_status(container).await? == Some(proto::PAUSED))
     }
 
     /// Whether the container is frozen or is being frozen.
-    pub(crate) async fn is_paused(&self, container: &Container) -> Result<bool, Error> {
+    pub(crate) async fn is_frozen_or_freezing(&self, container: &Container) -> Result<bool, Error> {
         Ok(matches!(
-            self.status(container).await?,
+            self.task_status(container).await?,
             Some(proto::PAUSED | proto::PAUSING)
         ))
     }
 
-    pub(crate) async fn pause(&self, container: &Container) -> Result<(), Error> {
-        self.call(PAUSE, container.id()).await
+    pub(crate) async fn freeze(&self, container: &Container) -> Result<(), Error> {
+        self.call(PAUSE, container.id_request()).await
     }
 
-    pub(crate) async fn resume(&self, container: &Container) -> Result<(), Error> {
-        self.call(RESUME, container.id()).await
+    pub(crate) async fn thaw(&self, container: &Container) -> Result<(), Error> {
+        self.call(RESUME, container.id_request()).await
     }
 
     /// Signals all processes of a container. Do not call this for a frozen container, which runc
@@ -155,9 +166,11 @@ impl Containerd {
         .await
     }
 
-    async fn status(&self, container: &Container) -> Result<Option<i32>, Error> {
-        let task: Option<proto::GetTaskResponse> =
-            ignore_code(Code::NotFound, self.call(GET_TASK, container.id()).await)?;
+    async fn task_status(&self, container: &Container) -> Result<Option<i32>, Error> {
+        let task: Option<proto::GetTaskResponse> = ignore_code(
+            Code::NotFound,
+            self.call(GET_TASK, container.id_request()).await,
+        )?;
         Ok(task
             .and_then(|task| task.process)
             .map(|process| process.status))
@@ -165,7 +178,8 @@ impl Containerd {
 }
 
 impl Container {
-    /// Returns `None` for the pod sandbox, which has no container name.
+    /// Returns `None` for the pod's infrastructure (`pause`) container, which has no container
+    /// name.
     fn from_proto(mut container: proto::Container) -> Option<Self> {
         let metadata = container
             .extensions
@@ -205,7 +219,7 @@ impl Container {
         self.runtime.contains("kata")
     }
 
-    fn id(&self) -> proto::Id {
+    fn id_request(&self) -> proto::Id {
         proto::Id {
             id: self.id.clone(),
         }

@@ -54,12 +54,10 @@ impl Containerd {
         &self,
         digest: &str,
     ) -> impl Stream<Item = Result<Bytes, Error>> + Send + use<> {
-        let (containerd, request) = (
-            self.clone(),
-            proto::Id {
-                id: digest.to_owned(),
-            },
-        );
+        let containerd = self.clone();
+        let request = proto::Id {
+            id: digest.to_owned(),
+        };
         let next = |mut chunks: Streaming<proto::ReadContentResponse>| async move {
             let chunk = READ.with_timeout(TIMEOUT, chunks.message()).await?;
             Ok(chunk.map(|chunk| (chunk.data, chunks)))

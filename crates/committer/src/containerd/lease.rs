@@ -1,5 +1,6 @@
-//! The containerd lease that owns the read-only snapshots and the layers which are created while a
-//! container is saved as an image. They are garbage-collected with the lease.
+//! The containerd lease that owns the temporary resources which are created while a container is
+//! saved as an image. containerd keeps those resources until the lease is deleted or expires. The
+//! lease is unrelated to a Kubernetes Lease.
 
 use std::time::Duration;
 
@@ -20,8 +21,8 @@ const ADD: Method = Method(
     "add to a lease",
 );
 
-/// The lease's lifetime, which is longer than any commit. The lease expires only if the process is
-/// killed before it can delete the lease.
+/// The lease's lifetime, which is longer than saving any pod takes. The lease expires only if the
+/// process is killed before it can delete the lease.
 const LIFETIME: Duration = Duration::from_hours(6);
 
 impl Containerd {

@@ -27,7 +27,7 @@ use crate::{
     retry::{Retry, retry},
 };
 
-/// The timeout for every call except a diff.
+/// The timeout for every call except `Diff`, which creates a layer.
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// This is containerd's own limit. The list of a node's images can come close to it.
 const MAX_MESSAGE_SIZE: usize = 16 << 20;
@@ -78,7 +78,8 @@ pub(crate) struct Containerd {
     channel: Channel,
     socket: String,
     namespace: AsciiMetadataValue,
-    /// The lease ID, or an empty string if there is no lease.
+    /// The ID of the containerd [lease] that owns what this client creates, or an empty string if
+    /// there is none.
     lease: String,
 }
 
@@ -99,29 +100,27 @@ impl Containerd {
         })
     }
 
-    async fn call<Q, A>(&self, method: Method, message: Q) -> Result<A, Error>
+    async fn call<Req, Resp>(&self, method: Method, message: Req) -> Result<Resp, Error>
     where
-        Q: Message + Clone + 'static,
-        A: Message + Default + 'static,
+        Req: Message + Clone + 'static,
+        Resp: Message + Default + 'static,
     {
         self.call_with_timeout(TIMEOUT, method, message).await
     }
 
-    async fn call_with_timeout<Q, A>(
+    async fn call_with_timeout<Req, Resp>(
         &self,
         limit: Duration,
         method: Method,
-        message: Q,
-    ) -> Result<A, Error>
+        message: Req,
+    ) -> Result<Resp, Error>
     where
-        Q: Message + Clone + 'static,
-        A: Message + Default + 'static,
+        Req: Message + Clone + 'static,
+        Resp: Message + Default + 'static,
     {
         let attempt = || async {
-            let (request, path) = (
-                self.request(message.clone()),
-                PathAndQuery::from_static(method.0),
-            );
+            let request = self.request(message.clone());
+            let path = PathAndQuery::from_static(method.0);
             Ok(self
                 .ready()
                 .await?
@@ -146,10 +145,14 @@ impl Containerd {
             })
     }
 
-    async fn stream<Q, A>(&self, method: Method, message: Q) -> Result<Streaming<A>, Error>
+    async fn stream<Req, Resp>(
+        &self,
+        method: Method,
+        message: Req,
+    ) -> Result<Streaming<Resp>, Error>
     where
-        Q: Message + 'static,
-        A: Message + Default + 'static,
+        Req: Message + 'static,
+        Resp: Message + Default + 'static,
     {
         let (request, path) = (self.request(message), PathAndQuery::from_static(method.0));
         let call = async {
@@ -171,7 +174,7 @@ impl Containerd {
         Ok(client)
     }
 
-    fn request<Q>(&self, message: Q) -> Request<Q> {
+    fn request<Req>(&self, message: Req) -> Request<Req> {
         let mut request = Request::new(message);
         request
             .metadata_mut()
@@ -193,6 +196,7 @@ fn ignore_code<T>(code: Code, result: Result<T, Error>) -> Result<Option<T>, Err
     }
 }
 
+/// Returns a random name for a containerd lease or snapshot.
 fn unique_name() -> String {
     format!("drover-commit-{:016x}", fastrand::u64(..))
 }

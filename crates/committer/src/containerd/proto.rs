@@ -1,4 +1,4 @@
-//! The fields of containerd's protobuf messages that the committer uses, with the tags from
+//! The fields of containerd's protobuf messages that this crate uses, with the tags from
 //! containerd's `api/**/*.proto`.
 //!
 //! containerd's own bindings need protoc to build. Its API has kept every tag since 1.0, and prost
@@ -92,6 +92,7 @@ pub(super) struct CriStatus {
     pub state: i32,
 }
 
+/// The value of [`CriStatus::state`] for a container that was created but not started.
 pub(super) const CRI_CREATED: i32 = 0;
 
 #[derive(Clone, Message)]
@@ -104,6 +105,7 @@ pub(super) struct KillRequest {
     pub all: bool,
 }
 
+// These are the values of `Process::status`.
 pub(super) const RUNNING: i32 = 2;
 pub(super) const PAUSED: i32 = 4;
 pub(super) const PAUSING: i32 = 5;

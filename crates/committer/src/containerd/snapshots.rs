@@ -1,4 +1,8 @@
-//! Creates layers from the difference between two containerd snapshots.
+//! Creates image layers from the difference between two containerd snapshots.
+//!
+//! In containerd, a snapshot is the state of a filesystem. Each layer of an image is unpacked to a
+//! snapshot, and a container's writable snapshot has the image's top snapshot as its parent. A view
+//! is a read-only snapshot.
 
 use std::time::Duration;
 
@@ -34,25 +38,25 @@ const DIFF_TIMEOUT: Duration = Duration::from_hours(1);
 pub(crate) struct Filesystem {
     /// The name of the image's snapshot, which is the chain ID of its layers.
     pub(crate) parent: String,
-    before: Vec<proto::Mount>,
-    now: Vec<proto::Mount>,
+    image_mounts: Vec<proto::Mount>,
+    container_mounts: Vec<proto::Mount>,
 }
 
 impl Containerd {
     /// Finds a container's filesystem. It creates a view of the parent snapshot, which keeps all of
     /// the image's snapshots even if the pod is deleted.
     pub(crate) async fn filesystem(&self, container: &Container) -> Result<Filesystem, Cause> {
-        let now: proto::MountsResponse = self.call(MOUNTS, snapshot_of(container)).await?;
-        let mut options = now.mounts.iter().flat_map(|mount| &mount.options);
+        let response: proto::MountsResponse = self.call(MOUNTS, snapshot_of(container)).await?;
+        let mut options = response.mounts.iter().flat_map(|mount| &mount.options);
         if options.any(|option| option.starts_with("uidmap=") || option.starts_with("gidmap=")) {
             return Err(Cause::UserNamespace);
         }
         let parent = self.parent(container).await?;
-        let before = self.view(&container.snapshotter, &parent).await?;
+        let image_mounts = self.view(&container.snapshotter, &parent).await?;
         Ok(Filesystem {
             parent,
-            before,
-            now: now.mounts.into_iter().map(read_only).collect(),
+            image_mounts,
+            container_mounts: response.mounts.into_iter().map(read_only).collect(),
         })
     }
 
@@ -63,7 +67,10 @@ impl Containerd {
         filesystem: &Filesystem,
     ) -> Result<Layer, Error> {
         let layer = self
-            .diff(filesystem.before.clone(), filesystem.now.clone())
+            .diff(
+                filesystem.image_mounts.clone(),
+                filesystem.container_mounts.clone(),
+            )
             .await?;
         // Check that the container's snapshot still exists. If it was removed during the diff, the
         // layer may lack files.
@@ -97,7 +104,7 @@ impl Containerd {
             kind: "bind".into(),
             source: directory.into(),
             options,
-            ..<_>::default()
+            ..Default::default()
         };
         Ok(self
             .diff(self.view(snapshotter, "").await?, vec![mount])
@@ -204,7 +211,7 @@ mod tests {
         let mount = proto::Mount {
             kind: "overlay".into(),
             options: options.map(String::from).into(),
-            ..<_>::default()
+            ..Default::default()
         };
         assert_eq!(read_only(mount).options, ["index=off", "lowerdir=/u:/b:/a"]);
     }

@@ -1,4 +1,4 @@
-//! The parts of a container's OCI runtime specification that a commit reads.
+//! The parts of a container's OCI runtime specification that are needed to save it as an image.
 
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -69,16 +69,19 @@ impl Spec {
             return None;
         }
         let pod = format!("/pods/{pod_uid}/");
-        let whole = format!("volumes/kubernetes.io~empty-dir/{volume}");
+        let volume_path = format!("volumes/kubernetes.io~empty-dir/{volume}");
         // For a `subPath`, the source is a separate bind mount that the kubelet creates.
-        let part = format!("volume-subpaths/{volume}/");
-        let mut writable = self
-            .mounts
-            .iter()
-            .filter(|mount| !mount.options.iter().any(|it| it == "ro" || it == "rro"));
+        let sub_path_prefix = format!("volume-subpaths/{volume}/");
+        let mut writable = self.mounts.iter().filter(|mount| {
+            !mount
+                .options
+                .iter()
+                .any(|option| option == "ro" || option == "rro")
+        });
         writable.find_map(|mount| {
-            let (kubelet, rest) = mount.source.split_once(&pod)?;
-            (rest == whole || rest.starts_with(&part)).then(|| format!("{kubelet}{pod}{whole}"))
+            let (kubelet_root, rest) = mount.source.split_once(&pod)?;
+            (rest == volume_path || rest.starts_with(&sub_path_prefix))
+                .then(|| format!("{kubelet_root}{pod}{volume_path}"))
         })
     }
 }

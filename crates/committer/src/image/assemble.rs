@@ -1,10 +1,10 @@
-//! The config and the manifest of a new image.
+//! Builds the config and the manifest of a new image, which is a base image plus one layer.
 
 use bytes::Bytes;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Base, Descriptor, Layer, OCI_GZIP_LAYER, digest};
+use super::{BaseImage, Descriptor, Layer, OCI_GZIP_LAYER, digest};
 
 const DOCKER_MANIFEST: &str = "application/vnd.docker.distribution.manifest.v2+json";
 const DOCKER_CONFIG: &str = "application/vnd.docker.container.image.v1+json";
@@ -23,7 +23,7 @@ pub(crate) struct Image {
 impl Image {
     /// Builds the config and the manifest. `layers` are the layers of `base`, some of which may
     /// have been rebuilt, followed by the new layer.
-    pub(crate) fn assemble(base: &Base, layers: &[Layer], now: Timestamp) -> Self {
+    pub(crate) fn assemble(base: &BaseImage, layers: &[Layer], now: Timestamp) -> Self {
         let mut blobs: Vec<_> = layers
             .iter()
             .map(|layer| with_oci_media_type(&layer.blob))
@@ -59,7 +59,7 @@ impl Image {
     }
 }
 
-fn config(base: &Base, layers: &[Layer], now: Timestamp) -> Value {
+fn config(base: &BaseImage, layers: &[Layer], now: Timestamp) -> Value {
     let mut config = Value::Object(base.config.clone());
     let mut history = config["history"].as_array().cloned().unwrap_or_default();
     // The history is optional, but tools reject a history that does not cover every layer.
@@ -76,20 +76,23 @@ fn config(base: &Base, layers: &[Layer], now: Timestamp) -> Value {
     config
 }
 
+/// Converts a layer's media type to the OCI one. A foreign or non-distributable layer becomes an
+/// ordinary layer, because it is pushed with the others.
 fn with_oci_media_type(blob: &Descriptor) -> Descriptor {
-    let plain = blob
+    let distributable = blob
         .media_type
         .replace(".foreign.", ".")
         .replace(".nondistributable.", ".");
-    let media_type = match plain.strip_prefix("application/vnd.docker.image.rootfs.diff.tar") {
-        Some(compression) => {
-            format!(
-                "application/vnd.oci.image.layer.v1.tar{}",
-                compression.replace('.', "+")
-            )
-        }
-        None => plain,
-    };
+    let media_type =
+        match distributable.strip_prefix("application/vnd.docker.image.rootfs.diff.tar") {
+            Some(compression) => {
+                format!(
+                    "application/vnd.oci.image.layer.v1.tar{}",
+                    compression.replace('.', "+")
+                )
+            }
+            None => distributable,
+        };
     Descriptor {
         media_type,
         ..blob.clone()
@@ -117,11 +120,11 @@ mod tests {
             .enumerate()
             .map(layer)
             .collect();
-        let base = Base {
+        let base = BaseImage {
             config: serde_json::from_value(config).unwrap(),
             config_type: config_type.into(),
             layers: layers[..types.len()].to_vec(),
-            labels: <_>::default(),
+            labels: Default::default(),
         };
         let image = Image::assemble(&base, &layers, Timestamp::UNIX_EPOCH);
         (
@@ -175,13 +178,13 @@ mod tests {
         let base =
             json!({"config": settings, "history": [{"created_by": "ADD"}, {"empty_layer": true}]});
         let (_, config) = assemble(OCI_CONFIG, &[OCI_GZIP_LAYER; 2], base);
-        let ours =
+        let new_entry =
             json!({"created": "1970-01-01T00:00:00Z", "created_by": "drover-image-committer"});
         assert_eq!(config["config"], settings);
         assert_eq!(config["rootfs"]["diff_ids"], json!(["id0", "id1", "id2"]));
         assert_eq!(
             config["history"],
-            json!([{"created_by": "ADD"}, {"empty_layer": true}, {}, ours])
+            json!([{"created_by": "ADD"}, {"empty_layer": true}, {}, new_entry])
         );
     }
 }

@@ -1,8 +1,9 @@
-//! Finds the base image of a container.
+//! Finds the base image of a container, which is the image that it was started from, in
+//! containerd's store.
 //!
 //! The image's name is not reliable, because a tag can move. Neither is the platform, because a
-//! node can run several. The right manifest is the one with the config that the CRI recorded and
-//! the layers that are mounted.
+//! node can run several. The right manifest is the one with the config that containerd's CRI plugin
+//! recorded and the layers that are mounted.
 
 use std::collections::{HashMap, HashSet};
 
@@ -16,7 +17,7 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub(crate) struct Base {
+pub(crate) struct BaseImage {
     /// The unmodified config, including fields that only some builders know.
     pub(super) config: Map<String, Value>,
     pub(super) config_type: String,
@@ -27,14 +28,15 @@ pub(crate) struct Base {
 
 /// An image manifest or an image index.
 #[derive(Deserialize)]
-struct Document {
+struct ManifestOrIndex {
     manifests: Option<Vec<Descriptor>>,
     config: Option<Descriptor>,
     layers: Option<Vec<Descriptor>>,
 }
 
-impl Base {
-    /// Finds the image of `container`. `parent` is the parent of the container's snapshot.
+impl BaseImage {
+    /// Finds the image of `container`. `parent` is the [chain ID](chain_id) of the layers below the
+    /// container's writable layer.
     pub(crate) async fn find(
         containerd: &Containerd,
         container: &Container,
@@ -55,7 +57,7 @@ impl Base {
                 continue;
             }
             // The node usually lacks the manifests for the other platforms of an index.
-            let Some(document) = containerd.read_json::<Document>(&digest).await? else {
+            let Some(document) = containerd.read_json::<ManifestOrIndex>(&digest).await? else {
                 continue;
             };
             pending.extend(
@@ -84,12 +86,12 @@ impl Base {
                 });
             }
         }
-        Err(Cause::NoBase(container.image.clone()))
+        Err(Cause::NoBaseImage(container.image.clone()))
     }
 
     /// Returns a copy of the image that runs as `user`, with `variable` as its only environment
     /// variable.
-    pub(crate) fn running_as(&self, user: &str, variable: &str) -> Self {
+    pub(crate) fn with_user_and_env(&self, user: &str, variable: &str) -> Self {
         let mut base = self.clone();
         base.config
             .insert("config".into(), json!({"User": user, "Env": [variable]}));
@@ -105,15 +107,19 @@ impl Base {
     }
 }
 
+/// Pairs each layer's blob with its diff ID from the image's config. Returns `None` if their
+/// numbers differ.
 fn pair_with_diff_ids(blobs: Vec<Descriptor>, config: &Map<String, Value>) -> Option<Vec<Layer>> {
     let ids = Option::<Vec<String>>::deserialize(&config.get("rootfs")?["diff_ids"])
         .ok()?
         .unwrap_or_default();
-    (ids.len() == blobs.len()).then(|| {
-        blobs
-            .into_iter()
-            .zip(ids)
+    if ids.len() != blobs.len() {
+        return None;
+    }
+    let pairs = blobs.into_iter().zip(ids);
+    Some(
+        pairs
             .map(|(blob, diff_id)| Layer { blob, diff_id })
-            .collect()
-    })
+            .collect(),
+    )
 }

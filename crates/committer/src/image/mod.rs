@@ -1,18 +1,18 @@
-//! The parts of an image.
+//! The parts of a container image, as the OCI image specification defines them.
 
 mod assemble;
 mod base;
 
 pub(crate) use assemble::Image;
-pub(crate) use base::Base;
+pub(crate) use base::BaseImage;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 pub(crate) const OCI_GZIP_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 
-/// An OCI content descriptor. It has no `urls`, because a foreign layer is pushed like any other,
-/// so that the image is complete.
+/// An OCI content descriptor. It has no `urls`, because a layer that is hosted elsewhere (a foreign
+/// layer) is pushed like any other, so that the image is complete.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Descriptor {
@@ -31,8 +31,8 @@ pub(crate) struct Layer {
     pub(crate) diff_id: String,
 }
 
-/// Returns the chain ID of these layers, which is the name of their snapshot. It is empty if there
-/// are no layers.
+/// Returns the chain ID of these layers, which is the name under which containerd stores them
+/// unpacked. It is empty if there are no layers.
 pub(crate) fn chain_id(layers: &[Layer]) -> String {
     let ids = layers.iter().map(|layer| layer.diff_id.clone());
     ids.reduce(|below, id| digest(format!("{below} {id}").as_bytes()))

@@ -1,5 +1,5 @@
-//! The push Secret, which holds a `config.json` in the format of an image pull secret, and
-//! optionally a `ca.crt`.
+//! Loads the credentials for pushing images. They are mounted from a Secret, the push Secret, which
+//! holds a `config.json` in the format of an image pull secret, and optionally a `ca.crt`.
 
 use std::{
     collections::BTreeMap,
@@ -14,10 +14,14 @@ use serde::Deserialize;
 use super::reference::{Reference, canonical_host};
 use crate::error::root_cause;
 
+/// The options that say where the credentials are, and how strictly they are used.
 #[derive(Debug)]
 pub(crate) struct Settings {
+    /// The directory at which the push Secret is mounted.
     pub(crate) directory: PathBuf,
+    /// Whether unverified TLS and plain HTTP are allowed.
     pub(crate) insecure: bool,
+    /// Whether a missing `config.json` is an error.
     pub(crate) needs_credentials: bool,
 }
 
@@ -32,15 +36,15 @@ pub(crate) enum CredentialsError {
     #[error("the push Secret's `auth` for {0} is not the base64 of user:password")]
     BadAuth(String),
     #[error("{} is not a readable file of PEM certificates", .0.display())]
-    BadAuthority(PathBuf),
+    BadCaFile(PathBuf),
 }
 
 /// The credentials and TLS settings for registries. The type does not implement `Debug`, so that it
 /// cannot be logged.
 #[derive(Default)]
-pub(crate) struct Access {
+pub(crate) struct RegistryAccess {
     pub(super) insecure: bool,
-    pub(super) authorities: Vec<CertificateDer<'static>>,
+    pub(super) ca_certificates: Vec<CertificateDer<'static>>,
     pub(super) auths: BTreeMap<String, AuthEntry>,
 }
 
@@ -57,7 +61,7 @@ pub(super) struct AuthEntry {
 }
 
 impl Settings {
-    pub(crate) fn load(&self) -> Result<Access, CredentialsError> {
+    pub(crate) fn load(&self) -> Result<RegistryAccess, CredentialsError> {
         let path = self.directory.join("config.json");
         let file: DockerConfig = match fs::read(&path) {
             Ok(text) => {
@@ -78,16 +82,16 @@ impl Settings {
                 DockerConfig::default()
             }
         };
-        let authorities = authorities(&self.directory.join("ca.crt"))?;
-        Ok(Access {
+        let ca_certificates = read_ca_certificates(&self.directory.join("ca.crt"))?;
+        Ok(RegistryAccess {
             insecure: self.insecure,
-            authorities,
+            ca_certificates,
             auths: file.auths.unwrap_or_default(),
         })
     }
 }
 
-fn authorities(path: &Path) -> Result<Vec<CertificateDer<'static>>, CredentialsError> {
+fn read_ca_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, CredentialsError> {
     if !path.exists() {
         return Ok(Vec::new());
     }
@@ -96,10 +100,10 @@ fn authorities(path: &Path) -> Result<Vec<CertificateDer<'static>>, CredentialsE
         .ok();
     certificates
         .filter(|all| !all.is_empty())
-        .ok_or_else(|| CredentialsError::BadAuthority(path.to_owned()))
+        .ok_or_else(|| CredentialsError::BadCaFile(path.to_owned()))
 }
 
-impl Access {
+impl RegistryAccess {
     /// Returns the `user:password` for a repository, from the entry for its host whose path matches
     /// best.
     pub(super) fn login(&self, reference: &Reference) -> Result<Option<Vec<u8>>, CredentialsError> {
@@ -141,13 +145,18 @@ fn match_score(key: &str, reference: &Reference) -> Option<usize> {
     let (host, path) = key.split_once('/').unwrap_or((key, ""));
     let components = path
         .split('/')
-        .filter(|step| !step.is_empty())
-        .skip_while(|step| matches!(*step, "v1" | "v2"));
-    let prefix: String = components.map(|step| format!("{step}/")).collect();
+        .filter(|component| !component.is_empty())
+        .skip_while(|component| matches!(*component, "v1" | "v2"));
+    let prefix: String = components
+        .map(|component| format!("{component}/"))
+        .collect();
     let is_prefix = format!("{}/", reference.repository).starts_with(&prefix);
-    let is_same =
+    let is_same_host =
         canonical_host(host).trim_end_matches(":443") == reference.host.trim_end_matches(":443");
-    is_same.then_some(if is_prefix { 1 + prefix.len() } else { 0 })
+    if !is_same_host {
+        return None;
+    }
+    Some(if is_prefix { 1 + prefix.len() } else { 0 })
 }
 
 #[cfg(test)]
@@ -156,7 +165,10 @@ mod tests {
 
     use super::*;
 
-    fn load(files: &[(&str, &str)], needs_credentials: bool) -> Result<Access, String> {
+    const REQUIRED: bool = true;
+    const OPTIONAL: bool = false;
+
+    fn load(files: &[(&str, &str)], needs_credentials: bool) -> Result<RegistryAccess, String> {
         let directory = tempfile::tempdir().unwrap();
         files
             .iter()
@@ -180,7 +192,7 @@ mod tests {
             "r.example:5000": {"auth": "YTpiOmM=", "username": "unused"},
             "http://s.example/elsewhere": user("only"),
         }});
-        let access = load(&[("config.json", &auths.to_string())], true).unwrap();
+        let access = load(&[("config.json", &auths.to_string())], REQUIRED).unwrap();
         for (image, expected) in [
             ("me/a", Some("hub:p")),
             ("r.example/teams/a", Some("host:p")),
@@ -198,8 +210,8 @@ mod tests {
 
     #[test]
     fn a_missing_file_is_an_error_only_if_credentials_are_required() {
-        assert!(load(&[], false).is_ok());
-        let message = load(&[], true).err().unwrap();
+        assert!(load(&[], OPTIONAL).is_ok());
+        let message = load(&[], REQUIRED).err().unwrap();
         assert!(
             message.starts_with("the push Secret is missing or lacks the key .dockerconfigjson"),
             "{message}"
@@ -210,7 +222,7 @@ mod tests {
     fn refuses_broken_files_without_quoting_them() {
         let message = load(
             &[("config.json", r#"{"auths": {"r.example": "hunter2"}}"#)],
-            false,
+            OPTIONAL,
         )
         .err()
         .unwrap();
@@ -219,7 +231,7 @@ mod tests {
             "{message}"
         );
         assert!(
-            load(&[("ca.crt", "text")], false)
+            load(&[("ca.crt", "text")], OPTIONAL)
                 .err()
                 .unwrap()
                 .contains("PEM")
@@ -230,7 +242,7 @@ mod tests {
                 "config.json",
                 r#"{"auths": {"r.example": {"auth": "hunter2"}}}"#,
             )],
-            false,
+            OPTIONAL,
         )
         .unwrap();
         let message = access

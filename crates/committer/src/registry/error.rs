@@ -41,6 +41,7 @@ pub(crate) enum Error {
 }
 
 impl Error {
+    /// Returns how to retry after this error.
     pub(super) fn retry(&self) -> Retry {
         match self {
             Self::Connection(_) => Retry::WithBackoff,
@@ -57,7 +58,7 @@ impl Error {
     /// not, for example, a proxy's error page.
     pub(super) async fn from_response(response: Response) -> Self {
         let (status, headers) = (response.status(), response.headers().clone());
-        let message = json(response).await.ok().and_then(|body| {
+        let message = read_json(response).await.ok().and_then(|body| {
             let first = &body["errors"][0];
             Some(format!(
                 ": {}",
@@ -67,24 +68,11 @@ impl Error {
         Self::Status(status, message.unwrap_or_default()).with_retry_after(&headers)
     }
 
-    /// Adds the response's `Retry-After`, which is a number of seconds or a date, to a transient
-    /// error.
+    /// Adds the response's `Retry-After` to a transient error.
     pub(super) fn with_retry_after(self, headers: &HeaderMap) -> Self {
         let delay = headers
             .get(RETRY_AFTER)
-            .and_then(|value| value.to_str().ok())
-            .and_then(|text| {
-                let until = || DateTimeParser::new().parse_timestamp(text).ok();
-                let by_date = || {
-                    Some(
-                        until()?
-                            .duration_since(Timestamp::now())
-                            .try_into()
-                            .unwrap_or_default(),
-                    )
-                };
-                text.parse().ok().map(Duration::from_secs).or_else(by_date)
-            });
+            .and_then(|value| parse_retry_after(value.to_str().ok()?));
         match delay {
             Some(delay) if self.retry() == Retry::WithBackoff => {
                 Self::Throttled(Box::new(self), delay)
@@ -94,9 +82,20 @@ impl Error {
     }
 }
 
+/// Parses the value of `Retry-After`, which is a number of seconds or a date.
+fn parse_retry_after(text: &str) -> Option<Duration> {
+    if let Ok(seconds) = text.parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    let date = DateTimeParser::new().parse_timestamp(text).ok()?;
+    let remaining = date.duration_since(Timestamp::now());
+    // A date in the past means no delay.
+    Some(remaining.try_into().unwrap_or_default())
+}
+
 /// Reads a response's body. Returns null if the body is not JSON, or is too long to be a token or
 /// an error.
-pub(super) async fn json(mut response: Response) -> Result<Value, Error> {
+pub(super) async fn read_json(mut response: Response) -> Result<Value, Error> {
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await?
         && body.len() < 1 << 20

@@ -15,7 +15,7 @@ mod tls;
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-pub(crate) use credentials::{Access, CredentialsError, Settings};
+pub(crate) use credentials::{CredentialsError, RegistryAccess, Settings};
 pub(crate) use error::Error;
 use futures::{StreamExt, stream::BoxStream};
 pub(crate) use reference::Reference;
@@ -38,7 +38,7 @@ const MIN_FINALIZE_RATE: u64 = 5 << 20;
 /// This replaces the default request timeout, so that an upload fails only if it stalls.
 const UPLOAD_TIMEOUT: Duration = Duration::from_hours(24);
 
-/// A repository to which the committer has push access.
+/// A repository to which the credentials allow a push.
 pub(crate) struct Repository {
     reference: Reference,
     session: Session,
@@ -47,7 +47,10 @@ pub(crate) struct Repository {
 impl Repository {
     /// Opens a repository. It starts an upload and cancels it, because that is the only way to
     /// check that the credentials allow a push.
-    pub(crate) async fn open(reference: &Reference, access: &Access) -> Result<Self, Cause> {
+    pub(crate) async fn open(
+        reference: &Reference,
+        access: &RegistryAccess,
+    ) -> Result<Self, Cause> {
         let login = access.login(reference)?;
         with_retries(reference, || async {
             let session = Session::open(reference, access, login.as_deref()).await?;
@@ -66,22 +69,26 @@ impl Repository {
         self.reference.host_name()
     }
 
-    pub(crate) async fn has(&self, digest: &str) -> Result<bool, Cause> {
+    pub(crate) async fn has_blob(&self, digest: &str) -> Result<bool, Cause> {
         with_retries(&self.reference, || async {
             let response = self
-                .send(Method::HEAD, &self.url(&format!("blobs/{digest}")), |it| it)
+                .send(
+                    Method::HEAD,
+                    &self.url(&format!("blobs/{digest}")),
+                    |request| request,
+                )
                 .await?;
             match response.status() {
                 // Some storage backends return 403 for a missing blob.
                 StatusCode::NOT_FOUND | StatusCode::FORBIDDEN => Ok(false),
-                _ => succeeded(response).await.map(|_| true),
+                _ => error_for_status(response).await.map(|_| true),
             }
         })
         .await
     }
 
     /// Tries to mount a blob from another repository of the registry, which avoids uploading the
-    /// same base image for every sandbox.
+    /// same base image for every saved container.
     pub(crate) async fn mount(&self, digest: &str, source: Option<&str>) -> bool {
         let Some(source) = source.filter(|source| *source != self.reference.repository) else {
             return false;
@@ -127,8 +134,8 @@ impl Repository {
                 request.timeout(UPLOAD_TIMEOUT).body(Body::wrap_stream(chunks))
             };
             tokio::select! {
-                result = async { succeeded(self.send(Method::PUT, &url, with_body).await?).await } => result.map(drop),
-                () = stalled(sent, size) => Err(Error::Timeout),
+                result = async { error_for_status(self.send(Method::PUT, &url, with_body).await?).await } => result.map(drop),
+                () = wait_until_stalled(sent, size) => Err(Error::Timeout),
             }
         })
         .await
@@ -155,18 +162,16 @@ impl Repository {
                 .header(CONTENT_TYPE, media_type)
                 .body(manifest.clone())
         };
-        let attempt = || async { succeeded(self.send(Method::PUT, &url, with_body).await?).await };
+        let attempt =
+            || async { error_for_status(self.send(Method::PUT, &url, with_body).await?).await };
         with_retries(&self.reference, attempt).await.map(drop)
     }
 
+    /// Starts an upload, and returns the URL for its content.
     async fn begin_upload(&self) -> Result<Url, Error> {
-        location(
-            &succeeded(
-                self.send(Method::POST, &self.url("blobs/uploads/"), with_empty_body)
-                    .await?,
-            )
-            .await?,
-        )
+        let url = self.url("blobs/uploads/");
+        let response = self.send(Method::POST, &url, with_empty_body).await?;
+        location(&error_for_status(response).await?)
     }
 
     /// Cancels an upload and ignores errors. Not every registry supports this, and all of them
@@ -179,10 +184,10 @@ impl Repository {
         &self,
         method: Method,
         url: &Url,
-        finish: impl Fn(RequestBuilder) -> RequestBuilder,
+        customize: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response, Error> {
         self.session
-            .send(method, url, &[self.scope()], finish)
+            .send(method, url, &[self.scope()], customize)
             .await
     }
 
@@ -192,6 +197,7 @@ impl Repository {
         url
     }
 
+    /// Returns the access that is requested from a token service.
     fn scope(&self) -> String {
         format!("repository:{}:pull,push", self.reference.repository)
     }
@@ -210,21 +216,15 @@ async fn with_retries<T, F: Future<Output = Result<T, Error>>>(
 }
 
 /// Completes when an upload of `size` bytes has made no progress for too long.
-async fn stalled(mut sent: watch::Receiver<u64>, size: u64) {
+async fn wait_until_stalled(mut sent: watch::Receiver<u64>, size: u64) {
     loop {
         let finalize_seconds = if *sent.borrow_and_update() >= size {
             size / MIN_FINALIZE_RATE
         } else {
             0
         };
-        if !matches!(
-            timeout(
-                TIMEOUT + Duration::from_secs(finalize_seconds),
-                sent.changed()
-            )
-            .await,
-            Ok(Ok(()))
-        ) {
+        let limit = TIMEOUT + Duration::from_secs(finalize_seconds);
+        if !matches!(timeout(limit, sent.changed()).await, Ok(Ok(()))) {
             return;
         }
     }
@@ -235,7 +235,7 @@ fn with_empty_body(request: RequestBuilder) -> RequestBuilder {
     request.header(CONTENT_LENGTH, 0)
 }
 
-async fn succeeded(response: Response) -> Result<Response, Error> {
+async fn error_for_status(response: Response) -> Result<Response, Error> {
     if response.status().is_success() {
         Ok(response)
     } else {
@@ -249,6 +249,6 @@ fn location(response: &Response) -> Result<Url, Error> {
         .get(LOCATION)
         .and_then(|header| header.to_str().ok());
     header
-        .and_then(|it| response.url().join(it).ok())
+        .and_then(|location| response.url().join(location).ok())
         .ok_or(Error::Protocol("named no place for an upload"))
 }

@@ -5,7 +5,7 @@ use futures::{StreamExt, stream};
 use reqwest::{Method, StatusCode, header::ACCEPT};
 use serde_json::{Value, json};
 
-use super::{Error, Reference, Repository, succeeded, with_retries};
+use super::{Error, Reference, Repository, error_for_status, with_retries};
 use crate::{
     error::Cause,
     image::{OCI_GZIP_LAYER, digest},
@@ -13,7 +13,7 @@ use crate::{
 
 /// The tag of an empty image that is pushed for the check. A registry may decide who can read a
 /// repository only when the first push creates it.
-const PROBE_TAG: &str = "drover-access-check";
+const TEST_IMAGE_TAG: &str = "drover-access-check";
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 /// An empty tar archive. [`EMPTY_LAYER`] is the same archive, compressed with gzip.
 const EMPTY_ARCHIVE: [u8; 1024] = [0; 1024];
@@ -27,27 +27,27 @@ impl Repository {
     /// credentials is assumed to be protected by its network.
     pub(crate) async fn ensure_private(&self) -> Result<(), Cause> {
         let reference = Reference {
-            tag: PROBE_TAG.into(),
+            tag: TEST_IMAGE_TAG.into(),
             ..self.reference.clone()
         };
         let anonymous = Self {
             reference: reference.clone(),
             session: self.session.without_credentials(),
         };
-        let may_push = || async {
+        let can_push_anonymously = || async {
             let Some(upload) = ignore_access_denied(anonymous.begin_upload().await)? else {
                 return Ok(false);
             };
             anonymous.cancel(&upload).await;
             Ok(true)
         };
-        if with_retries(&reference, may_push).await? {
+        if with_retries(&reference, can_push_anonymously).await? {
             return Ok(());
         }
-        if !with_retries(&reference, || self.can_pull_probe()).await? {
-            self.push_probe().await?;
+        if !with_retries(&reference, || self.can_pull_test_image()).await? {
+            self.push_test_image().await?;
         }
-        if with_retries(&reference, || anonymous.can_pull_probe()).await? {
+        if with_retries(&reference, || anonymous.can_pull_test_image()).await? {
             let cause = Error::Public(self.reference.repository.clone());
             return Err(Cause::Registry {
                 host: reference.host,
@@ -57,15 +57,17 @@ impl Repository {
         Ok(())
     }
 
-    async fn can_pull_probe(&self) -> Result<bool, Error> {
+    async fn can_pull_test_image(&self) -> Result<bool, Error> {
         // Ask only for pull access. A token service may reject an anonymous request entirely if it
         // also asks for push access.
         let scope = [format!("repository:{}:pull", self.reference.repository)];
-        let url = self.url(&format!("manifests/{PROBE_TAG}"));
+        let url = self.url(&format!("manifests/{TEST_IMAGE_TAG}"));
         let pull = async {
-            succeeded(
+            error_for_status(
                 self.session
-                    .send(Method::GET, &url, &scope, |it| it.header(ACCEPT, MANIFEST))
+                    .send(Method::GET, &url, &scope, |request| {
+                        request.header(ACCEPT, MANIFEST)
+                    })
                     .await?,
             )
             .await
@@ -73,7 +75,7 @@ impl Repository {
         Ok(ignore_access_denied(pull.await)?.is_some())
     }
 
-    async fn push_probe(&self) -> Result<(), Cause> {
+    async fn push_test_image(&self) -> Result<(), Cause> {
         let rootfs = json!({"type": "layers", "diff_ids": [digest(&EMPTY_ARCHIVE)]});
         let config =
             json!({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs});
@@ -83,7 +85,7 @@ impl Repository {
             "config": self.push_blob("application/vnd.oci.image.config.v1+json", config.to_string().into()).await?,
             "layers": [self.push_blob(OCI_GZIP_LAYER, EMPTY_LAYER.into()).await?],
         });
-        self.put_manifest_as(PROBE_TAG, MANIFEST, &manifest.to_string().into())
+        self.put_manifest_as(TEST_IMAGE_TAG, MANIFEST, &manifest.to_string().into())
             .await
     }
 

@@ -1,4 +1,4 @@
-//! The reference of an image to push.
+//! Parses an image reference, such as `registry.example:5000/team/app:v1`.
 
 pub(super) const DOCKER_HUB: &str = "docker.io";
 
@@ -22,21 +22,21 @@ impl Reference {
             .unwrap_or((DOCKER_HUB, image));
         let (repository, tag) = rest.split_once(':').unwrap_or((rest, "latest"));
 
-        let is_made_of = |text: &str, marks: &str| {
+        let is_alphanumeric_or = |text: &str, punctuation: &str| {
             !text.is_empty()
                 && text
                     .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+                    .all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
         };
-        let is_component = |step: &str| {
-            is_made_of(step, "._-")
-                && step.starts_with(char::is_alphanumeric)
-                && step == step.to_lowercase()
+        let is_component = |component: &str| {
+            is_alphanumeric_or(component, "._-")
+                && component.starts_with(char::is_alphanumeric)
+                && component == component.to_lowercase()
         };
-        let is_valid = is_made_of(host, ".-:[]")
+        let is_valid = is_alphanumeric_or(host, ".-:[]")
             && reqwest::Url::parse(&format!("https://{host}")).is_ok()
             && repository.split('/').all(is_component)
-            && is_made_of(tag, "._-")
+            && is_alphanumeric_or(tag, "._-")
             && !tag.starts_with(['.', '-']);
         let host = canonical_host(host);
         let library = if host == DOCKER_HUB && !repository.contains('/') {

@@ -10,7 +10,7 @@ use reqwest::{
     header::{AUTHORIZATION, WWW_AUTHENTICATE},
 };
 
-use super::{Access, Error, Reference, error::json, tls};
+use super::{Error, Reference, RegistryAccess, error::read_json, tls};
 use crate::error::root_cause;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -28,9 +28,10 @@ pub(super) struct Session {
 }
 
 impl Session {
+    /// Creates a session. `login` is `user:password`.
     pub(super) async fn open(
         reference: &Reference,
-        access: &Access,
+        access: &RegistryAccess,
         login: Option<&[u8]>,
     ) -> Result<Self, Error> {
         let client = client(reference, access)?;
@@ -38,7 +39,7 @@ impl Session {
             Url::parse(&format!("{scheme}://{}/v2/", reference.address()))
                 .map_err(|_| Error::Protocol("has no usable address"))
         };
-        let is_plain = access.insecure
+        let uses_plain_http = access.insecure
             && client
                 .get(root("https")?)
                 .timeout(TIMEOUT)
@@ -47,7 +48,7 @@ impl Session {
                 .is_err();
         Ok(Self {
             client,
-            root: root(if is_plain { "http" } else { "https" })?,
+            root: root(if uses_plain_http { "http" } else { "https" })?,
             basic: login.map(|login| format!("Basic {}", STANDARD.encode(login))),
             authorization: Mutex::default(),
         })
@@ -64,14 +65,14 @@ impl Session {
     }
 
     /// Sends a request, and resends it once if the registry responds with an authentication
-    /// challenge, as it does when a token expires. `finish` adds the body, and may replace the
+    /// challenge, as it does when a token expires. `customize` adds the body, and may replace the
     /// timeout.
     pub(super) async fn send(
         &self,
         method: Method,
         url: &Url,
         scopes: &[String],
-        finish: impl Fn(RequestBuilder) -> RequestBuilder,
+        customize: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response, Error> {
         // An upload may go to a separate storage service, which must not see the credentials.
         let is_registry = |url: &Url| url.origin() == self.root.origin();
@@ -81,7 +82,7 @@ impl Session {
             } else {
                 None
             };
-            finish(self.request(method.clone(), url.clone(), authorization.as_deref())).send()
+            customize(self.request(method.clone(), url.clone(), authorization.as_deref())).send()
         };
         let is_challenge = |response: &Response| {
             response.status() == StatusCode::UNAUTHORIZED && is_registry(response.url())
@@ -102,11 +103,13 @@ impl Session {
 
     fn request(&self, method: Method, url: Url, authorization: Option<&str>) -> RequestBuilder {
         let request = self.client.request(method, url).timeout(TIMEOUT);
-        authorization.into_iter().fold(request, |request, value| {
-            request.header(AUTHORIZATION, value)
-        })
+        match authorization {
+            Some(value) => request.header(AUTHORIZATION, value),
+            None => request,
+        }
     }
 
+    /// Returns the `Authorization` header that answers the challenge in a 401 response.
     async fn authenticate(&self, response: &Response, scopes: &[String]) -> Result<String, Error> {
         let headers = response.headers().get_all(WWW_AUTHENTICATE).into_iter();
         let mut challenges = headers
@@ -141,10 +144,10 @@ impl Session {
             .await?;
         match response.status() {
             StatusCode::OK => {
-                let body = json(response).await?;
+                let body = read_json(response).await?;
                 let token = ["token", "access_token"]
                     .iter()
-                    .find_map(|key| body[key].as_str().filter(|t| !t.is_empty()));
+                    .find_map(|key| body[key].as_str().filter(|token| !token.is_empty()));
                 Ok(format!(
                     "Bearer {}",
                     token.ok_or(Error::Protocol("gave no token"))?
@@ -165,7 +168,7 @@ impl Session {
     }
 }
 
-fn client(reference: &Reference, access: &Access) -> Result<Client, Error> {
+fn client(reference: &Reference, access: &RegistryAccess) -> Result<Client, Error> {
     // This call fails only if the process already has a default provider.
     #[expect(
         deprecated,
@@ -183,11 +186,12 @@ fn client(reference: &Reference, access: &Access) -> Result<Client, Error> {
         .connect_timeout(CONNECT_TIMEOUT)
         // This setting also applies to redirects, uploads and token services.
         .https_only(!access.insecure);
-    builder = match access.insecure {
-        true => builder.tls_danger_accept_invalid_certs(true),
-        false => builder.tls_backend_preconfigured(
-            tls::config(&access.authorities).map_err(|error| unusable(&error))?,
-        ),
+    builder = if access.insecure {
+        builder.tls_danger_accept_invalid_certs(true)
+    } else {
+        builder.tls_backend_preconfigured(
+            tls::config(&access.ca_certificates).map_err(|error| unusable(&error))?,
+        )
     };
     let host = reference.host_name();
     if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {

@@ -1,5 +1,5 @@
-//! Tests of behaviour that the local cluster's registry does not have: tokens, separate storage,
-//! outages and timeouts.
+//! Tests of the registry client against mock servers. They cover what the real registry in the
+//! cluster tests does not have: tokens, separate storage, outages and timeouts.
 
 use std::{
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
@@ -44,10 +44,10 @@ async fn serve(answer: impl Fn(&str, &str) -> Option<Response> + Send + Sync + '
 async fn open(host: &str, password: &str) -> Result<Repository, Cause> {
     let auths =
         serde_json::from_value(json!({host: {"username": "u", "password": password}})).unwrap();
-    let access = Access {
+    let access = RegistryAccess {
         insecure: true,
         auths,
-        ..Access::default()
+        ..RegistryAccess::default()
     };
     Repository::open(&Reference::parse(&format!("{host}/a:t")).unwrap(), &access).await
 }
@@ -99,7 +99,7 @@ async fn fetches_a_token_and_another_when_it_expires() {
 }
 
 #[tokio::test]
-async fn keeps_the_credentials_from_separate_storage() {
+async fn does_not_send_the_credentials_to_a_separate_storage_host() {
     let seen = Arc::new(Mutex::new(Vec::new()));
     let record = seen.clone();
     let storage = serve(move |line, _| {
@@ -108,13 +108,14 @@ async fn keeps_the_credentials_from_separate_storage() {
     })
     .await;
     let host = serve(move |line, _| {
-        Some(match line.contains("Basic") {
-            true => upload_started(&format!("http://{storage}/up")),
-            false => (
+        Some(if line.contains("Basic") {
+            upload_started(&format!("http://{storage}/up"))
+        } else {
+            (
                 StatusCode::UNAUTHORIZED,
                 [("www-authenticate", "Basic realm=r")],
             )
-                .into_response(),
+                .into_response()
         })
     })
     .await;
@@ -255,19 +256,17 @@ async fn refuses_a_repository_that_allows_anonymous_pulls_but_not_pushes() {
 }
 
 #[tokio::test]
-async fn trusts_a_self_signed_ca_certificate_only_if_it_is_given_and_fits() {
+async fn trusts_a_self_signed_ca_certificate_only_if_it_is_configured_and_valid() {
     use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair, date_time_ymd};
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let result = async |name: &str, last_year: i32, is_given: bool| {
-        let (mut params, key) = (
-            CertificateParams::new([name.into()]).unwrap(),
-            KeyPair::generate().unwrap(),
-        );
-        (params.is_ca, params.not_after) = (
-            IsCa::Ca(BasicConstraints::Unconstrained),
-            date_time_ymd(last_year, 1, 1),
-        );
+    const IN_CA_FILE: bool = true;
+    const NOT_IN_CA_FILE: bool = false;
+    let result = async |name: &str, expiry_year: i32, is_in_ca_file: bool| {
+        let mut params = CertificateParams::new([name.into()]).unwrap();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.not_after = date_time_ymd(expiry_year, 1, 1);
+        let key = KeyPair::generate().unwrap();
         let certificate = params.self_signed(&key).unwrap().der().clone();
         let provider = tls::config(&[]).unwrap().crypto_provider().clone();
         let config = rustls::ServerConfig::builder_with_provider(provider)
@@ -290,30 +289,30 @@ async fn trusts_a_self_signed_ca_certificate_only_if_it_is_given_and_fits() {
                 connection.shutdown().await.unwrap();
             }
         });
-        let access = Access {
-            authorities: is_given.then_some(certificate).into_iter().collect(),
-            ..Access::default()
+        let access = RegistryAccess {
+            ca_certificates: is_in_ca_file.then_some(certificate).into_iter().collect(),
+            ..RegistryAccess::default()
         };
         Repository::open(&reference, &access)
             .await
             .map(drop)
             .map_err(|error| error.to_string())
     };
-    assert_eq!(result("127.0.0.1", 2999, true).await, Ok(()));
+    assert_eq!(result("127.0.0.1", 2999, IN_CA_FILE).await, Ok(()));
     assert!(
-        result("127.0.0.1", 2999, false)
+        result("127.0.0.1", 2999, NOT_IN_CA_FILE)
             .await
             .unwrap_err()
             .contains("invalid peer certificate")
     );
     assert!(
-        result("127.0.0.1", 2001, true)
+        result("127.0.0.1", 2001, IN_CA_FILE)
             .await
             .unwrap_err()
             .contains("expired")
     );
     assert!(
-        result("other.test", 2999, true)
+        result("other.test", 2999, IN_CA_FILE)
             .await
             .unwrap_err()
             .contains("not valid for name")
@@ -321,7 +320,7 @@ async fn trusts_a_self_signed_ca_certificate_only_if_it_is_given_and_fits() {
 }
 
 #[tokio::test]
-async fn treats_a_401_for_the_probe_image_as_not_found() {
+async fn treats_a_401_for_the_test_image_as_not_found() {
     let manifests = Arc::new(AtomicUsize::new(0));
     let pushed = manifests.clone();
     let host = serve(move |line, _| {

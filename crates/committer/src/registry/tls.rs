@@ -12,9 +12,9 @@ use rustls::{
     server::ParsedCertificate,
 };
 
-/// Returns a configuration that trusts the system's roots, Mozilla's roots and `authorities`.
+/// Returns a configuration that trusts the system's roots, Mozilla's roots and `ca_certificates`.
 /// Mozilla's roots are built in, because the image may have none.
-pub(super) fn config(authorities: &[CertificateDer<'static>]) -> Result<ClientConfig, Error> {
+pub(super) fn config(ca_certificates: &[CertificateDer<'static>]) -> Result<ClientConfig, Error> {
     #[expect(
         deprecated,
         reason = "ring lacks post-quantum key exchange, but it is what the controllers use"
@@ -24,12 +24,12 @@ pub(super) fn config(authorities: &[CertificateDer<'static>]) -> Result<ClientCo
         .with_safe_default_protocol_versions()?;
     let roots = webpki_root_certs::TLS_SERVER_ROOT_CERTS
         .iter()
-        .chain(authorities)
+        .chain(ca_certificates)
         .cloned();
-    let chains = rustls_platform_verifier::Verifier::new_with_extra_roots(roots, provider)?;
+    let standard = rustls_platform_verifier::Verifier::new_with_extra_roots(roots, provider)?;
     let verifier = Verifier {
-        chains,
-        authorities: authorities.to_vec(),
+        standard,
+        ca_certificates: ca_certificates.to_vec(),
     };
     Ok(builder
         .dangerous()
@@ -42,8 +42,8 @@ pub(super) fn config(authorities: &[CertificateDer<'static>]) -> Result<ClientCo
 /// that in a server certificate.
 #[derive(Debug)]
 struct Verifier {
-    chains: rustls_platform_verifier::Verifier,
-    authorities: Vec<CertificateDer<'static>>,
+    standard: rustls_platform_verifier::Verifier,
+    ca_certificates: Vec<CertificateDer<'static>>,
 }
 
 impl ServerCertVerifier for Verifier {
@@ -56,7 +56,7 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         match self
-            .chains
+            .standard
             .verify_server_cert(certificate, intermediates, name, ocsp, now)
         {
             // webpki returns this error only for a certificate that is within its validity period.
@@ -65,9 +65,9 @@ impl ServerCertVerifier for Verifier {
                     other.0.downcast_ref(),
                     Some(webpki::Error::CaUsedAsEndEntity)
                 ) && self
-                    .authorities
+                    .ca_certificates
                     .iter()
-                    .any(|authority| authority == certificate) =>
+                    .any(|trusted| trusted == certificate) =>
             {
                 verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
                 Ok(ServerCertVerified::assertion())
@@ -82,7 +82,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.chains
+        self.standard
             .verify_tls12_signature(message, certificate, signature)
     }
 
@@ -92,11 +92,11 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.chains
+        self.standard
             .verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.chains.supported_verify_schemes()
+        self.standard.supported_verify_schemes()
     }
 }

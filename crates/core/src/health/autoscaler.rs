@@ -1,3 +1,5 @@
+//! The health of a HorizontalPodAutoscaler.
+
 use std::collections::BTreeMap;
 
 use serde::Deserialize;

@@ -1,4 +1,5 @@
-//! Whether an object is healthy, and if not, why.
+//! Assesses whether an object is healthy, and explains why if it is not. The rules are based on
+//! Argo's health checks, and `docs/health.md` lists them.
 //!
 //! ```
 //! use drover_core::health::{self, Code};
@@ -102,8 +103,13 @@ pub fn assess(object: &Value) -> Option<Health> {
         .split_once('/')
         .map_or("", |(group, _)| group);
     let object = &without_nulls(object);
-    let by_conditions = || decode(object).map_or_else(Some, custom::health);
+    let by_conditions = || match decode(object) {
+        Ok(decoded) => custom::health(decoded),
+        Err(unknown) => Some(unknown),
+    };
     match (group, text("kind")) {
+        // A Job comes before the check for deletion, because its result stays valid while it is
+        // deleted.
         ("batch", "Job") => Some(apply_rule(object, |job| of_job(&job))),
         _ if object.pointer("/metadata/deletionTimestamp").is_some() => {
             Some(Health::being_deleted())
@@ -125,8 +131,12 @@ pub fn assess(object: &Value) -> Option<Health> {
     }
 }
 
+/// Decodes the object for `rule`. An object that cannot be decoded has the health `Unknown`.
 fn apply_rule<T: DeserializeOwned>(object: &Value, rule: impl FnOnce(T) -> Health) -> Health {
-    decode(object).map_or_else(|unknown| unknown, rule)
+    match decode(object) {
+        Ok(decoded) => rule(decoded),
+        Err(unknown) => unknown,
+    }
 }
 
 fn decode<T: DeserializeOwned>(object: &Value) -> Result<T, Health> {

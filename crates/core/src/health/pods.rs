@@ -1,3 +1,5 @@
+//! The health of a pod and of a Job.
+
 use super::{Code, Health};
 use crate::{
     conditions,
@@ -55,8 +57,10 @@ pub fn of_pod(pod: &PodView, lifetime: Lifetime) -> Health {
     }
 }
 
+/// Describes what a pod that has no failure is still waiting for.
 fn progress_message(pod: &PodView, long_running: bool) -> String {
     let conditions = &pod.status.conditions;
+    // `PodView` keeps the condition `PodScheduled` only while it is not true.
     if let Some(unscheduled) = conditions::find(conditions, "PodScheduled") {
         return format!(
             "the pod has no node: {}: {}",
@@ -69,7 +73,7 @@ fn progress_message(pod: &PodView, long_running: bool) -> String {
         .iter()
         .chain(&pod.status.container_statuses);
     if let Some((name, waiting)) =
-        containers.find_map(|c| Some((&c.name, c.state.waiting.as_ref()?)))
+        containers.find_map(|status| Some((&status.name, status.state.waiting.as_ref()?)))
     {
         return format!("container {name:?} is waiting: {}", waiting.reason);
     }

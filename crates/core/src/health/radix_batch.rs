@@ -1,5 +1,7 @@
-//! The health of a RadixBatch on Radix's own CRD, which prunes the conditions that the generic rule
-//! reads.
+//! The health of a RadixBatch, a custom resource that runs a list of jobs.
+//!
+//! The kind comes from the Radix platform. Drover's CRD for it has `status.conditions`, but Radix's
+//! own CRD prunes that field. This rule reads the phases of the jobs instead.
 
 use serde_json::Value;
 
@@ -22,17 +24,12 @@ pub(super) fn health(batch: &Value) -> Option<Health> {
         .filter(|job| job["phase"] != "Succeeded")
         .count();
     let message = format!("{unsuccessful} of {} jobs have not succeeded", jobs.len());
-    Some(
-        match (status["condition"]["type"] == "Completed", unsuccessful) {
-            (true, 0) => Health::healthy(),
-            (true, _) => Health {
-                status: Code::Degraded,
-                message,
-            },
-            (false, _) => Health {
-                status: Code::Progressing,
-                message,
-            },
-        },
-    )
+    let is_completed = status["condition"]["type"] == "Completed";
+    Some(if !is_completed {
+        Health::progressing(message)
+    } else if unsuccessful > 0 {
+        Health::new(Code::Degraded, message)
+    } else {
+        Health::healthy()
+    })
 }

@@ -1,3 +1,5 @@
+//! The health of a Service, an Ingress, an APIService and a PersistentVolumeClaim (PVC).
+
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Code, Health};

@@ -1,9 +1,11 @@
+//! Tests of the health rules, on objects given as JSON.
+
 use serde_json::{Value, json};
 
 use super::{Code::*, *};
 
 #[track_caller]
-fn check(object: Value, code: Code, message_part: &str) {
+fn assert_health(object: Value, code: Code, message_part: &str) {
     let health = assess(&object).unwrap();
     assert_eq!(health.status, code, "{health:?}");
     assert!(health.message.contains(message_part), "{health:?}");
@@ -14,7 +16,7 @@ fn object(api_version: &str, kind: &str, spec: Value, status: Value) -> Value {
     json!({"apiVersion": api_version, "kind": kind, "metadata": {"generation": 2}, "spec": spec, "status": status})
 }
 
-fn deleted(mut object: Value) -> Value {
+fn terminating(mut object: Value) -> Value {
     object["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z");
     object
 }
@@ -25,13 +27,18 @@ fn conditions(list: &[(&str, &str)]) -> Value {
         .collect()
 }
 
-fn job(suspend: bool, list: &[(&str, &str)]) -> Value {
+fn job(list: &[(&str, &str)]) -> Value {
     object(
         "batch/v1",
         "Job",
-        json!({"suspend": suspend}),
+        json!({"suspend": false}),
         json!({"conditions": conditions(list)}),
     )
+}
+
+fn with_suspend(mut job: Value) -> Value {
+    job["spec"]["suspend"] = json!(true);
+    job
 }
 
 fn pod(policy: &str, status: Value) -> Value {
@@ -44,57 +51,57 @@ fn pod(policy: &str, status: Value) -> Value {
     )
 }
 
-fn waits(name: &str, reason: &str) -> Value {
+fn waiting(name: &str, reason: &str) -> Value {
     json!({"name": name, "state": {"waiting": {"reason": reason}}})
 }
 
 fn exited(name: &str, code: i32) -> Value {
-    json!({"name": name, "state": {"terminated": {"exitCode": code, "message": "last words"}}})
+    json!({"name": name, "state": {"terminated": {"exitCode": code, "message": "termination message"}}})
 }
 
 #[test]
-fn only_true_conditions_decide_a_job() {
-    check(job(false, &[("Failed", "False")]), Progressing, "");
-    check(job(false, &[("Complete", "False")]), Progressing, "");
-    check(job(false, &[("Suspended", "False")]), Progressing, "");
+fn a_jobs_false_conditions_are_ignored() {
+    assert_health(job(&[("Failed", "False")]), Progressing, "");
+    assert_health(job(&[("Complete", "False")]), Progressing, "");
+    assert_health(job(&[("Suspended", "False")]), Progressing, "");
 }
 
 #[test]
 fn a_job_is_suspended_only_while_spec_and_condition_agree() {
-    check(job(true, &[("Suspended", "True")]), Suspended, "Suspended");
-    check(job(false, &[("Suspended", "True")]), Progressing, "");
-    check(job(true, &[]), Progressing, "");
+    assert_health(
+        with_suspend(job(&[("Suspended", "True")])),
+        Suspended,
+        "Suspended",
+    );
+    assert_health(job(&[("Suspended", "True")]), Progressing, "");
+    assert_health(with_suspend(job(&[])), Progressing, "");
 }
 
 #[test]
 fn a_jobs_result_is_reported_early_and_during_deletion() {
-    check(
-        job(false, &[("FailureTarget", "True")]),
-        Degraded,
-        "FailureTarget",
-    );
-    check(
-        deleted(job(false, &[("SuccessCriteriaMet", "True")])),
+    assert_health(job(&[("FailureTarget", "True")]), Degraded, "FailureTarget");
+    assert_health(
+        terminating(job(&[("SuccessCriteriaMet", "True")])),
         Healthy,
         "",
     );
-    check(deleted(job(false, &[])), Progressing, "deletion");
+    assert_health(terminating(job(&[])), Progressing, "deletion");
     let finished = |job| {
         serde_json::from_value::<crate::job::JobView>(job)
             .unwrap()
             .is_finished()
     };
-    assert!(!finished(job(false, &[("FailureTarget", "True")])));
-    assert!(finished(job(false, &[("Failed", "True")])));
+    assert!(!finished(job(&[("FailureTarget", "True")])));
+    assert!(finished(job(&[("Failed", "True")])));
 }
 
 #[test]
 fn init_containers_and_sidecars_degrade_a_long_running_pod() {
     for name in ["init", "sidecar"] {
-        check(
+        assert_health(
             pod(
                 "Always",
-                json!({"initContainerStatuses": [waits(name, "CrashLoopBackOff")]}),
+                json!({"initContainerStatuses": [waiting(name, "CrashLoopBackOff")]}),
             ),
             Degraded,
             name,
@@ -102,7 +109,7 @@ fn init_containers_and_sidecars_degrade_a_long_running_pod() {
     }
     let mut recovered = exited("init", 0);
     recovered["lastState"] = json!({"terminated": {"exitCode": 1}});
-    check(
+    assert_health(
         pod("Always", json!({"initContainerStatuses": [recovered]})),
         Progressing,
         "",
@@ -110,26 +117,26 @@ fn init_containers_and_sidecars_degrade_a_long_running_pod() {
 }
 
 #[test]
-fn a_finite_pod_progresses_with_its_cause_unless_the_image_name_is_invalid() {
-    check(
+fn a_pod_that_runs_to_completion_is_progressing_unless_its_image_name_is_invalid() {
+    assert_health(
         pod(
             "Never",
-            json!({"containerStatuses": [waits("app", "ErrImagePull")]}),
+            json!({"containerStatuses": [waiting("app", "ErrImagePull")]}),
         ),
         Progressing,
         "ErrImagePull",
     );
-    check(
+    assert_health(
         pod(
             "Never",
-            json!({"containerStatuses": [waits("app", "InvalidImageName")]}),
+            json!({"containerStatuses": [waiting("app", "InvalidImageName")]}),
         ),
         Degraded,
         "app",
     );
     let unschedulable =
         json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]);
-    check(
+    assert_health(
         pod("Never", json!({"conditions": unschedulable})),
         Progressing,
         "Unschedulable",
@@ -137,24 +144,24 @@ fn a_finite_pod_progresses_with_its_cause_unless_the_image_name_is_invalid() {
 }
 
 #[test]
-fn a_failed_pod_blames_the_app_before_a_killed_sidecar() {
+fn a_failed_pods_message_names_the_app_container_and_not_a_killed_sidecar() {
     let mut status = json!({
         "phase": "Failed",
         "initContainerStatuses": [exited("sidecar", 137), exited("init", 0)],
         "containerStatuses": [exited("fine", 0), exited("app", 3)],
     });
-    check(
+    assert_health(
         pod("Never", status.clone()),
         Degraded,
         "\"app\" exited with code 3",
     );
     status["message"] = json!("out of disk");
-    check(pod("Never", status), Degraded, "out of disk");
+    assert_health(pod("Never", status), Degraded, "out of disk");
 }
 
 #[test]
-fn a_past_exit_degrades_only_an_unready_container_that_exited_badly() {
-    let unready_pod = |ready: bool, code: i32| {
+fn a_past_exit_degrades_a_pod_only_if_it_was_a_failure_and_the_container_is_unready() {
+    let running_pod = |ready: bool, code: i32| {
         let container =
             json!({"name": "app", "ready": ready, "lastState": {"terminated": {"exitCode": code}}});
         pod(
@@ -162,11 +169,15 @@ fn a_past_exit_degrades_only_an_unready_container_that_exited_badly() {
             json!({"phase": "Running", "containerStatuses": [container]}),
         )
     };
-    check(unready_pod(false, 1), Degraded, "code 1");
-    check(unready_pod(false, 0), Progressing, "");
-    check(unready_pod(true, 1), Progressing, "");
-    check(pod("Always", Value::Null), Progressing, "");
-    check(pod("Always", json!({"phase": "Unknown"})), Unknown, "");
+    for (ready, code, expected, message) in [
+        (false, 1, Degraded, "code 1"),
+        (false, 0, Progressing, ""),
+        (true, 1, Progressing, ""),
+    ] {
+        assert_health(running_pod(ready, code), expected, message);
+    }
+    assert_health(pod("Always", Value::Null), Progressing, "");
+    assert_health(pod("Always", json!({"phase": "Unknown"})), Unknown, "");
 }
 
 #[test]
@@ -175,12 +186,12 @@ fn a_pod_can_be_declared_long_running() {
         "Never",
         json!({"phase": "Running", "conditions": conditions(&[("Ready", "True")])}),
     );
-    check(serving.clone(), Progressing, "");
+    assert_health(serving.clone(), Progressing, "");
     let view = serde_json::from_value(serving.clone()).unwrap();
     assert_eq!(of_pod(&view, Lifetime::LongRunning).status, Healthy);
     serving["metadata"]["annotations"] =
         json!({"argocd.argoproj.io/ignore-restart-policy": "true"});
-    check(serving, Healthy, "");
+    assert_health(serving, Healthy, "");
 }
 
 #[test]
@@ -195,7 +206,7 @@ fn an_autoscaler_that_can_scale_is_degraded_by_failing_metrics() {
         json!({}),
         json!({"conditions": list}),
     );
-    check(autoscaler, Degraded, "FailedGetExternalMetric");
+    assert_health(autoscaler, Degraded, "FailedGetExternalMetric");
 }
 
 #[test]
@@ -209,8 +220,8 @@ fn an_on_delete_daemon_set_still_needs_available_pods() {
             status,
         )
     };
-    check(daemon_set(0), Progressing, "0 of 2 pods are available");
-    check(daemon_set(2), Healthy, "");
+    assert_health(daemon_set(0), Progressing, "0 of 2 pods are available");
+    assert_health(daemon_set(2), Healthy, "");
 }
 
 #[test]
@@ -221,8 +232,8 @@ fn a_stateful_set_waits_for_the_pods_above_its_partition() {
             json!({"observedGeneration": 2, "readyReplicas": 3, "updatedReplicas": updated});
         object("apps/v1", "StatefulSet", spec, status)
     };
-    check(stateful_set(1), Progressing, "1 of 2 pods are updated");
-    check(stateful_set(2), Healthy, "");
+    assert_health(stateful_set(1), Progressing, "1 of 2 pods are updated");
+    assert_health(stateful_set(2), Healthy, "");
 }
 
 #[test]
@@ -231,8 +242,8 @@ fn a_replica_set_that_cannot_create_pods_is_degraded_once_observed() {
         let status = json!({"observedGeneration": observed, "conditions": conditions(&[("ReplicaFailure", "True")])});
         object("apps/v1", "ReplicaSet", json!({"replicas": 1}), status)
     };
-    check(replica_set(1), Progressing, "generation 2");
-    check(replica_set(2), Degraded, "ReplicaFailure");
+    assert_health(replica_set(1), Progressing, "generation 2");
+    assert_health(replica_set(2), Degraded, "ReplicaFailure");
 }
 
 #[test]
@@ -241,31 +252,31 @@ fn a_custom_resource_is_assessed_by_its_conditions() {
         let status = json!({"observedGeneration": observed, "conditions": conditions(list)});
         object("example.com/v1", "Job", json!({}), status)
     };
-    check(custom(-1, &[]), Progressing, "generation 2");
-    check(
+    assert_health(custom(-1, &[]), Progressing, "generation 2");
+    assert_health(
         custom(1, &[("Stalled", "True")]),
         Progressing,
         "generation 2",
     );
-    check(
+    assert_health(
         custom(2, &[("Ready", "False"), ("Stalled", "True")]),
         Degraded,
         "Stalled",
     );
-    check(
+    assert_health(
         custom(2, &[("Ready", "True"), ("Reconciling", "True")]),
         Progressing,
         "Reconciling",
     );
-    check(custom(2, &[("Ready", "Unknown")]), Progressing, "");
-    check(custom(2, &[("Paused", "True")]), Suspended, "");
-    check(
+    assert_health(custom(2, &[("Ready", "Unknown")]), Progressing, "");
+    assert_health(custom(2, &[("Paused", "True")]), Suspended, "");
+    assert_health(
         custom(2, &[("Ready", "True"), ("Stalled", "False")]),
         Healthy,
         "",
     );
-    check(
-        deleted(custom(2, &[("Ready", "True")])),
+    assert_health(
+        terminating(custom(2, &[("Ready", "True")])),
         Progressing,
         "deletion",
     );
@@ -273,7 +284,7 @@ fn a_custom_resource_is_assessed_by_its_conditions() {
 
 #[test]
 fn an_unreadable_object_is_unknown_and_one_without_status_has_no_health() {
-    check(
+    assert_health(
         object(
             "apps/v1",
             "Deployment",

@@ -1,3 +1,8 @@
+//! The health of a Deployment, a StatefulSet, a DaemonSet and a ReplicaSet.
+//!
+//! Each function is a chain of checks. The first check that finds a problem gives the health, and a
+//! workload that passes them all is healthy.
+
 use serde::Deserialize;
 
 use super::{Code, Health};
@@ -54,7 +59,8 @@ struct Status {
 }
 
 impl Workload {
-    fn stale(&self) -> Option<Health> {
+    /// Returns `Progressing` if the workload's controller has not observed the latest generation.
+    fn if_stale(&self) -> Option<Health> {
         Health::if_stale(self.metadata.generation, self.status.observed_generation)
     }
 
@@ -85,8 +91,9 @@ pub(super) fn deployment(workload: Workload) -> Health {
                 "the progress deadline has passed",
             )
         });
-    (workload.stale().or(deadline_exceeded))
+    (workload.if_stale().or(deadline_exceeded))
         .or_else(|| if_too_few(status.updated_replicas, spec.replicas, "updated"))
+        // `status.replicas` also counts the pods of old revisions that still exist.
         .or_else(|| if_too_few(status.updated_replicas, Some(status.replicas), "updated"))
         .or_else(|| {
             if_too_few(
@@ -112,11 +119,13 @@ pub(super) fn stateful_set(workload: Workload) -> Health {
                 .map(|(replicas, partition)| replicas.saturating_sub(partition));
             if_too_few(status.updated_replicas, desired, "updated")
         }
-        None => (status.update_revision != status.current_revision).then(|| {
-            Health::progressing(format!("updating to revision {}", status.update_revision))
-        }),
+        None if status.update_revision == status.current_revision => None,
+        None => Some(Health::progressing(format!(
+            "updating to revision {}",
+            status.update_revision
+        ))),
     };
-    (workload.stale())
+    (workload.if_stale())
         .or_else(|| if_too_few(status.ready_replicas, spec.replicas, "ready"))
         .or_else(rollout)
         .unwrap_or_else(Health::healthy)
@@ -125,7 +134,7 @@ pub(super) fn stateful_set(workload: Workload) -> Health {
 pub(super) fn daemon_set(workload: Workload) -> Health {
     let status = &workload.status;
     let desired = Some(status.desired_number_scheduled);
-    (workload.stale())
+    (workload.if_stale())
         .or_else(|| {
             if workload.updates_on_delete() {
                 return None;
@@ -145,7 +154,7 @@ pub(super) fn replica_set(workload: Workload) -> Health {
                 "a pod could not be created",
             )
         });
-    (workload.stale().or(failure))
+    (workload.if_stale().or(failure))
         .or_else(|| {
             if_too_few(
                 workload.status.available_replicas,

@@ -1,3 +1,5 @@
+//! Finds out whether a pod has failed and why, and summarises the failures of many pods.
+
 use std::collections::HashMap;
 
 use super::{ContainerStatus, Phase, PodView, RestartPolicy, Terminated, Waiting};
@@ -27,13 +29,17 @@ impl Failure {
         }
         match pod.status.phase {
             Phase::Failed => Some(failed_phase_cause(pod)),
-            Phase::Succeeded => Some(permanently_exited(pod).unwrap_or_else(|| Self {
-                reason: "Completed".into(),
-                message: "the pod has ended".into(),
-                permanent: true,
-            })),
+            Phase::Succeeded => {
+                Some(
+                    container_that_will_not_restart(pod).unwrap_or_else(|| Self {
+                        reason: "Completed".into(),
+                        message: "the pod has ended".into(),
+                        permanent: true,
+                    }),
+                )
+            }
             _ => invalid_image(pod)
-                .or_else(|| permanently_exited(pod))
+                .or_else(|| container_that_will_not_restart(pod))
                 .or_else(|| failing_container(pod)),
         }
     }
@@ -50,7 +56,7 @@ impl Failure {
         }
     }
 
-    fn exited(container: &ContainerStatus, exit: &Terminated, permanent: bool) -> Self {
+    fn exited(container: &ContainerStatus, exit: &Terminated) -> Self {
         let reason = if exit.reason.is_empty() {
             "Error"
         } else {
@@ -63,7 +69,14 @@ impl Failure {
         Self {
             reason: reason.to_owned(),
             message: with_detail(cause, &exit.message),
-            permanent,
+            permanent: false,
+        }
+    }
+
+    fn exited_permanently(container: &ContainerStatus, exit: &Terminated) -> Self {
+        Self {
+            permanent: true,
+            ..Self::exited(container, exit)
         }
     }
 }
@@ -79,7 +92,7 @@ impl PodView {
                 .iter()
                 .any(|spec| spec.restart_policy_rules.is_some())
         };
-        self.is_finished() || (permanently_exited(self).is_some() && !has_rules())
+        self.is_finished() || (container_that_will_not_restart(self).is_some() && !has_rules())
     }
 }
 
@@ -90,6 +103,7 @@ fn with_detail(cause: String, detail: &str) -> String {
     }
 }
 
+/// Whether a container waits because of an error, such as `ErrImagePull` or `CrashLoopBackOff`.
 fn is_error(waiting: &Waiting) -> bool {
     let reason = &waiting.reason;
     reason.starts_with("Err") || reason.ends_with("Error") || reason.ends_with("BackOff")
@@ -106,6 +120,7 @@ fn all_containers(pod: &PodView) -> impl Iterator<Item = &ContainerStatus> {
         .chain(&pod.status.container_statuses)
 }
 
+/// Returns the failure of the first container whose image name the kubelet cannot parse.
 pub(crate) fn invalid_image(pod: &PodView) -> Option<Failure> {
     all_containers(pod).find_map(|container| {
         let waiting = container.state.waiting.as_deref()?;
@@ -119,11 +134,8 @@ pub(crate) fn failing_container(pod: &PodView) -> Option<Failure> {
     all_containers(pod)
         .filter(|container| !container.ready)
         .find_map(|container| {
-            if let Some(waiting) = container
-                .state
-                .waiting
-                .as_deref()
-                .filter(|waiting| is_error(waiting))
+            if let Some(waiting) = container.state.waiting.as_deref()
+                && is_error(waiting)
             {
                 return Some(Failure::waiting(container, waiting));
             }
@@ -132,12 +144,12 @@ pub(crate) fn failing_container(pod: &PodView) -> Option<Failure> {
                 .terminated
                 .as_deref()
                 .or(container.last_state.terminated.as_deref())?;
-            is_failed_exit(exit).then(|| Failure::exited(container, exit, false))
+            is_failed_exit(exit).then(|| Failure::exited(container, exit))
         })
 }
 
 /// Returns the failure of the first app container that has exited and will not be restarted.
-fn permanently_exited(pod: &PodView) -> Option<Failure> {
+fn container_that_will_not_restart(pod: &PodView) -> Option<Failure> {
     pod.status.container_statuses.iter().find_map(|container| {
         let exit = container.state.terminated.as_deref()?;
         let spec = pod
@@ -153,7 +165,7 @@ fn permanently_exited(pod: &PodView) -> Option<Failure> {
             RestartPolicy::OnFailure => is_failed_exit(exit),
             RestartPolicy::Never => false,
         };
-        (pod.is_finished() || !restarts).then(|| Failure::exited(container, exit, true))
+        (pod.is_finished() || !restarts).then(|| Failure::exited_permanently(container, exit))
     })
 }
 
@@ -176,7 +188,7 @@ pub(crate) fn failed_phase_cause(pod: &PodView) -> Failure {
                 .terminated
                 .as_deref()
                 .filter(|exit| is_failed_exit(exit))?;
-            Some(Failure::exited(container, exit, true))
+            Some(Failure::exited_permanently(container, exit))
         });
     let mut failure = container_failure.unwrap_or_else(|| Failure {
         reason: "Failed".into(),
@@ -203,14 +215,14 @@ pub struct FailureSummary<'a> {
     /// The first pod with the most common reason. If reasons are equally common, the one that
     /// reached that count first is used.
     pub sample: &'a PodView,
-    /// The failure of the sample pod.
+    /// The failure of `sample`, whose reason is the most common one.
     pub primary: Failure,
 }
 
 impl<'a> FailureSummary<'a> {
     /// Summarises `pods` in the given order. Returns `None` if no pod has failed.
     pub fn of(pods: impl IntoIterator<Item = &'a PodView>) -> Option<Self> {
-        let (mut observed, mut failed, mut highest) = (0, 0, 0);
+        let (mut observed, mut failed, mut highest_count) = (0, 0, 0);
         let mut by_reason = HashMap::new();
         let mut most_common = None;
         for pod in pods {
@@ -222,8 +234,8 @@ impl<'a> FailureSummary<'a> {
             let reason = failure.reason.clone();
             let (count, ..) = by_reason.entry(reason.clone()).or_insert((0, pod, failure));
             *count += 1;
-            if *count > highest {
-                (highest, most_common) = (*count, Some(reason));
+            if *count > highest_count {
+                (highest_count, most_common) = (*count, Some(reason));
             }
         }
         let (_, sample, primary) = by_reason.remove(&most_common?)?;
@@ -235,15 +247,16 @@ impl<'a> FailureSummary<'a> {
         })
     }
 
-    /// Formats the summary as one line. `occasion` is empty, or a phrase such as `during resume`.
-    pub fn message(&self, occasion: &str) -> String {
+    /// Formats the summary as one line. `when` says when the pods failed, as in `during resume`,
+    /// and may be empty.
+    pub fn message(&self, when: &str) -> String {
         let Self {
             observed,
             failed,
             sample,
             primary,
         } = self;
-        let count = format!("{failed}/{observed} observed pods failed {occasion}");
+        let count = format!("{failed}/{observed} observed pods failed {when}");
         format!(
             "{}; primary reason={}; sample pod={}",
             count.trim_end(),
@@ -352,24 +365,24 @@ mod tests {
     }
 
     #[test]
-    fn a_running_pod_has_ended_for_good_once_a_container_will_not_be_restarted() {
+    fn a_running_pod_is_permanently_down_once_a_container_will_not_be_restarted() {
         let cases = [
             ("Never", 1, true),
             ("OnFailure", 0, true),
             ("OnFailure", 1, false),
             ("Always", 0, false),
         ];
-        for (policy, code, has_ended) in cases {
+        for (policy, code, is_down) in cases {
             let pod = pod(
                 policy,
                 json!({"phase": "Running", "containerStatuses": exit(code, "")}),
             );
-            assert_eq!(pod.is_permanently_down(), has_ended, "{policy} {code}");
+            assert_eq!(pod.is_permanently_down(), is_down, "{policy} {code}");
         }
         let container = json!({"name": "c", "restartPolicy": "Never", "restartPolicyRules": [{"action": "Restart"}]});
-        let ruled = json!({"spec": {"containers": [container]}, "status": {"containerStatuses": exit(1, "")}});
+        let with_restart_rules = json!({"spec": {"containers": [container]}, "status": {"containerStatuses": exit(1, "")}});
         assert!(
-            !serde_json::from_value::<PodView>(ruled)
+            !serde_json::from_value::<PodView>(with_restart_rules)
                 .unwrap()
                 .is_permanently_down()
         );

@@ -1,3 +1,5 @@
+//! The order in which to delete pods when scaling down.
+
 use std::cmp::Ordering;
 
 use super::{Phase, PodView};
@@ -39,7 +41,7 @@ pub const DELETION_ORDER: &[Criterion] = &[
 /// The name breaks ties, so the order is total. This matters because timestamps are whole seconds,
 /// and pods that were created together are equal in everything else.
 pub fn compare(criteria: &[Criterion], a: &PodView, b: &PodView) -> Ordering {
-    let by = |criterion: &Criterion| match criterion {
+    let compare_by = |criterion: &Criterion| match criterion {
         Criterion::Unscheduled => a.is_scheduled().cmp(&b.is_scheduled()),
         Criterion::NotRunning => phase_rank(a).cmp(&phase_rank(b)),
         Criterion::NotReady => a.is_ready().cmp(&b.is_ready()),
@@ -53,7 +55,7 @@ pub fn compare(criteria: &[Criterion], a: &PodView, b: &PodView) -> Ordering {
     };
     criteria
         .iter()
-        .map(by)
+        .map(compare_by)
         .find(|order| order.is_ne())
         .unwrap_or_else(|| a.name().cmp(b.name()))
 }
@@ -80,6 +82,9 @@ mod tests {
 
     use super::*;
 
+    const READY: bool = true;
+    const UNREADY: bool = false;
+
     fn pod(name: &str, node: &str, phase: &str, ready: bool, cost: &str, created: u8) -> PodView {
         let time = format!("2026-01-01T00:{created:02}:00Z");
         serde_json::from_value(json!({
@@ -99,15 +104,15 @@ mod tests {
     #[test]
     fn each_criterion_outranks_those_after_it() {
         let expected = [
-            pod("i", "", "Pending", false, "9", 0),
-            pod("h", "n", "Failed", false, "9", 0),
-            pod("g", "n", "Pending", false, "8", 1),
-            pod("f", "n", "Unknown", false, "7", 2),
-            pod("e", "n", "Running", false, "6", 3),
-            pod("d", "n", "Running", true, "-1", 4),
-            pod("c", "n", "Running", true, "junk", 6),
-            pod("a", "n", "Running", true, "0", 5),
-            pod("b", "n", "Running", true, "0", 5),
+            pod("i", "", "Pending", UNREADY, "9", 0),
+            pod("h", "n", "Failed", UNREADY, "9", 0),
+            pod("g", "n", "Pending", UNREADY, "8", 1),
+            pod("f", "n", "Unknown", UNREADY, "7", 2),
+            pod("e", "n", "Running", UNREADY, "6", 3),
+            pod("d", "n", "Running", READY, "-1", 4),
+            pod("c", "n", "Running", READY, "junk", 6),
+            pod("a", "n", "Running", READY, "0", 5),
+            pod("b", "n", "Running", READY, "0", 5),
         ];
         let mut sorted: Vec<_> = expected.iter().rev().collect();
         sorted.sort_by(|a, b| compare(DELETION_ORDER, a, b));
@@ -120,8 +125,8 @@ mod tests {
     #[test]
     fn the_pod_that_became_ready_last_is_deleted_first() {
         let (early, late) = (
-            pod("a", "n", "Running", true, "", 1),
-            pod("b", "n", "Running", true, "", 2),
+            pod("a", "n", "Running", READY, "", 1),
+            pod("b", "n", "Running", READY, "", 2),
         );
         assert!(compare(&[Criterion::RecentlyReady], &late, &early).is_lt());
     }

@@ -1,3 +1,5 @@
+//! [`PodView`], a pod with only the fields that controllers read, which keeps a cache small.
+
 use k8s_openapi::{
     api::core::v1::{PersistentVolumeClaimVolumeSource, Pod},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
@@ -19,7 +21,7 @@ use crate::{
 #[serde(default)]
 #[non_exhaustive]
 pub struct PodView {
-    /// The metadata, as [`crate::meta::slim`] reads it.
+    /// The metadata, without the large parts that [`crate::meta::slim`] drops.
     #[serde(deserialize_with = "crate::meta::slim")]
     pub metadata: ObjectMeta,
     /// Part of the spec.
@@ -121,6 +123,7 @@ pub struct Compute {
     pub memory: i128,
 }
 
+/// Deserializes resources to `None` if no amount is set, which saves an allocation.
 fn resources<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Box<Resources>>, D::Error> {
@@ -129,6 +132,7 @@ fn resources<'de, D: Deserializer<'de>>(
         .map(Box::new))
 }
 
+/// Deserializes a quantity to billionths of a unit. An invalid quantity becomes 0.
 fn amount<'de, D: Deserializer<'de>>(deserializer: D) -> Result<i128, D::Error> {
     Ok(quantity::of_json(&Value::deserialize(deserializer)?).unwrap_or(0))
 }
@@ -181,6 +185,7 @@ pub struct PodStatus {
     pub init_container_statuses: Box<[ContainerStatus]>,
 }
 
+/// Deserializes conditions without those that are true on every pod that has started.
 fn informative_conditions<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Box<[Condition]>, D::Error> {
@@ -235,10 +240,10 @@ impl ContainerState {
 
     /// Returns the start time of a running or terminated container.
     pub fn started_at(&self) -> Option<&Time> {
-        self.running.as_ref().map_or_else(
-            || self.terminated.as_ref()?.started_at.as_ref(),
-            |running| running.started_at.as_ref(),
-        )
+        match &self.running {
+            Some(running) => running.started_at.as_ref(),
+            None => self.terminated.as_ref()?.started_at.as_ref(),
+        }
     }
 }
 

@@ -1,5 +1,9 @@
-//! The parts of a status that the installed CRD does not store. They are learned from the API server's
-//! answers, because a controller that is confined to a namespace may not read CRDs.
+//! Tracks the parts of a status that the installed CRD does not store.
+//!
+//! The CRD may be older than the controller, or may come from another project. The API server then
+//! prunes unknown fields, and refuses a phase or a condition type that is not in the schema's
+//! `enum`. These limits are learned from the API server's responses, because a controller that is
+//! confined to a namespace may not read CRDs.
 
 use std::collections::BTreeSet;
 
@@ -8,9 +12,13 @@ use serde_json::Value;
 
 #[derive(Debug, Default)]
 pub(super) struct SchemaLimits {
-    /// Paths such as `/conditions/observedGeneration`; a list adds no step.
+    /// The paths of the fields that the API server prunes, such as
+    /// `/conditions/observedGeneration`. A path has no list indexes, so it applies to every item of
+    /// a list.
     pruned: BTreeSet<String>,
+    /// The condition types that fail validation.
     refused_conditions: BTreeSet<String>,
+    /// The values of `phase` that fail validation.
     refused_phases: BTreeSet<String>,
 }
 
@@ -22,13 +30,15 @@ impl SchemaLimits {
         old != new
     }
 
+    /// Removes everything that the API server would prune or refuse.
     pub(super) fn prune(&self, status: &mut Value) {
         self.drop_refused(status);
         for path in &self.pruned {
-            remove(status, &path.split('/').skip(1).collect::<Vec<_>>());
+            remove_path(status, &path.split('/').skip(1).collect::<Vec<_>>());
         }
     }
 
+    /// Removes the phase and the conditions for which the API server would refuse the whole write.
     pub(super) fn drop_refused(&self, status: &mut Value) {
         let Some(fields) = status.as_object_mut() else {
             return;
@@ -49,40 +59,38 @@ impl SchemaLimits {
         conditions.retain(|condition| {
             !condition["type"]
                 .as_str()
-                .is_some_and(|t| self.refused_conditions.contains(t))
+                .is_some_and(|type_| self.refused_conditions.contains(type_))
         });
         if conditions.is_empty() {
             fields.remove("conditions");
         }
     }
 
-    /// Pruned fields are still sent, so a reply also shows when the CRD has been upgraded.
+    /// Records the fields that were sent but not stored. The writer keeps sending those fields. If
+    /// one of them is stored after all, the CRD has been upgraded, so all limits are forgotten.
     pub(super) fn learn_from_reply(&mut self, sent: &Value, stored: &Value) {
         let (mut kept, mut pruned) = (BTreeSet::new(), BTreeSet::new());
-        sort_paths(sent, stored, "", &mut kept, &mut pruned);
+        classify_paths(sent, stored, "", &mut kept, &mut pruned);
         if !self.pruned.is_disjoint(&kept) {
             *self = Self::default();
         }
         self.pruned.extend(pruned.difference(&kept).cloned());
     }
 
-    /// Whether the refusal was over the phase or condition types, which will be left out from now on.
+    /// Records the phase and the condition types that a validation error names. Returns whether
+    /// there were any, in which case the write can be retried without them.
     pub(super) fn learn_from_refusal(&mut self, sent: &Value, refusal: &Status) -> bool {
         let causes = refusal.details.iter().flat_map(|details| &details.causes);
         let mut causes = causes.filter(|cause| cause.reason == "FieldValueNotSupported");
+        // The error names a condition by its index, as in `status.conditions[1].type`.
+        let condition_type = |field: &str| {
+            let (_, index) = field.strip_suffix("].type")?.split_once("conditions[")?;
+            let condition = &sent["conditions"][index.parse::<usize>().ok()?];
+            condition["type"].as_str().map(str::to_owned)
+        };
         let refused: Vec<String> = causes
             .clone()
-            .filter_map(|cause| {
-                let (_, position) = cause
-                    .field
-                    .strip_suffix("].type")?
-                    .split_once("conditions[")?;
-                Some(
-                    sent["conditions"][position.parse::<usize>().ok()?]["type"]
-                        .as_str()?
-                        .to_owned(),
-                )
-            })
+            .filter_map(|cause| condition_type(&cause.field))
             .collect();
         let is_phase_refused =
             causes.any(|cause| ["phase", "status.phase"].contains(&&*cause.field));
@@ -98,19 +106,21 @@ impl SchemaLimits {
     }
 }
 
-fn sort_paths(
+/// Adds the path of each field of `sent` to `kept` if `stored` has the field, and to `pruned`
+/// otherwise.
+fn classify_paths(
     sent: &Value,
     stored: &Value,
-    at: &str,
+    prefix: &str,
     kept: &mut BTreeSet<String>,
     pruned: &mut BTreeSet<String>,
 ) {
     match (sent, stored) {
         (Value::Object(sent), Value::Object(stored)) => {
             for (key, value) in sent {
-                let path = format!("{at}/{key}");
+                let path = format!("{prefix}/{key}");
                 if let Some(stored) = stored.get(key) {
-                    sort_paths(value, stored, &path, kept, pruned);
+                    classify_paths(value, stored, &path, kept, pruned);
                     kept.insert(path);
                 } else if !value.is_null() {
                     pruned.insert(path);
@@ -118,22 +128,23 @@ fn sort_paths(
             }
         }
         (Value::Array(sent), Value::Array(stored)) => {
-            sent.iter()
-                .zip(stored)
-                .for_each(|(sent, stored)| sort_paths(sent, stored, at, kept, pruned));
+            for (sent, stored) in sent.iter().zip(stored) {
+                classify_paths(sent, stored, prefix, kept, pruned);
+            }
         }
         _ => {}
     }
 }
 
-fn remove(value: &mut Value, path: &[&str]) {
+fn remove_path(value: &mut Value, path: &[&str]) {
     match (value, path) {
-        (Value::Array(items), _) => items.iter_mut().for_each(|item| remove(item, path)),
+        (Value::Array(items), _) => items.iter_mut().for_each(|item| remove_path(item, path)),
         (Value::Object(fields), [last]) => drop(fields.remove(*last)),
-        (Value::Object(fields), [first, rest @ ..]) => fields
-            .get_mut(*first)
-            .into_iter()
-            .for_each(|v| remove(v, rest)),
+        (Value::Object(fields), [first, rest @ ..]) => {
+            if let Some(field) = fields.get_mut(*first) {
+                remove_path(field, rest);
+            }
+        }
         _ => {}
     }
 }
@@ -145,7 +156,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pruned_field_is_no_change_until_the_crd_keeps_it() {
+    fn a_pruned_field_is_not_compared_until_the_crd_stores_it() {
         let sent =
             json!({"ready": 1, "extra": 2, "conditions": [{"type": "A", "observedGeneration": 1}]});
         let stored = json!({"ready": 1, "conditions": [{"type": "A"}]});

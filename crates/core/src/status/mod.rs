@@ -16,32 +16,34 @@ use serde_json::{Value, json};
 
 use crate::meta::MetaExt;
 
-/// client-go makes as many attempts. An object that changes more often is better reconciled afresh.
-const ATTEMPTS: u32 = 5;
-const PAUSE: Duration = Duration::from_millis(10);
+/// The number of attempts is the same as in client-go's `RetryOnConflict`. After that many
+/// conflicts, it is better to reconcile the object again.
+const MAX_ATTEMPTS: u32 = 5;
+/// The first retry is immediate, and each later retry waits this much longer than the one before.
+const RETRY_DELAY: Duration = Duration::from_millis(10);
 
-/// Why a status was not stored.
+/// The reason why a status was not stored.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The object has no `resourceVersion` to guard the write with.
+    /// The object has no `resourceVersion` to use as the write's precondition.
     #[error("the object was not read from the API server")]
     NeverStored,
     /// The status does not serialize to JSON.
     #[error("cannot serialize the status")]
     Serialize(#[from] serde_json::Error),
-    /// The object was deleted; another may have its name now.
+    /// The object was deleted, and may have been recreated with another UID.
     #[error("the object no longer exists")]
     Gone,
     /// The fresh read after a conflict failed.
     #[error("cannot read the object again")]
     Read(#[source] kube::Error),
-    /// The write failed, or the last attempt met a conflict.
+    /// The write failed, or the last attempt had a conflict.
     #[error("cannot write the status")]
     Write(#[source] kube::Error),
 }
 
-/// The end of a successful [`StatusWriter::update`].
+/// The result of a successful [`StatusWriter::update`].
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Stored<'a, K: Clone> {
@@ -53,9 +55,10 @@ pub struct Stored<'a, K: Clone> {
 
 /// Writes the statuses of one kind.
 ///
-/// It also learns from the API server's answers what the installed CRD will not hold, so that a
-/// controller can run on an older schema than its own: a pruned field never causes another write,
-/// and a condition type or a phase that the schema refuses is left out. So keep one writer for each kind.
+/// The writer learns from the API server's responses what the installed CRD does not store, so that
+/// a controller can run on an older schema than its own. A pruned field never causes another write,
+/// and a condition type or a phase that the schema refuses is left out. Use one writer for each
+/// kind, because these limits differ between CRDs.
 #[derive(Debug, Default)]
 pub struct StatusWriter {
     limits: Mutex<SchemaLimits>,
@@ -67,11 +70,12 @@ impl StatusWriter {
         self.limits.lock().prune(status);
     }
 
-    /// Stores the status that `edit` gives for `object`, unless that changes nothing or is `None`.
+    /// Stores the status that `edit` returns for `object`. Nothing is written if `edit` returns
+    /// `None` or an unchanged status.
     ///
-    /// The write is guarded by the object's `resourceVersion`. After a conflict the object is read
-    /// from the API server and `edit` is asked again, so it must derive its answer from its
-    /// argument. A field that the new status leaves out is cleared.
+    /// The write has the object's `resourceVersion` as a precondition. After a conflict, the writer
+    /// reads the object from the API server and calls `edit` again, so `edit` must derive its
+    /// result from its argument. A field that the new status leaves out is cleared.
     ///
     /// ```no_run
     /// # use kube::{Api, CustomResource};
@@ -141,14 +145,17 @@ impl StatusWriter {
             let kube::Error::Api(refusal) = &error else {
                 return Err(Error::Write(error));
             };
-            if refusal.is_conflict() && attempt < ATTEMPTS {
-                tokio::time::sleep(PAUSE * (attempt - 1)).await;
+            if refusal.is_conflict() && attempt < MAX_ATTEMPTS {
+                tokio::time::sleep(RETRY_DELAY * (attempt - 1)).await;
                 current = Cow::Owned(reread(api, object).await?);
             } else if refusal.is_not_found() {
-                // The answer is the same for a kind that has no status subresource.
+                // A kind without a status subresource also gives a 404, so only a read can tell
+                // whether the object is gone.
                 reread(api, object).await?;
                 return Err(Error::Write(error));
-            } else if attempt >= ATTEMPTS || !self.limits.lock().learn_from_refusal(&new, refusal) {
+            } else if attempt >= MAX_ATTEMPTS
+                || !self.limits.lock().learn_from_refusal(&new, refusal)
+            {
                 return Err(Error::Write(error));
             }
             attempt += 1;
@@ -156,6 +163,7 @@ impl StatusWriter {
     }
 }
 
+/// Reads the object from the API server. Fails with [`Error::Gone`] if it was deleted or recreated.
 async fn reread<K: Resource + Clone + Debug + DeserializeOwned>(
     api: &Api<K>,
     object: &K,
@@ -168,7 +176,7 @@ async fn reread<K: Resource + Clone + Debug + DeserializeOwned>(
 }
 
 /// Whether `error` says that the object does not exist. A 404 that names no object says only that
-/// its kind is not served just now, as by an API server that is starting.
+/// its kind is not being served, which happens while an API server starts.
 pub fn is_object_missing(error: &kube::Error) -> bool {
     let kube::Error::Api(status) = error else {
         return false;
@@ -180,7 +188,8 @@ pub fn is_object_missing(error: &kube::Error) -> bool {
             .is_some_and(|details| !details.name.is_empty())
 }
 
-/// A merge patch that turns `old` into `new`: all of `new`, and a null for what it lacks.
+/// Returns a JSON merge patch that turns `old` into `new`. The patch has every field of `new`, and
+/// a null for each field that only `old` has.
 pub fn replacing(old: &Value, new: &Value) -> Value {
     let (Value::Object(old), Value::Object(new)) = (old, new) else {
         return new.clone();

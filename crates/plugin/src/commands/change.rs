@@ -1,4 +1,5 @@
-//! The `pause`, `resume`, `stop` and `restart` commands.
+//! The `pause`, `resume`, `stop` and `restart` commands. Each patches the spec of one object, and
+//! the object's controller does the rest. [`crate::edit`] computes the patches.
 
 use crate::{
     cli::{Connection, Format},
@@ -29,6 +30,8 @@ pub(super) async fn run(
     }
 }
 
+/// Patches the object, and computes a new patch after a concurrent edit. Returns the latest version
+/// of the object and a message for the user.
 async fn apply(cluster: &Cluster, verb: &Verb, target: &Target) -> Result<(Object, String), Error> {
     let mut object = cluster.get(target).await?;
     for _ in 0..MAX_ATTEMPTS {
@@ -36,12 +39,13 @@ async fn apply(cluster: &Cluster, verb: &Verb, target: &Target) -> Result<(Objec
             .edit(&object)
             .map_err(|error| edit_error(verb, target, error))?
         {
-            Edit::Unchanged(why) => return Ok((object, format!("unchanged: {why}"))),
+            Edit::Unchanged(reason) => return Ok((object, format!("unchanged: {reason}"))),
             Edit::ClearFailedRequest(patch) => (patch, None),
             Edit::Request(patch, message) => (patch, Some(message)),
         };
         object = match (cluster.patch(target, patch).await, message) {
             (Ok(patched), Some(message)) => return Ok((patched, message)),
+            // The patch has only cleared a failed request, so the next attempt makes the new one.
             (Ok(patched), None) => patched,
             // A failed precondition and an invalid change get the same status code, so read the
             // object again to distinguish them.

@@ -1,4 +1,5 @@
-//! Shell completion.
+//! Shell completion, both as a script for `kubectl-drover` and through kubectl's protocol for
+//! completing the arguments of a plugin.
 
 use std::time::Duration;
 
@@ -18,7 +19,8 @@ const PROGRAM: &str = "kubectl-drover";
 /// The timeout for listing names is short, because the user is waiting at a prompt.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Cobra's `ShellCompDirective`, which tells the shell how to treat the candidates.
+/// The code that tells the shell how to treat the candidates. The values are those of
+/// `ShellCompDirective` in Cobra, kubectl's command-line library.
 #[derive(Clone, Copy)]
 enum Directive {
     Files = 0,
@@ -53,6 +55,7 @@ pub(crate) async fn for_kubectl(words: &[String]) -> Result<(), Error> {
     terminal::print(&format!("{lines}:{}\n", directive as u8))
 }
 
+/// Returns the possible values of the word that is being `typed`, given the words `before` it.
 async fn candidates(before: &[String], typed: &str) -> (Vec<String>, Directive) {
     let mut root = Cli::command().ignore_errors(true);
     root.build();
@@ -62,10 +65,10 @@ async fn candidates(before: &[String], typed: &str) -> (Vec<String>, Directive) 
     let Ok(matches) = root.clone().try_get_matches_from(line) else {
         return (Vec::new(), Directive::NoFiles);
     };
-    let chosen = matches
+    let subcommand = matches
         .subcommand()
-        .and_then(|(name, given)| Some((root.find_subcommand(name)?, given)));
-    let (command, given) = chosen.unwrap_or((&root, &matches));
+        .and_then(|(name, arguments)| Some((root.find_subcommand(name)?, arguments)));
+    let (command, arguments) = subcommand.unwrap_or((&root, &matches));
 
     let expects_value = |flag: &&Arg| {
         flag.get_action().takes_values()
@@ -73,10 +76,11 @@ async fn candidates(before: &[String], typed: &str) -> (Vec<String>, Directive) 
                 .last()
                 .is_some_and(|last| flag_names(flag).contains(last))
     };
-    let words = match command.get_arguments().find(expects_value).or(command
+    let flag_without_value = command.get_arguments().find(expects_value);
+    let shell_argument = command
         .get_positionals()
-        .find(|arg| arg.get_id() == "shell"))
-    {
+        .find(|arg| arg.get_id() == "shell");
+    let words = match flag_without_value.or(shell_argument) {
         Some(flag) if ["filename", "kubeconfig"].contains(&flag.get_id().as_str()) => {
             return (Vec::new(), Directive::Files);
         }
@@ -90,19 +94,23 @@ async fn candidates(before: &[String], typed: &str) -> (Vec<String>, Directive) 
             .get_subcommands()
             .map(|command| command.get_name().to_owned())
             .collect(),
-        None => match (given.try_get_one::<String>("kind"), typed.split_once('/')) {
+        // The word is an object, as `KIND/NAME` or `KIND NAME`.
+        None => match (
+            arguments.try_get_one::<String>("kind"),
+            typed.split_once('/'),
+        ) {
             (Ok(None), None) => {
-                let kinds = kinds(command.get_name())
+                let kinds = supported_kinds(command.get_name())
                     .iter()
                     .map(|kind| format!("{kind}/"));
                 return (kinds.collect(), Directive::NoFilesNoSpace);
             }
-            (Ok(None), Some((kind, _))) => names(given, kind)
+            (Ok(None), Some((kind, _))) => object_names(arguments, kind)
                 .await
                 .iter()
                 .map(|name| format!("{kind}/{name}"))
                 .collect(),
-            (Ok(Some(kind)), None) => names(given, kind).await,
+            (Ok(Some(kind)), None) => object_names(arguments, kind).await,
             _ => Vec::new(),
         },
     };
@@ -117,7 +125,7 @@ fn flag_names(flag: &Arg) -> Vec<String> {
         .collect()
 }
 
-fn kinds(command: &str) -> &'static [Kind] {
+fn supported_kinds(command: &str) -> &'static [Kind] {
     match command {
         "pause" | "resume" => Verb::Pause.kinds(),
         "stop" | "restart" => Verb::Stop { jobs: Vec::new() }.kinds(),
@@ -127,12 +135,10 @@ fn kinds(command: &str) -> &'static [Kind] {
 
 /// Lists the names of the objects of a kind. Any error gives an empty list, because errors must not
 /// appear at a prompt.
-async fn names(given: &clap::ArgMatches, kind: &str) -> Vec<String> {
+async fn object_names(arguments: &clap::ArgMatches, kind: &str) -> Vec<String> {
     let lookup = async {
-        let (kind, connection) = (
-            kind.parse().ok()?,
-            Connection::from_arg_matches(given).ok()?,
-        );
+        let kind = kind.parse().ok()?;
+        let connection = Connection::from_arg_matches(arguments).ok()?;
         let cluster = Cluster::connect(&connection).await.ok()?;
         cluster.list(kind, Some(&cluster.namespace)).await.ok()
     };

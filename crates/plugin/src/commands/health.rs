@@ -1,4 +1,4 @@
-//! The `health` command.
+//! The `health` command, which assesses the objects in YAML or JSON files without a cluster.
 
 use std::{
     fs,
@@ -88,6 +88,7 @@ fn assess(object: &Value) -> ObjectHealth {
     let name = match object.at("/metadata/name") {
         Value::Null => object.text("/metadata/generateName").to_owned(),
         Value::String(name) => name.clone(),
+        // YAML reads an unquoted name such as `7` as a number.
         unquoted => unquoted.to_string(),
     };
     let (status, message) = health::assess(object)

@@ -24,14 +24,15 @@ pub(crate) async fn run(
         connection,
     }: Cli,
 ) -> Result<(), Error> {
-    let one = |target: Target| {
+    // As in kubectl, a single object cannot be looked up across namespaces.
+    let reject_all_namespaces = |target: Target| {
         if all_namespaces {
             Err(Error::NameInAllNamespaces)
         } else {
             Ok(target)
         }
     };
-    let (verb, named) = match command {
+    let (verb, object) = match command {
         Command::Health { filename } => return health::run(&filename, output),
         Command::Completion { shell } => return complete::script(shell),
         Command::Status { kind, name } => {
@@ -40,11 +41,11 @@ pub(crate) async fn run(
                 .transpose()?
             {
                 Some((kind, Some(name))) => {
-                    let target = one(Target { kind, name })?;
+                    let target = reject_all_namespaces(Target { kind, name })?;
                     status::show(&Cluster::connect(&connection).await?, &target, output).await
                 }
-                listed => {
-                    let kind = listed.map(|(kind, _)| kind);
+                without_name => {
+                    let kind = without_name.map(|(kind, _)| kind);
                     status::list(
                         &Cluster::connect(&connection).await?,
                         kind,
@@ -56,7 +57,7 @@ pub(crate) async fn run(
             };
         }
         Command::Wait { object, timeout } => {
-            let target = one(Target::try_from(&object)?)?;
+            let target = reject_all_namespaces(Target::try_from(&object)?)?;
             return wait::run(
                 &Cluster::connect(&connection).await?,
                 &target,
@@ -65,20 +66,26 @@ pub(crate) async fn run(
             )
             .await;
         }
-        Command::Pause(named) => (Verb::Pause, named),
-        Command::Resume(named) => (Verb::Resume, named),
+        Command::Pause(object) => (Verb::Pause, object),
+        Command::Resume(object) => (Verb::Resume, object),
         Command::Stop(jobs) => (Verb::Stop { jobs: jobs.names }, jobs.batch),
         Command::Restart { jobs, failed } => {
-            let run = Timestamp::now().to_string();
+            let run_id = Timestamp::now().to_string();
             (
                 Verb::Restart {
                     jobs: jobs.names,
                     only_failed: failed,
-                    run,
+                    run_id,
                 },
                 jobs.batch,
             )
         }
     };
-    change::run(&connection, &verb, &one(Target::try_from(&named)?)?, output).await
+    change::run(
+        &connection,
+        &verb,
+        &reject_all_namespaces(Target::try_from(&object)?)?,
+        output,
+    )
+    .await
 }

@@ -1,4 +1,5 @@
-//! The `status` command.
+//! The `status` command. It lists objects with their health, or shows one object as a tree of its
+//! descendants, with the root cause if the object is unhealthy. [`crate::report`] builds the trees.
 
 use std::collections::BTreeSet;
 
@@ -13,11 +14,12 @@ use crate::{
     kind::Kind,
     object::Object,
     render,
-    report::{self, ChildIndex, Node},
+    report::{self, ChildIndex, TreeNode},
     target::Target,
     terminal,
 };
 
+/// The number of namespaces whose descendants are listed at once.
 const NAMESPACE_CONCURRENCY: usize = 4;
 
 pub(super) async fn show(
@@ -32,15 +34,11 @@ pub(super) async fn show(
     }
 }
 
-pub(super) async fn tree(cluster: &Cluster, root: &Object) -> Node {
-    Node::of(
-        root,
-        &ChildIndex::new(
-            &cluster
-                .list_readable(root.kind.descendant_kinds(), root.namespace())
-                .await,
-        ),
-    )
+/// Lists the possible descendants of `root`, and builds its tree.
+pub(super) async fn tree(cluster: &Cluster, root: &Object) -> TreeNode {
+    let kinds = root.kind.descendant_kinds();
+    let descendants = cluster.list_readable(kinds, root.namespace()).await;
+    TreeNode::of(root, &ChildIndex::new(&descendants))
 }
 
 pub(super) async fn list(
@@ -49,7 +47,11 @@ pub(super) async fn list(
     all_namespaces: bool,
     output: Option<Format>,
 ) -> Result<(), Error> {
-    let namespace = (!all_namespaces).then_some(&*cluster.namespace);
+    let namespace = if all_namespaces {
+        None
+    } else {
+        Some(&*cluster.namespace)
+    };
     let mut objects = match kind {
         Some(kind) => cluster.list(kind, namespace).await?,
         None => list_all_kinds(cluster, namespace).await?,
@@ -104,9 +106,9 @@ async fn list_all_kinds(cluster: &Cluster, namespace: Option<&str>) -> Result<Ve
     Ok(lists.into_iter().flatten().collect())
 }
 
-/// Returns a node without children for each of `objects`, which are in one namespace. Descendants
-/// are listed only if an object is unhealthy, to find its root cause.
-async fn rows(cluster: &Cluster, objects: &[Object]) -> Vec<Node> {
+/// Returns a tree node without children for each of `objects`, which are in one namespace.
+/// Descendants are listed only if an object is unhealthy, to find its root cause.
+async fn rows(cluster: &Cluster, objects: &[Object]) -> Vec<TreeNode> {
     let unhealthy = objects
         .iter()
         .filter(|object| report::health(object).status != Code::Healthy);
@@ -122,9 +124,9 @@ async fn rows(cluster: &Cluster, objects: &[Object]) -> Vec<Node> {
     let index = ChildIndex::new(&descendants);
     objects
         .iter()
-        .map(|object| Node {
+        .map(|object| TreeNode {
             children: Vec::new(),
-            ..Node::of(object, &index)
+            ..TreeNode::of(object, &index)
         })
         .collect()
 }

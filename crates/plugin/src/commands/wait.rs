@@ -1,4 +1,5 @@
-//! The `wait` command.
+//! The `wait` command, which watches an object until it is done or has failed. [`report::outcome`]
+//! defines those two states.
 
 use std::{pin::pin, time::Duration};
 
@@ -12,7 +13,7 @@ use crate::{
     cluster::{Cluster, with_timeout},
     error::Error,
     object::Object,
-    report::{self, ChildIndex, Node, Outcome, Progress},
+    report::{self, ChildIndex, Outcome, Progress, TreeNode},
     target::Target,
     terminal,
 };
@@ -27,7 +28,8 @@ pub(super) async fn run(
     timeout: Duration,
     output: Option<Format>,
 ) -> Result<(), Error> {
-    let (mut latest, mut display) = (None, ProgressDisplay::new());
+    let mut latest = None;
+    let mut display = ProgressDisplay::new();
     let outcome = with_timeout(
         timeout,
         watch_until_done(cluster, target, &mut latest, &mut display),
@@ -43,7 +45,7 @@ pub(super) async fn run(
         return Err(timed_out("the API server has not answered"));
     };
 
-    let mut node = Node::of(&object, &ChildIndex::default());
+    let mut node = TreeNode::of(&object, &ChildIndex::default());
     if outcome != Some(Outcome::Done) {
         node = with_timeout(DIAGNOSIS_TIMEOUT, status::tree(cluster, &object))
             .await
@@ -81,15 +83,16 @@ async fn watch_until_done(
         if let Some(outcome) = report::outcome(object) {
             return Ok(outcome);
         }
-        display.show(&Node::of(object, &ChildIndex::default()));
+        display.show(&TreeNode::of(object, &ChildIndex::default()));
         match versions.next().await {
             Some(Ok(Some(version))) if version.uid() == object.uid() => {
-                (*object, display.last_error) = (version, None)
+                *object = version;
+                display.last_error = None;
             }
             Some(Err(error)) if matches!(error.code(), Some(401 | 403 | 404)) => return Err(error),
             // The server closes a watch that has fallen behind, and the stream starts a new one.
             Some(Err(error)) if error.code() == Some(410) => {}
-            Some(Err(error)) => display.report(error_chain(&error)),
+            Some(Err(error)) => display.warn_once(error_chain(&error)),
             Some(Ok(_)) | None => return Err(Error::Deleted(object.target())),
         }
     }
@@ -97,7 +100,7 @@ async fn watch_until_done(
 
 /// Returns the progress and the cause. The progress is omitted if the cause already starts with the
 /// same count.
-fn summary(node: &Node) -> String {
+fn summary(node: &TreeNode) -> String {
     let message = node.explanation();
     let is_in_message = |progress: &Progress| {
         [
@@ -107,19 +110,17 @@ fn summary(node: &Node) -> String {
         .iter()
         .any(|count| message.starts_with(count))
     };
-    node.progress
-        .filter(|progress| !is_in_message(progress))
-        .map_or_else(
-            || message.to_owned(),
-            |progress| format!("{progress}; {message}"),
-        )
+    match node.progress {
+        Some(progress) if !is_in_message(&progress) => format!("{progress}; {message}"),
+        _ => message.to_owned(),
+    }
 }
 
 /// Shows progress on standard error, as a bar on a terminal and as a line for each change
 /// elsewhere.
 struct ProgressDisplay {
     bar: ProgressBar,
-    shown: String,
+    last_line: String,
     /// The last watch error that was reported. It is cleared when the watch recovers.
     last_error: Option<String>,
 }
@@ -132,12 +133,12 @@ impl ProgressDisplay {
             .progress_chars("=> ");
         Self {
             bar: ProgressBar::new(1).with_style(style),
-            shown: String::new(),
+            last_line: String::new(),
             last_error: None,
         }
     }
 
-    fn report(&mut self, error: String) {
+    fn warn_once(&mut self, error: String) {
         if self.last_error.as_ref() != Some(&error) {
             self.bar
                 .suspend(|| terminal::warn(&format!("{error}; trying again")));
@@ -145,7 +146,7 @@ impl ProgressDisplay {
         self.last_error = Some(error);
     }
 
-    fn show(&mut self, node: &Node) {
+    fn show(&mut self, node: &TreeNode) {
         let line = summary(node);
         if !self.bar.is_hidden() {
             let (done, total) = node
@@ -155,9 +156,9 @@ impl ProgressDisplay {
             self.bar.set_position(done);
             self.bar.set_message(terminal::sanitize(&line));
             self.bar.enable_steady_tick(Duration::from_millis(500));
-        } else if line != self.shown {
+        } else if line != self.last_line {
             terminal::note(&format!("waiting: {line}"));
         }
-        self.shown = line;
+        self.last_line = line;
     }
 }

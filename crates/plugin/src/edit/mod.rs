@@ -1,4 +1,10 @@
-//! Computes the JSON patch for each verb.
+//! Computes the JSON patch with which a command changes an object's spec. This module does no I/O.
+//!
+//! | Command | Kind | Field |
+//! |---|---|---|
+//! | `pause`, `resume` | CollaSet (pods that are updated in place) | `spec.paused` |
+//! | `pause`, `resume` | BatchSandbox (isolated pods, whose files a pause saves) | `spec.pause` |
+//! | `stop`, `restart` | RadixBatch (a list of jobs) | `stop` and `restart` in `spec.jobs` |
 
 use drover_api::{
     collaset::CollaSet,
@@ -7,13 +13,14 @@ use drover_api::{
 use json_patch::{
     AddOperation, Patch, PatchOperation, RemoveOperation, TestOperation, jsonptr::PointerBuf,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     kind::Kind,
     object::{BatchJob, Object, unsigned},
 };
 
+/// A command that changes an object.
 pub(crate) enum Verb {
     Pause,
     Resume,
@@ -21,12 +28,13 @@ pub(crate) enum Verb {
     Stop {
         jobs: Vec<String>,
     },
-    /// `run` is the new value of each job's `restart`. It is the same in every attempt, so that a
-    /// retry cannot restart a job twice.
+    /// `run_id` is the new value of each job's `restart` field, and the controller runs a job again
+    /// when that field changes. The value is the same in every attempt, so that a retry cannot
+    /// restart a job twice.
     Restart {
         jobs: Vec<String>,
         only_failed: bool,
-        run: String,
+        run_id: String,
     },
 }
 
@@ -46,14 +54,15 @@ pub(crate) enum EditError {
     TooManyConflicts,
 }
 
+/// The next step of a [`Verb`].
 #[derive(Debug)]
 pub(crate) enum Edit {
     /// No patch is needed, for this reason.
     Unchanged(&'static str),
-    /// A patch that removes a failed request. The controller reacts only to a new value, which the
-    /// next edit sets.
+    /// This patch removes `spec.pause` after the pause or resume that it requested has failed. The
+    /// controller tries again only if the field changes, so the next edit sets the field again.
     ClearFailedRequest(Patch),
-    /// A patch that makes the request, and a description of it for the user.
+    /// This patch makes the requested change. The string describes the change for the user.
     Request(Patch, String),
 }
 
@@ -80,24 +89,25 @@ impl Verb {
         match self {
             _ if object.is_terminating() => Err(EditError::Terminating),
             Self::Pause | Self::Resume if object.kind == Kind::CollaSet => {
-                Ok(pause_set(object, pause))
+                Ok(set_collaset_paused(object, pause))
             }
-            Self::Pause | Self::Resume => pause_sandbox(object, pause),
+            Self::Pause => pause_sandbox(object),
+            Self::Resume => Ok(resume_sandbox(object)),
             Self::Stop { jobs } => Ok(stop(object, select_jobs(object, jobs)?)),
             Self::Restart {
                 jobs,
                 only_failed,
-                run,
+                run_id,
             } => {
                 let mut jobs = select_jobs(object, jobs)?;
                 jobs.retain(|job| !only_failed || job.phase() == "Failed");
-                Ok(restart(object, &jobs, run))
+                Ok(restart(object, &jobs, run_id))
             }
         }
     }
 }
 
-fn pause_set(set: &Object, pause: bool) -> Edit {
+fn set_collaset_paused(set: &Object, pause: bool) -> Edit {
     match (set.spec::<CollaSet>().paused, pause) {
         (true, true) => Edit::Unchanged("it is already paused"),
         (false, false) => Edit::Unchanged("it is not paused"),
@@ -108,47 +118,63 @@ fn pause_set(set: &Object, pause: bool) -> Edit {
     }
 }
 
-fn pause_sandbox(sandbox: &Object, pause: bool) -> Result<Edit, EditError> {
-    let (requested, replicas) = sandbox
+fn pause_sandbox(sandbox: &Object) -> Result<Edit, EditError> {
+    let replicas = sandbox
         .sandbox_spec()
-        .map_or((None, 0), |spec| (spec.pause, unsigned(spec.replicas)));
-    let is_paused = matches!(
-        sandbox.status::<BatchSandbox>().phase,
-        Some(SandboxPhase::Pausing | SandboxPhase::Paused)
-    );
-    let has_failed = sandbox.is_condition_true(if pause { "PauseFailed" } else { "ResumeFailed" });
-    Ok(match requested {
-        _ if pause && !is_paused && replicas != 1 => return Err(EditError::Replicas(replicas)),
-        Some(requested) if requested == pause && has_failed && !sandbox.is_stale() => {
-            Edit::ClearFailedRequest(with_preconditions(sandbox, [remove(["spec", "pause"])]))
-        }
-        Some(true) if pause => Edit::Unchanged("a pause has already been requested"),
-        Some(false) if !pause && is_paused => {
-            Edit::Unchanged("a resume has already been requested")
-        }
-        Some(false) if !pause => Edit::Unchanged("it is not paused"),
-        None if !pause && !is_paused && !has_failed => Edit::Unchanged("it is not paused"),
-        _ => {
-            let message = if pause {
-                "pause requested"
-            } else {
-                "resume requested"
-            };
-            Edit::Request(
-                with_preconditions(sandbox, [add(["spec", "pause"], pause)]),
-                message.into(),
-            )
-        }
+        .map_or(0, |spec| unsigned(spec.replicas));
+    if replicas != 1 && !is_pausing_or_paused(sandbox) {
+        return Err(EditError::Replicas(replicas));
+    }
+    let has_failed = sandbox.is_condition_true("PauseFailed");
+    Ok(match spec_pause(sandbox) {
+        Some(true) if has_failed && !sandbox.is_stale() => clear_spec_pause(sandbox),
+        Some(true) => Edit::Unchanged("a pause has already been requested"),
+        _ => Edit::Request(
+            with_preconditions(sandbox, [add(["spec", "pause"], json!(true))]),
+            "pause requested".into(),
+        ),
     })
 }
 
-/// Selects the jobs with these names, or all jobs if there are no names. A name is either the job's
-/// name in the spec, or the name of its Job, which `status` shows.
+fn resume_sandbox(sandbox: &Object) -> Edit {
+    let is_paused = is_pausing_or_paused(sandbox);
+    let has_failed = sandbox.is_condition_true("ResumeFailed");
+    match spec_pause(sandbox) {
+        Some(false) if has_failed && !sandbox.is_stale() => clear_spec_pause(sandbox),
+        Some(false) if is_paused => Edit::Unchanged("a resume has already been requested"),
+        Some(false) => Edit::Unchanged("it is not paused"),
+        None if !is_paused && !has_failed => Edit::Unchanged("it is not paused"),
+        _ => Edit::Request(
+            with_preconditions(sandbox, [add(["spec", "pause"], json!(false))]),
+            "resume requested".into(),
+        ),
+    }
+}
+
+/// Returns `spec.pause`, which is `true` to request a pause and `false` to request a resume.
+fn spec_pause(sandbox: &Object) -> Option<bool> {
+    sandbox.sandbox_spec()?.pause
+}
+
+fn clear_spec_pause(sandbox: &Object) -> Edit {
+    Edit::ClearFailedRequest(with_preconditions(sandbox, [remove(["spec", "pause"])]))
+}
+
+fn is_pausing_or_paused(sandbox: &Object) -> bool {
+    matches!(
+        sandbox.status::<BatchSandbox>().phase,
+        Some(SandboxPhase::Pausing | SandboxPhase::Paused)
+    )
+}
+
+/// Selects the jobs with these names, or all jobs if there are no names. A name is either that of
+/// an item of `spec.jobs`, or that of the Kubernetes Job that runs the item, which the `status`
+/// command shows.
 fn select_jobs<'a>(batch: &'a Object, names: &[String]) -> Result<Vec<BatchJob<'a>>, EditError> {
     let mut jobs: Vec<_> = batch.jobs().collect();
     let index = |name: &String| {
         let named = jobs.iter().find(|job| job.name() == name);
-        let job = named.or_else(|| jobs.iter().find(|job| job.job_name() == *name));
+        let job = named.or_else(|| jobs.iter().find(|job| job.kubernetes_job_name() == *name));
         job.map(|job| job.index)
             .ok_or_else(|| EditError::NoSuchJob(name.clone()))
     };
@@ -162,29 +188,31 @@ fn stop(batch: &Object, mut jobs: Vec<BatchJob<'_>>) -> Edit {
     if jobs.is_empty() {
         return Edit::Unchanged("no job is left to stop");
     }
-    let changes = jobs
-        .iter()
-        .map(|job| add(["spec", "jobs", &job.index.to_string(), "stop"], true));
+    let changes = jobs.iter().map(|job| {
+        add(
+            ["spec", "jobs", &job.index.to_string(), "stop"],
+            json!(true),
+        )
+    });
     Edit::Request(
         with_preconditions(batch, changes),
         format!("stop requested for {}", describe_jobs(&jobs)),
     )
 }
 
-fn restart(batch: &Object, jobs: &[BatchJob<'_>], run: &str) -> Edit {
+fn restart(batch: &Object, jobs: &[BatchJob<'_>], run_id: &str) -> Edit {
     if jobs.is_empty() {
         return Edit::Unchanged("no job has failed");
     }
-    let changes = jobs.iter().flat_map(|job| {
+    let mut changes = Vec::new();
+    for job in jobs {
         let index = job.index.to_string();
         // Remove `stop`, because a job does not restart while it is true.
-        let unstop = job
-            .is_stop_requested()
-            .then(|| remove(["spec", "jobs", &index, "stop"]));
-        unstop
-            .into_iter()
-            .chain([add(["spec", "jobs", &index, "restart"], run)])
-    });
+        if job.is_stop_requested() {
+            changes.push(remove(["spec", "jobs", &index, "stop"]));
+        }
+        changes.push(add(["spec", "jobs", &index, "restart"], run_id));
+    }
     Edit::Request(
         with_preconditions(batch, changes),
         format!("restart requested for {}", describe_jobs(jobs)),
@@ -202,10 +230,8 @@ fn describe_jobs(jobs: &[BatchJob<'_>]) -> String {
 /// `resourceVersion` precondition would also fail after every status update.
 fn with_preconditions(object: &Object, changes: impl IntoIterator<Item = PatchOperation>) -> Patch {
     let unchanged = |field| {
-        let (path, value) = (
-            PointerBuf::from_tokens(["metadata", field]),
-            object.json["metadata"][field].clone(),
-        );
+        let path = PointerBuf::from_tokens(["metadata", field]);
+        let value = object.json["metadata"][field].clone();
         PatchOperation::Test(TestOperation { path, value })
     };
     Patch(

@@ -1,9 +1,11 @@
-use serde_json::json;
+//! Tests of the patches for `pause`, `resume`, `stop` and `restart`. The kinds and their fields are
+//! described in the parent module.
 
 use super::*;
 use crate::object::Fields;
 
-/// Applies the verb's patches as the API server would, and returns the resulting spec.
+/// Applies the verb's patches as the API server would, and returns the resulting spec. Returns null
+/// if no patch is needed.
 fn spec_after(verb: &Verb, object: &Object) -> Value {
     let mut object = object.clone();
     loop {
@@ -47,14 +49,27 @@ fn batch() -> Object {
     )
 }
 
-fn restart(jobs: &[&str], only_failed: bool) -> Verb {
+fn restart(jobs: &[&str]) -> Verb {
     Verb::Restart {
-        jobs: jobs.iter().map(|job| job.to_string()).collect(),
-        only_failed,
-        run: "now".into(),
+        jobs: names(jobs),
+        only_failed: false,
+        run_id: "now".into(),
     }
 }
 
+fn restart_failed(jobs: &[&str]) -> Verb {
+    Verb::Restart {
+        jobs: names(jobs),
+        only_failed: true,
+        run_id: "now".into(),
+    }
+}
+
+fn names(jobs: &[&str]) -> Vec<String> {
+    jobs.iter().map(|job| job.to_string()).collect()
+}
+
+/// Returns the names of the jobs whose `field` has this value.
 fn jobs_with(spec: &Value, field: &str, value: Value) -> Vec<String> {
     spec.list("/jobs")
         .iter()
@@ -111,7 +126,7 @@ fn a_sandbox_is_patched_only_for_a_new_or_failed_request() {
 }
 
 #[test]
-fn a_failure_is_retried_by_a_new_value_unless_a_retry_is_on_its_way() {
+fn a_failed_pause_is_cleared_unless_the_spec_has_changed_since() {
     let mut failed = sandbox(Some(true), "Succeed", "PauseFailed");
     assert!(matches!(
         Verb::Pause.edit(&failed),
@@ -135,7 +150,7 @@ fn an_impossible_edit_is_an_error() {
         EditError::Terminating
     );
     assert_eq!(
-        restart(&["bad", "nope"], false).edit(&batch()).unwrap_err(),
+        restart(&["bad", "nope"]).edit(&batch()).unwrap_err(),
         EditError::NoSuchJob("nope".into())
     );
 }
@@ -161,13 +176,13 @@ fn a_stop_skips_finished_jobs_but_not_one_that_is_about_to_restart() {
 #[test]
 fn a_restart_patches_the_selected_jobs_and_removes_their_stop() {
     let restarted = |verb| jobs_with(&spec_after(&verb, &batch()), "restart", json!("now"));
-    assert_eq!(restarted(restart(&[], true)), ["bad"]);
+    assert_eq!(restarted(restart_failed(&[])), ["bad"]);
     assert_eq!(
-        restarted(restart(&["b-busy", "good", "good"], false)),
+        restarted(restart(&["b-busy", "good", "good"])),
         ["good", "busy"]
     );
-    assert!(restarted(restart(&["good"], true)).is_empty());
-    let all = spec_after(&restart(&[], false), &batch());
+    assert!(restarted(restart_failed(&["good"])).is_empty());
+    let all = spec_after(&restart(&[]), &batch());
     assert_eq!(
         (
             jobs_with(&all, "restart", json!("now")).len(),
@@ -179,7 +194,7 @@ fn a_restart_patches_the_selected_jobs_and_removes_their_stop() {
 
 #[test]
 fn a_patch_survives_a_new_status_but_not_a_new_spec_or_object() {
-    let Ok(Edit::Request(patch, _)) = restart(&[], true).edit(&batch()) else {
+    let Ok(Edit::Request(patch, _)) = restart_failed(&[]).edit(&batch()) else {
         panic!("no patch")
     };
     for (field, value, applies) in [

@@ -1,4 +1,5 @@
-//! The health of one of Drover's objects, and whether `wait` is finished with it.
+//! The health of one of Drover's custom resources, and whether the `wait` command is finished with
+//! it. [`Kind`] describes each kind.
 
 use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus};
 use drover_core::{
@@ -12,6 +13,7 @@ use crate::{
     object::{Fields, Object, unsigned},
 };
 
+/// The way in which a wait ends.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Outcome {
     Done,
@@ -21,6 +23,8 @@ pub(crate) enum Outcome {
 /// Assesses an object with `drover-core`, or by its phase if the status lacks the conditions that
 /// `drover-core` reads.
 pub(crate) fn health(object: &Object) -> Health {
+    // A BatchSandbox is `Ready` as soon as one pod is, so `AllReady` has the usual meaning of
+    // `Ready`.
     let ready = if object.kind == Kind::BatchSandbox {
         "AllReady"
     } else {
@@ -30,6 +34,7 @@ pub(crate) fn health(object: &Object) -> Health {
         .iter()
         .any(|type_| object.condition(type_).is_some());
     let is_built_in = !Kind::CUSTOM.contains(&object.kind);
+    // Drover's CRDs default `observedGeneration` to -1.
     let is_unobserved =
         object.at("/status").is_null() || *object.at("/status/observedGeneration") == -1;
     if is_unobserved && !is_built_in && !object.is_terminating() {
@@ -38,8 +43,9 @@ pub(crate) fn health(object: &Object) -> Health {
             message: "no controller has reported on it yet".into(),
         };
     }
-    let is_readable = has_conditions || is_built_in || object.is_terminating() || object.is_stale();
-    let mut health = if is_readable && let Some(health) = health::assess(&object.json) {
+    let can_use_core_rules =
+        has_conditions || is_built_in || object.is_terminating() || object.is_stale();
+    let mut health = if can_use_core_rules && let Some(health) = health::assess(&object.json) {
         health
     } else {
         health_from_phase(object)
@@ -64,8 +70,8 @@ pub(crate) fn health(object: &Object) -> Health {
     health
 }
 
-/// Assesses an object by its phase and counts. This is for the original projects' CRDs, which prune
-/// Drover's conditions.
+/// Assesses an object by its phase and counts. Drover's APIs come from other projects, and it can
+/// run on those projects' own CRDs, which prune its conditions.
 fn health_from_phase(object: &Object) -> Health {
     let (phase, progress) = (object.text("/status/phase"), Progress::of(object));
     let is_incomplete = progress.is_some_and(|progress| progress.done < progress.total);
@@ -96,7 +102,8 @@ fn health_from_phase(object: &Object) -> Health {
     Health { status, message }
 }
 
-/// Returns the status that has a BatchSandbox's task counts. They are 0 for any other kind.
+/// Returns the status that counts a BatchSandbox's tasks, which are the commands that it runs in
+/// its pods. The counts are 0 for any other kind.
 fn task_counts(object: &Object) -> BatchSandboxStatus {
     if object.kind == Kind::BatchSandbox {
         object.status::<BatchSandbox>()

@@ -1,25 +1,28 @@
-//! Builds the nodes for the jobs of a RadixBatch. They come from the batch's spec and status, which
-//! also cover jobs whose Job does not exist yet or was deleted.
+//! Builds the tree nodes for the jobs of a RadixBatch.
+//!
+//! A RadixBatch lists jobs in `spec.jobs`, and its controller creates a Kubernetes Job for each.
+//! The tree nodes come from the batch's spec and status, which also cover a job whose Job does not
+//! exist yet or was deleted.
 
 use std::collections::HashMap;
 
 use drover_api::batch::JOB_LABEL;
 use drover_core::health::{Code, Health, Lifetime};
 
-use super::{ChildIndex, Node, Severity, pod};
+use super::{ChildIndex, Severity, TreeNode, pod};
 use crate::{
     kind::Kind,
     object::{BatchJob, Fields, Object},
 };
 
-pub(super) fn jobs(batch: &Object, index: &ChildIndex<'_>) -> Vec<Node> {
+pub(super) fn jobs(batch: &Object, index: &ChildIndex<'_>) -> Vec<TreeNode> {
     let owned = index
         .children(batch)
         .into_iter()
         .filter(|child| child.kind == Kind::Job);
-    let by_entry: HashMap<_, _> = owned.map(|job| (job.label(JOB_LABEL), job)).collect();
+    let jobs_by_name: HashMap<_, _> = owned.map(|job| (job.label(JOB_LABEL), job)).collect();
     let node = |job: BatchJob<'_>| {
-        let mut pods = by_entry
+        let mut pods = jobs_by_name
             .get(job.name())
             .map(|object| index.children(object))
             .unwrap_or_default();
@@ -35,7 +38,7 @@ pub(super) fn jobs(batch: &Object, index: &ChildIndex<'_>) -> Vec<Node> {
     batch.jobs().map(node).collect()
 }
 
-fn job_node(batch: &Object, job: BatchJob<'_>, pods: Vec<Node>) -> Node {
+fn job_node(batch: &Object, job: BatchJob<'_>, pods: Vec<TreeNode>) -> TreeNode {
     let phase = job.phase();
     // Ignore the reason and message of a success, which needs no explanation, and those of a
     // previous run.
@@ -58,46 +61,51 @@ fn job_node(batch: &Object, job: BatchJob<'_>, pods: Vec<Node>) -> Node {
         phase.to_lowercase(),
         if message.is_empty() { reason } else { message },
     );
-    let is_blocked_waiting =
+    // The listed reasons are the normal steps before a job starts.
+    let is_blocked =
         phase == "Waiting" && !matches!(reason, "" | "Queued" | "PreviousRunEnding" | "Starting");
-    let mut node = Node::new(
+    let mut node = TreeNode::new(
         Kind::Job,
-        &job.job_name(),
-        batch,
+        batch.namespace(),
+        &job.kubernetes_job_name(),
         Health { status, message },
         reason,
-    )
-    .blocked_if(is_blocked_waiting);
+    );
+    if is_blocked {
+        node = node.into_blocked();
+    }
 
     // Only the latest pod can be the cause, and no pod is the cause if the job exceeded a deadline.
-    let from_status = pods
-        .is_empty()
-        .then(|| last_pod_status(batch, job))
-        .flatten();
-    let latest = pods
+    let pod_from_status = if pods.is_empty() {
+        last_pod_status(batch, job)
+    } else {
+        None
+    };
+    let latest_cause = pods
         .last()
-        .or(from_status.as_ref())
+        .or(pod_from_status.as_ref())
         .and_then(|pod| pod.cause.as_ref());
     if matches!(phase, "Active" | "Running" | "Failed")
         && !matches!(reason, "DeadlineExceeded" | "StartTimeout")
-        && let Some(latest) = latest.filter(|cause| cause.severity > Severity::Normal)
+        && let Some(latest_cause) = latest_cause
+        && latest_cause.severity > Severity::Normal
     {
-        node.cause = Some(latest.clone());
+        node.cause = Some(latest_cause.clone());
     }
-    Node {
+    TreeNode {
         children: pods,
         ..node
     }
 }
 
-/// Builds a node from the job's last pod status, if that shows a problem. This covers a pod that
-/// was deleted or not listed.
-fn last_pod_status(batch: &Object, job: BatchJob<'_>) -> Option<Node> {
-    let attempt = job.status.list("/podStatuses").last()?;
-    let (reason, message) = (attempt.text("/reason"), attempt.text("/message"));
+/// Builds a tree node from the last item of the job's `podStatuses`, if that shows a problem. This
+/// covers a pod that was deleted or not listed.
+fn last_pod_status(batch: &Object, job: BatchJob<'_>) -> Option<TreeNode> {
+    let pod_status = job.status.list("/podStatuses").last()?;
+    let (reason, message) = (pod_status.text("/reason"), pod_status.text("/message"));
     let (status, message) = match (
-        attempt.text("/phase"),
-        attempt["exitCode"].as_i64().unwrap_or(0),
+        pod_status.text("/phase"),
+        pod_status["exitCode"].as_i64().unwrap_or(0),
     ) {
         ("Failed", 0) => (
             Code::Degraded,
@@ -110,13 +118,13 @@ fn last_pod_status(batch: &Object, job: BatchJob<'_>) -> Option<Node> {
         _ => return None,
     };
     Some(
-        Node::new(
+        TreeNode::new(
             Kind::Pod,
-            attempt.text("/name"),
-            batch,
+            batch.namespace(),
+            pod_status.text("/name"),
             Health { status, message },
             reason,
         )
-        .blocked_if(true),
+        .into_blocked(),
     )
 }

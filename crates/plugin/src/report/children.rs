@@ -1,4 +1,8 @@
 //! Finds the children of an object: the objects that it controls or uses.
+//!
+//! Most children have a controller owner reference to their parent, but three kinds use pods that
+//! they do not control. A BatchSandbox can be allocated pods from a Pool, a CNClaim binds an
+//! existing pod, and a PodDecoration adds to other owners' pods. [`Kind`] describes each kind.
 
 use std::collections::HashMap;
 
@@ -24,7 +28,7 @@ pub(crate) struct ChildIndex<'a> {
 }
 
 /// Returns the UID of the sandbox to which a pool's pod is allocated.
-pub(super) fn holder(pod: &Object) -> Option<String> {
+pub(super) fn allocated_sandbox_uid(pod: &Object) -> Option<String> {
     pod.json_annotation(HOLDER_ANNOTATION)["uid"]
         .as_str()
         .map(str::to_owned)
@@ -42,7 +46,7 @@ impl<'a> ChildIndex<'a> {
             for parent in controller
                 .map(|owner| owner.text("/uid").to_owned())
                 .into_iter()
-                .chain(holder(object))
+                .chain(allocated_sandbox_uid(object))
             {
                 index.by_parent.entry(parent).or_default().push(object);
             }
@@ -58,18 +62,21 @@ impl<'a> ChildIndex<'a> {
             .unwrap_or_default();
         match parent.kind {
             Kind::BatchSandbox => {
-                // A pod gets its holder annotation shortly after it is allocated, so also read the
-                // sandbox's own list of pods.
-                let (allocated, released) = (
-                    parent.json_annotation(ALLOC_STATUS_ANNOTATION),
-                    parent.json_annotation(ALLOC_RELEASE_ANNOTATION),
-                );
-                let kept = allocated
+                // A pod gets the annotation that names its sandbox only some time after it is
+                // allocated, so also read the sandbox's own list of pods.
+                let allocated = parent.json_annotation(ALLOC_STATUS_ANNOTATION);
+                let released = parent.json_annotation(ALLOC_RELEASE_ANNOTATION);
+                let unreleased = allocated
                     .list("/pods")
                     .iter()
                     .filter(|name| !released.list("/pods").contains(name))
                     .filter_map(|name| name.as_str());
-                children.extend(self.pods(kept).filter(|pod| holder(pod).is_none()));
+                children.extend(
+                    self.pods(unreleased)
+                        .filter(|pod| allocated_sandbox_uid(pod).is_none()),
+                );
+                // The Pool is shown only while the sandbox waits for it, because it may then be the
+                // cause.
                 let needs_pool = parent.is_condition_true("PoolAllocationPending")
                     || parent
                         .condition(RECONCILING)
@@ -83,6 +90,7 @@ impl<'a> ChildIndex<'a> {
             Kind::CNClaimSet => children.retain(|child| child.kind != Kind::Pod),
             Kind::CNClaim => {
                 let spec = parent.spec::<CNClaim>();
+                // A claim that is moving to another pod has both pods until the move ends.
                 let source = spec.source_pod.map(|source| source.pod_name);
                 let named = [&spec.pod_name].into_iter().chain(&source);
                 children.extend(

@@ -1,5 +1,8 @@
-//! Builds the tree of an object and its descendants, with the health of each and the root cause.
-//! This module does no I/O.
+//! Builds the tree of an object and its descendants, with the health of each. The root cause of an
+//! unhealthy object is the problem in its tree that best explains the object's state, such as a pod
+//! whose image cannot be pulled.
+//!
+//! This module does no I/O. [`Kind`] describes each of Drover's kinds.
 
 mod assess;
 mod batch;
@@ -26,7 +29,7 @@ use crate::{
 
 /// One object in the tree. Its serialized form is the output of `-o json`.
 #[derive(Debug, Serialize)]
-pub(crate) struct Node {
+pub(crate) struct TreeNode {
     pub(crate) kind: Kind,
     pub(crate) namespace: String,
     pub(crate) name: String,
@@ -36,23 +39,24 @@ pub(crate) struct Node {
     pub(crate) progress: Option<Progress>,
     /// The root cause, which is set unless the object is healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) cause: Option<Cause>,
+    pub(crate) cause: Option<RootCause>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) children: Vec<Node>,
+    pub(crate) children: Vec<TreeNode>,
     #[serde(skip)]
     pub(crate) created: Option<Timestamp>,
 }
 
 /// The reason why an object is not healthy.
 #[derive(Clone, Debug)]
-pub(crate) struct Cause {
+pub(crate) struct RootCause {
     /// A message that names the object at fault.
     pub(crate) message: String,
+    /// The CamelCase reason of the condition or the container state that shows the problem.
     reason: String,
     severity: Severity,
 }
 
-impl Serialize for Cause {
+impl Serialize for RootCause {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(&self.message)
     }
@@ -69,7 +73,7 @@ enum Severity {
     Failure,
 }
 
-impl Node {
+impl TreeNode {
     /// Builds the tree for one of Drover's objects.
     pub(crate) fn of(object: &Object, index: &ChildIndex<'_>) -> Self {
         if object.kind == Kind::RadixBatch {
@@ -82,13 +86,16 @@ impl Node {
             Lifetime::LongRunning
         };
         let node = |child: &Object| match child.kind {
-            Kind::Pod if object.kind == Kind::Pool && children::holder(child).is_some() => {
-                // A problem of an allocated pod belongs to its sandbox, and not to the pool.
-                let mut held = pod::node(child, lifetime);
-                held.cause
-                    .iter_mut()
-                    .for_each(|cause| cause.severity = Severity::Normal);
-                held
+            Kind::Pod
+                if object.kind == Kind::Pool
+                    && children::allocated_sandbox_uid(child).is_some() =>
+            {
+                // A problem of a pod that is allocated to a sandbox is not the pool's problem.
+                let mut allocated = pod::node(child, lifetime);
+                if let Some(cause) = &mut allocated.cause {
+                    cause.severity = Severity::Normal;
+                }
+                allocated
             }
             Kind::Pod => pod::node(child, lifetime),
             _ => Self::of(child, index),
@@ -107,11 +114,11 @@ impl Node {
         })
     }
 
-    /// Creates a node whose cause is its own message. The namespace is taken from `neighbour`.
+    /// Creates a tree node whose cause is its own message.
     fn new(
         kind: Kind,
+        namespace: &str,
         name: &str,
-        neighbour: &Object,
         Health { status, message }: Health,
         reason: &str,
     ) -> Self {
@@ -120,14 +127,14 @@ impl Node {
         } else {
             Severity::Normal
         };
-        let cause = Cause {
+        let cause = RootCause {
             message: format!("{kind} {name}: {message}"),
             reason: reason.to_owned(),
             severity,
         };
         Self {
             kind,
-            namespace: neighbour.namespace().to_owned(),
+            namespace: namespace.to_owned(),
             name: name.to_owned(),
             status,
             message,
@@ -139,23 +146,31 @@ impl Node {
     }
 
     fn without_children(object: &Object) -> Self {
-        let active = [STALLED, RECONCILING]
+        let condition = [STALLED, RECONCILING]
             .into_iter()
             .find_map(|type_| object.true_condition(type_));
-        let reason = active.as_ref().map_or("", |active| &active.reason);
+        let reason = condition.as_ref().map_or("", |condition| &condition.reason);
         let node = Self {
             progress: Progress::of(object),
             created: object.text("/metadata/creationTimestamp").parse().ok(),
-            ..Self::new(object.kind, object.name(), object, health(object), reason)
+            ..Self::new(
+                object.kind,
+                object.namespace(),
+                object.name(),
+                health(object),
+                reason,
+            )
         };
-        node.blocked_if(matches!(
-            reason,
-            "FailedCreate" | "FailedUpdate" | "FailedDelete" | "BindRefused"
-        ))
+        // These reasons say that the API server has refused one of the controller's writes.
+        match reason {
+            "FailedCreate" | "FailedUpdate" | "FailedDelete" | "BindRefused" => node.into_blocked(),
+            _ => node,
+        }
     }
 
-    fn blocked_if(mut self, is_blocked: bool) -> Self {
-        if is_blocked && let Some(cause) = &mut self.cause {
+    /// Raises the severity of the cause to at least [`Severity::Blocked`].
+    fn into_blocked(mut self) -> Self {
+        if let Some(cause) = &mut self.cause {
             cause.severity = cause.severity.max(Severity::Blocked);
         }
         self
@@ -164,22 +179,24 @@ impl Node {
     /// Adds the children. The first of their most severe causes becomes the node's cause, if it
     /// explains the node's own.
     fn with_children(mut self, children: Vec<Self>, object: &Object) -> Self {
-        let deepest = children
+        let most_severe = children
             .iter()
             .filter_map(|child| child.cause.as_ref())
             .rev()
             .max_by_key(|cause| cause.severity);
-        if let (Some(own), Some(deepest)) = (&mut self.cause, deepest)
-            && explains(deepest, own, object)
+        if let (Some(own), Some(most_severe)) = (&mut self.cause, most_severe)
+            && explains(most_severe, own, object)
         {
-            own.clone_from(deepest);
+            own.clone_from(most_severe);
         }
         Self { children, ..self }
     }
 }
 
-fn explains(deeper: &Cause, own: &Cause, object: &Object) -> bool {
-    match (own.severity, deeper.severity) {
+/// Whether a child's cause explains the `own` cause of `object`, and so should be shown in its
+/// place.
+fn explains(of_child: &RootCause, own: &RootCause, object: &Object) -> bool {
+    match (own.severity, of_child.severity) {
         // The object is waiting for its controller, whatever the state of its pods.
         _ if object.is_stale() => false,
         // A CollaSet's message says more about a pod's lifecycle than the pod itself does.
@@ -194,7 +211,7 @@ fn explains(deeper: &Cause, own: &Cause, object: &Object) -> bool {
         // A rejected write or an invalid spec would remain even if every pod were healthy.
         (Severity::Blocked, _) | (Severity::Failure, Severity::Normal) => false,
         (Severity::Failure, _) => {
-            own.reason == deeper.reason
+            own.reason == of_child.reason
                 || matches!(&*own.reason, "" | "JobsFailed" | "ProgressDeadlineExceeded")
         }
     }

@@ -1,4 +1,4 @@
-//! Describes a pod's problem in plain words.
+//! Builds the tree node for a pod, and describes the pod's problem in plain words.
 
 use drover_core::{
     conditions,
@@ -7,12 +7,12 @@ use drover_core::{
 };
 use serde::Deserialize;
 
-use super::Node;
+use super::TreeNode;
 use crate::{kind::Kind, object::Object};
 
-pub(super) fn node(object: &Object, lifetime: Lifetime) -> Node {
+pub(super) fn node(object: &Object, lifetime: Lifetime) -> TreeNode {
     let Ok(pod) = PodView::deserialize(&object.json) else {
-        return Node::without_children(object);
+        return TreeNode::without_children(object);
     };
     let is_long_running = lifetime == Lifetime::LongRunning;
     let failure =
@@ -25,15 +25,20 @@ pub(super) fn node(object: &Object, lifetime: Lifetime) -> Node {
         },
         _ => health::of_pod(&pod, lifetime),
     };
-    let plain = describe_container(&pod, &health.message);
-    health.message = plain.clone().unwrap_or(health.message);
+    let description = describe_container(&pod, &health.message);
+    health.message = description.clone().unwrap_or(health.message);
+    // `PodView` keeps the condition `PodScheduled` only while it is not true.
     let is_unschedulable = conditions::find(&pod.status.conditions, "PodScheduled").is_some();
     let reason = failure.as_ref().map_or("", |failure| &failure.reason);
-    let mut node = Node::new(Kind::Pod, object.name(), object, health, reason);
-    if let (Some(cause), Some(plain)) = (&mut node.cause, plain) {
-        cause.message = format!("pod {}, {plain}", object.name());
+    let mut node = TreeNode::new(Kind::Pod, object.namespace(), object.name(), health, reason);
+    if let (Some(cause), Some(description)) = (&mut node.cause, description) {
+        cause.message = format!("pod {}, {description}", object.name());
     }
-    node.blocked_if(failure.is_some() || is_unschedulable)
+    if failure.is_some() || is_unschedulable {
+        node.into_blocked()
+    } else {
+        node
+    }
 }
 
 /// Rewords a health message that is about a container. `drover-core` has already chosen the
@@ -61,7 +66,7 @@ fn container_problem(pod: &PodView, container: &ContainerStatus) -> Option<Strin
         .as_deref()
         .or(container.last_state.terminated.as_deref());
     let Some(waiting) = container.state.waiting.as_deref() else {
-        return last_exit.map(exit);
+        return last_exit.map(describe_terminated);
     };
     let mut specs = pod.spec.containers.iter().chain(&pod.spec.init_containers);
     let image = &specs.find(|spec| spec.name == container.name)?.image;
@@ -77,13 +82,13 @@ fn container_problem(pod: &PodView, container: &ContainerStatus) -> Option<Strin
         "CreateContainerConfigError" => {
             with_detail("cannot be configured".into(), &waiting.message)
         }
-        "CrashLoopBackOff" => format!("keeps crashing; last {}", exit(last_exit?)),
+        "CrashLoopBackOff" => format!("keeps crashing; last {}", describe_terminated(last_exit?)),
         "ContainerCreating" | "PodInitializing" => "has not started yet".into(),
         _ => return None,
     })
 }
 
-fn exit(exit: &Terminated) -> String {
+fn describe_terminated(exit: &Terminated) -> String {
     describe_exit(exit.exit_code.into(), &exit.reason, &exit.message)
 }
 

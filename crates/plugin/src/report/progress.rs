@@ -1,4 +1,5 @@
-//! The progress of an object, as a count.
+//! The progress of an object as a count, such as `2/3 pods`. [`Kind`] describes each of Drover's
+//! kinds.
 
 use std::fmt;
 
@@ -28,6 +29,7 @@ impl Progress {
             Kind::BatchSandbox => {
                 let status = object.status::<BatchSandbox>();
                 let replicas = unsigned(object.sandbox_spec()?.replicas);
+                // A sandbox with a task template runs a command, its task, in each of its pods.
                 if object.at("/spec/taskTemplate").is_object() {
                     let finished = unsigned(status.task_succeed) + unsigned(status.task_failed);
                     (finished, replicas, "tasks")
@@ -62,7 +64,8 @@ impl Progress {
             }
             Kind::CNClaimSet => {
                 let status = object.status::<CNClaimSet>();
-                // MatrixOne's own CRD has no `updatedReplicas`.
+                // The CRD of MatrixOne, the project from which this API comes, has no
+                // `updatedReplicas`.
                 let updated = status.updated_replicas.unwrap_or(status.ready_replicas);
                 let replicas = object.spec::<CNClaimSet>().replicas;
                 (unsigned(updated), unsigned(replicas), "claims")
@@ -80,10 +83,11 @@ fn desired_idle_pods(pool: &Object) -> u64 {
     // The bounds are read as JSON, because their API type cannot be decoded if one is missing.
     let bound = |field: &str| pool.count(&format!("/spec/capacitySpec/{field}"));
     let idle = |all: u64| all.saturating_sub(unsigned(status.allocated));
-    let fewest = bound("bufferMin")
+    // `bufferMin` is a bound on the idle pods. `poolMin` and `poolMax` are bounds on all pods.
+    let minimum = bound("bufferMin")
         .max(idle(bound("poolMin")))
         .min(idle(bound("poolMax")));
-    idle(unsigned(status.total)).max(fewest)
+    idle(unsigned(status.total)).max(minimum)
 }
 
 impl fmt::Display for Progress {

@@ -1,8 +1,12 @@
+//! Tests of the health, the tree and the root cause of Drover's custom resources, which [`Kind`]
+//! describes.
+
 use serde_json::{Value, json};
 
 use super::*;
 use crate::render;
 
+/// Creates an object with an up-to-date status and one true condition.
 fn object(
     kind: Kind,
     name: &str,
@@ -12,11 +16,11 @@ fn object(
 ) -> Object {
     status["observedGeneration"] = 2.into();
     status["conditions"] =
-        json!([{"type": type_, "status": "True", "reason": reason, "message": "its own words"}]);
+        json!([{"type": type_, "status": "True", "reason": reason, "message": "its own message"}]);
     Object::fake(kind, name, json!({"spec": spec, "status": status}))
 }
 
-fn in_state(kind: Kind, name: &str, condition: (&str, &str)) -> Object {
+fn with_condition(kind: Kind, name: &str, condition: (&str, &str)) -> Object {
     object(kind, name, json!({"replicas": 1}), json!({}), condition)
 }
 
@@ -68,8 +72,8 @@ fn ended(name: &str, phase: &str, code: i32, reason: &str) -> Object {
     )
 }
 
-fn cause(root: &Object, others: &[Object]) -> String {
-    Node::of(root, &ChildIndex::new(others))
+fn root_cause(root: &Object, others: &[Object]) -> String {
+    TreeNode::of(root, &ChildIndex::new(others))
         .explanation()
         .to_owned()
 }
@@ -85,15 +89,15 @@ fn a_tree_has_its_cause_first_and_only_its_own_pods_in_order() {
         owned_by("web", missing_image("web-2")),
         owned_by("other", missing_image("web-0")),
     ];
-    let tree = Node::of(
-        &in_state(Kind::CollaSet, "web", STARTING),
+    let tree = TreeNode::of(
+        &with_condition(Kind::CollaSet, "web", STARTING),
         &ChildIndex::new(&pods),
     );
     let expected = "\
 pod web-2, container app: image not found: shop:2
 
 NAME            HEALTH        MESSAGE
-collaset/web    Progressing   its own words
+collaset/web    Progressing   its own message
 ├─ pod/web-1    Progressing   container app: has not started yet
 ├─ pod/web-2    Degraded      container app: image not found: shop:2
 └─ pod/web-10   Healthy
@@ -143,8 +147,8 @@ fn a_pods_problem_is_described_in_plain_words() {
         ),
     ] {
         assert_eq!(
-            cause(
-                &in_state(Kind::BatchSandbox, "s", STARTING),
+            root_cause(
+                &with_condition(Kind::BatchSandbox, "s", STARTING),
                 &[owned_by("s", pod)]
             ),
             expected
@@ -153,31 +157,31 @@ fn a_pods_problem_is_described_in_plain_words() {
 }
 
 #[test]
-fn a_pod_is_blamed_only_for_what_it_explains() {
+fn a_pod_is_the_root_cause_only_of_conditions_that_it_explains() {
     let pods = [owned_by("web", missing_image("web-2"))];
     for (condition, expected) in [
         (("Stalled", "ProgressDeadlineExceeded"), NO_IMAGE),
         (("Stalled", "ErrImagePull"), NO_IMAGE),
-        (("Stalled", "InvalidSpec"), "its own words"),
-        (("Reconciling", "FailedCreate"), "its own words"),
-        (("Ready", "PodsAvailable"), "its own words"),
+        (("Stalled", "InvalidSpec"), "its own message"),
+        (("Reconciling", "FailedCreate"), "its own message"),
+        (("Ready", "PodsAvailable"), "its own message"),
     ] {
         assert_eq!(
-            cause(&in_state(Kind::CollaSet, "web", condition), &pods),
+            root_cause(&with_condition(Kind::CollaSet, "web", condition), &pods),
             expected,
             "{condition:?}"
         );
     }
-    let mut stale = in_state(Kind::CollaSet, "web", STARTING);
+    let mut stale = with_condition(Kind::CollaSet, "web", STARTING);
     stale.json["metadata"]["generation"] = 3.into();
     assert_eq!(
-        cause(&stale, &pods),
+        root_cause(&stale, &pods),
         "generation 3 has not been observed yet"
     );
 }
 
 #[test]
-fn a_waiting_sandbox_is_explained_by_its_pools_idle_pods_and_not_by_anothers() {
+fn a_waiting_sandbox_is_explained_by_its_pools_idle_pods_and_not_by_allocated_pods() {
     let sandbox = object(
         Kind::BatchSandbox,
         "s",
@@ -185,26 +189,29 @@ fn a_waiting_sandbox_is_explained_by_its_pools_idle_pods_and_not_by_anothers() {
         json!({}),
         ("Reconciling", "WaitingForPool"),
     );
-    let mut held = owned_by("p", missing_image("web-1"));
-    held.json["metadata"]["annotations"] = json!({"drover.dev/holder": r#"{"uid": "t"}"#});
+    let mut allocated = owned_by("p", missing_image("web-1"));
+    allocated.json["metadata"]["annotations"] = json!({"drover.dev/holder": r#"{"uid": "t"}"#});
     let others = [
-        in_state(Kind::Pool, "p", STARTING),
-        held,
+        with_condition(Kind::Pool, "p", STARTING),
+        allocated,
         owned_by("p", missing_image("web-2")),
     ];
-    assert_eq!(cause(&sandbox, &others), NO_IMAGE);
-    assert_eq!(cause(&sandbox, &others[..2]), "its own words");
-    assert!(cause(&in_state(Kind::BatchSandbox, "t", STARTING), &others).starts_with("pod web-1"));
+    assert_eq!(root_cause(&sandbox, &others), NO_IMAGE);
+    assert_eq!(root_cause(&sandbox, &others[..2]), "its own message");
+    assert!(
+        root_cause(&with_condition(Kind::BatchSandbox, "t", STARTING), &others)
+            .starts_with("pod web-1")
+    );
 
-    // A pod that another sandbox holds is not a child, even if this sandbox lists it.
-    let mut listing = in_state(Kind::BatchSandbox, "u", STARTING);
+    // A pod that is allocated to another sandbox is not a child, even if this sandbox lists it.
+    let mut listing = with_condition(Kind::BatchSandbox, "u", STARTING);
     listing.json["metadata"]["annotations"] =
         json!({"sandbox.opensandbox.io/alloc-status": r#"{"pods": ["web-1", "web-2"]}"#});
-    assert_eq!(cause(&listing, &others), NO_IMAGE);
+    assert_eq!(root_cause(&listing, &others), NO_IMAGE);
 }
 
 #[test]
-fn a_claim_set_reaches_a_pod_that_its_claim_holds_but_does_not_own() {
+fn a_claim_set_is_explained_by_a_pod_that_its_claim_has_bound_but_does_not_own() {
     let claim = object(
         Kind::CNClaim,
         "c",
@@ -213,10 +220,10 @@ fn a_claim_set_reaches_a_pod_that_its_claim_holds_but_does_not_own() {
         ("Reconciling", "PodNotReady"),
     );
     let mut others = [owned_by("set", claim), missing_image("web-2")];
-    let set = in_state(Kind::CNClaimSet, "set", ("Reconciling", "ClaimsNotReady"));
-    assert_eq!(cause(&set, &others), "cnclaim c: its own words");
+    let set = with_condition(Kind::CNClaimSet, "set", ("Reconciling", "ClaimsNotReady"));
+    assert_eq!(root_cause(&set, &others), "cnclaim c: its own message");
     others[1].json["metadata"]["labels"] = json!({"pool.matrixorigin.io/claimed-by": "c"});
-    assert_eq!(cause(&set, &others), NO_IMAGE);
+    assert_eq!(root_cause(&set, &others), NO_IMAGE);
 }
 
 #[test]
@@ -249,40 +256,40 @@ fn a_job_is_explained_by_its_latest_pod_or_by_its_last_pod_status() {
         json!({"phase": "Failed", "podStatuses": [{"name": "gone", "phase": "Failed", "exitCode": 7}]}),
     );
     assert_eq!(
-        cause(&failed, &others[..2]),
+        root_cause(&failed, &others[..2]),
         "pod b-x-1, container app: exited with code 2"
     );
-    assert_eq!(cause(&failed, &[]), "pod gone: exited with code 7");
+    assert_eq!(root_cause(&failed, &[]), "pod gone: exited with code 7");
     assert_eq!(
-        cause(&batch(json!({"phase": "Running"})), &others),
-        "its own words"
+        root_cause(&batch(json!({"phase": "Running"})), &others),
+        "its own message"
     );
     let timed_out =
         batch(json!({"phase": "Failed", "reason": "DeadlineExceeded", "message": "time is up"}));
     assert_eq!(
-        cause(&timed_out, &others[..2]),
+        root_cause(&timed_out, &others[..2]),
         "job b-x: failed: time is up"
     );
     assert_eq!(
-        cause(
+        root_cause(
             &batch(json!({"phase": "Waiting", "reason": "JobRefused"})),
             &[]
         ),
         "job b-x: waiting: JobRefused"
     );
     assert_eq!(
-        cause(&batch(json!({"phase": "Waiting", "reason": "Queued"})), &[]),
-        "its own words"
+        root_cause(&batch(json!({"phase": "Waiting", "reason": "Queued"})), &[]),
+        "its own message"
     );
 }
 
 #[test]
 fn a_cycle_of_owner_references_gives_a_finite_tree() {
     let objects = [
-        owned_by("b", in_state(Kind::CNClaimSet, "a", STARTING)),
-        owned_by("a", in_state(Kind::CNClaim, "b", STARTING)),
+        owned_by("b", with_condition(Kind::CNClaimSet, "a", STARTING)),
+        owned_by("a", with_condition(Kind::CNClaim, "b", STARTING)),
     ];
-    let tree = Node::of(&objects[0], &ChildIndex::new(&objects));
+    let tree = TreeNode::of(&objects[0], &ChildIndex::new(&objects));
     assert_eq!(
         (tree.children.len(), tree.children[0].children.len()),
         (1, 0)
@@ -318,7 +325,7 @@ fn a_wait_continues_while_tasks_run_or_a_resume_is_pending() {
         None
     );
 
-    let mut set = in_state(Kind::CollaSet, "web", ("Paused", "Paused"));
+    let mut set = with_condition(Kind::CollaSet, "web", ("Paused", "Paused"));
     for (ready, expected) in [("False", None), ("True", Some(Outcome::Done))] {
         set.json["status"]["conditions"] =
             json!([{"type": "Paused", "status": "True"}, {"type": "Ready", "status": ready}]);
@@ -386,7 +393,7 @@ fn without_conditions_the_phase_and_the_counts_decide() {
 
 #[test]
 fn a_healthy_sandbox_still_says_that_it_has_lost_a_pod() {
-    let mut sandbox = in_state(Kind::BatchSandbox, "s", ("AllReady", ""));
+    let mut sandbox = with_condition(Kind::BatchSandbox, "s", ("AllReady", ""));
     sandbox.json["status"]["conditions"] = json!([
         {"type": "AllReady", "status": "True", "message": "ready"},
         {"type": "PodReplaced", "status": "True", "message": "lost"},

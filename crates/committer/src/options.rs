@@ -1,9 +1,13 @@
-//! The job's configuration, parsed from the arguments and the environment.
+//! The committer's options, parsed from the arguments and the environment.
+//!
+//! The committer saves a pod's containers as images, which is called a commit. It freezes the
+//! containers (suspends their processes) while it reads their files, and thaws them afterwards.
 
 use std::{
     collections::HashMap,
     fmt,
     path::{Path, PathBuf},
+    str::FromStr,
 };
 
 use crate::{
@@ -16,9 +20,10 @@ use crate::{
 pub const USAGE: &str = "usage: image-committer <pod> <namespace> <container>:<image>... \
     or image-committer unpause <pod> <namespace> <container>... or image-committer restore <volume>";
 
-/// One run of the committer: the action, the pod, and the settings for containerd and the registry.
+/// The options for one run of the committer: the action, the pod, and the settings for containerd
+/// and the registry.
 #[derive(Debug)]
-pub struct Job {
+pub struct Options {
     pub(crate) pod: Pod,
     pub(crate) action: Action,
     /// The expected ID of each container, by name. If the map is empty, any running instance is
@@ -27,11 +32,12 @@ pub struct Job {
     /// For each container with a liveness probe, by name: the number of seconds for which it can be
     /// frozen before the kubelet may kill it.
     pub(crate) liveness_seconds: HashMap<String, u32>,
-    /// Whether the job is part of pausing a sandbox. If so, a commit freezes all of the pod's
-    /// containers and leaves them frozen if it succeeds, and `unpause` thaws them all.
+    /// Whether this run is part of pausing a sandbox, which saves its pod and then deletes it. If
+    /// so, a commit freezes all of the pod's containers and leaves them frozen if it succeeds, and
+    /// `unpause` thaws them all.
     pub(crate) is_for_pause: bool,
     /// Whether the images may be pushed to a repository from which anyone can pull.
-    pub(crate) allows_public: bool,
+    pub(crate) allows_public_repository: bool,
     /// The `emptyDir` volumes to save.
     pub(crate) volumes: Vec<Target>,
     /// The UID of the pod that the committer runs in.
@@ -41,6 +47,7 @@ pub struct Job {
     pub(crate) registry: registry::Settings,
 }
 
+/// The pod whose containers are saved or thawed.
 #[derive(Debug)]
 pub(crate) struct Pod {
     pub(crate) name: String,
@@ -50,7 +57,9 @@ pub(crate) struct Pod {
 
 #[derive(Debug)]
 pub(crate) enum Action {
+    /// Save these containers as images.
     Commit(Vec<Target>),
+    /// Thaw the containers with these names, which an earlier commit left frozen.
     Unpause(Vec<String>),
 }
 
@@ -63,7 +72,7 @@ pub(crate) struct Target {
     pub(crate) reference: Reference,
 }
 
-impl Job {
+impl Options {
     /// Parses the arguments after the program's name. `variable` looks up an environment variable.
     pub fn parse(
         args: &[String],
@@ -98,22 +107,12 @@ impl Job {
         }
 
         let variable = |name| variable(name).filter(|value| !value.is_empty());
-        let or = |name, default: &str| variable(name).unwrap_or_else(|| default.to_owned());
-        let (ids, volumes) = (or("SOURCE_CONTAINER_IDS", ""), or("SNAPSHOT_VOLUMES", ""));
-        let ids = ids.split_whitespace().map(|pair_with_diff_ids| {
-            pair_with_diff_ids
-                .split_once(':')
-                .map(|(a, b)| (a.into(), b.into()))
-        });
-        let container_ids = ids.collect::<Option<_>>();
-        let limits = or("SOURCE_LIVENESS_SECONDS", "");
-        let limit = |pair_with_diff_ids: &str| {
-            pair_with_diff_ids
-                .split_once(':')
-                .and_then(|(name, it)| Some((name.into(), it.parse().ok()?)))
-        };
-        let liveness_seconds = limits.split_whitespace().map(limit).collect::<Option<_>>();
-        let is_for_pause = or("SNAPSHOT_FOR_PAUSE", "") == "true";
+        let variable_or =
+            |name, default: &str| variable(name).unwrap_or_else(|| default.to_owned());
+        let container_ids = parse_by_container(&variable_or("SOURCE_CONTAINER_IDS", ""));
+        let liveness_seconds = parse_by_container(&variable_or("SOURCE_LIVENESS_SECONDS", ""));
+        let volumes = variable_or("SNAPSHOT_VOLUMES", "");
+        let is_for_pause = variable_or("SNAPSHOT_FOR_PAUSE", "") == "true";
         // Volumes are safe to read only in a pause, which freezes every container that can write to
         // them.
         if !is_for_pause && !volumes.trim().is_empty() {
@@ -127,7 +126,7 @@ impl Job {
                 "SOURCE_LIVENESS_SECONDS must list <container>:<seconds>",
             ))?,
             is_for_pause,
-            allows_public: or("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "") == "true",
+            allows_public_repository: variable_or("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "") == "true",
             volumes: volumes
                 .split_whitespace()
                 .map(Target::parse)
@@ -139,15 +138,16 @@ impl Job {
                 uid: variable("SOURCE_POD_UID"),
             },
             action,
-            socket: or("CONTAINERD_SOCKET", "/run/containerd/containerd.sock"),
-            containerd_namespace: or("CONTAINERD_NAMESPACE", "k8s.io"),
+            socket: variable_or("CONTAINERD_SOCKET", "/run/containerd/containerd.sock"),
+            containerd_namespace: variable_or("CONTAINERD_NAMESPACE", "k8s.io"),
             registry: registry::Settings {
-                directory: PathBuf::from(or(
+                directory: PathBuf::from(variable_or(
                     "SNAPSHOT_REGISTRY_CONFIG_DIR",
                     "/var/run/opensandbox/registry",
                 )),
-                insecure: or("SNAPSHOT_REGISTRY_INSECURE", "").eq_ignore_ascii_case("true"),
-                needs_credentials: or("SNAPSHOT_REGISTRY_AUTH", "") == "required",
+                insecure: variable_or("SNAPSHOT_REGISTRY_INSECURE", "")
+                    .eq_ignore_ascii_case("true"),
+                needs_credentials: variable_or("SNAPSHOT_REGISTRY_AUTH", "") == "required",
             },
         })
     }
@@ -159,12 +159,21 @@ impl Job {
 
     /// Whether processes get SIGSTOP before the freeze, and SIGCONT after the thaw.
     ///
-    /// Under cgroup v1, a frozen process cannot be killed, so runc thaws a paused pod in order to
+    /// Under cgroup v1, a frozen process cannot be killed, so runc thaws a frozen pod in order to
     /// delete it. Without SIGSTOP, the pod's processes would run until the kernel had killed them
     /// all.
-    pub(crate) fn stops_processes(&self) -> bool {
+    pub(crate) fn needs_sigstop(&self) -> bool {
         self.is_for_pause && !Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
     }
+}
+
+/// Parses a list of `<container>:<value>` pairs that are separated by spaces.
+fn parse_by_container<T: FromStr>(list: &str) -> Option<HashMap<String, T>> {
+    let parse_pair = |pair: &str| {
+        let (container, value) = pair.split_once(':')?;
+        Some((container.to_owned(), value.parse().ok()?))
+    };
+    list.split_whitespace().map(parse_pair).collect()
 }
 
 impl Target {
@@ -198,9 +207,10 @@ impl Target {
 impl fmt::Display for Pod {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.namespace, self.name)?;
-        self.uid
-            .iter()
-            .try_for_each(|uid| write!(f, " with UID {uid}"))
+        if let Some(uid) = &self.uid {
+            write!(f, " with UID {uid}")?;
+        }
+        Ok(())
     }
 }
 
@@ -208,35 +218,35 @@ impl fmt::Display for Pod {
 mod tests {
     use super::*;
 
-    fn parse(line: &str, variables: &[(&str, &str)]) -> Result<Job, Error> {
+    fn parse(line: &str, variables: &[(&str, &str)]) -> Result<Options, Error> {
         let args: Vec<_> = line.split_whitespace().map(String::from).collect();
-        Job::parse(&args, |name| {
+        Options::parse(&args, |name| {
             variables
                 .iter()
                 .find(|(key, _)| *key == name)
-                .map(|(_, v)| (*v).into())
+                .map(|(_, value)| (*value).into())
         })
     }
 
     #[test]
-    fn tells_the_verb_from_a_pod_called_unpause() {
-        let job = parse("unpause ns a:r.example:5000/a:t b:r.example/b", &[]).unwrap();
-        let Action::Commit(targets) = &job.action else {
-            panic!("{job:?}")
+    fn distinguishes_the_unpause_action_from_a_pod_called_unpause() {
+        let options = parse("unpause ns a:r.example:5000/a:t b:r.example/b", &[]).unwrap();
+        let Action::Commit(targets) = &options.action else {
+            panic!("{options:?}")
         };
-        assert_eq!(job.pod.to_string(), "ns/unpause");
+        assert_eq!(options.pod.to_string(), "ns/unpause");
         assert_eq!(
             (&*targets[0].name, &*targets[0].image),
             ("a", "r.example:5000/a:t")
         );
 
-        let job = parse("unpause unpause ns a", &[]).unwrap();
-        assert!(matches!(&job.action, Action::Unpause(names) if names == &["a"]));
-        assert_eq!(job.pod.to_string(), "ns/unpause");
+        let options = parse("unpause unpause ns a", &[]).unwrap();
+        assert!(matches!(&options.action, Action::Unpause(names) if names == &["a"]));
+        assert_eq!(options.pod.to_string(), "ns/unpause");
     }
 
     #[test]
-    fn refuses_an_incomplete_line() {
+    fn refuses_an_incomplete_command_line() {
         for line in [
             "",
             "p",
@@ -264,11 +274,11 @@ mod tests {
     #[test]
     fn is_insecure_only_on_request() {
         let insecure = |value| {
-            let job = parse(
+            let options = parse(
                 "p ns a:localhost/a",
                 &[("SNAPSHOT_REGISTRY_INSECURE", value)],
             );
-            job.unwrap().registry.insecure
+            options.unwrap().registry.insecure
         };
         assert_eq!(
             ["", "false", "0", "true"].map(insecure),

@@ -17,23 +17,24 @@ use http_body_util::BodyExt;
 use tokio::{sync::Semaphore, time::timeout};
 
 use crate::{
-    http::{HEALTH, HttpError},
+    http::{HEALTH_PATH, HttpError},
     signature::{AuthError, Verifier},
 };
 
 const MAX_BODY: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-/// At most [`LARGE_BODIES_AT_ONCE`] bodies above this size are in memory at once.
+/// The largest body that needs no permit. At most [`LARGE_BODIES_AT_ONCE`] larger bodies are in
+/// memory at once.
 const SMALL_BODY: u64 = 16 * 1024;
 const LARGE_BODIES_AT_ONCE: usize = 2;
 
-pub(crate) struct Admission {
+pub(crate) struct RequestChecks {
     /// This is `None` if the executor has no key and serves unsigned requests.
     verifier: Option<Verifier>,
     large_bodies: Semaphore,
 }
 
-impl Admission {
+impl RequestChecks {
     pub(crate) fn new(verifier: Option<Verifier>) -> Self {
         Self {
             verifier,
@@ -41,36 +42,33 @@ impl Admission {
         }
     }
 
-    fn deny(&self, error: &AuthError) -> Response {
+    fn unauthorized(&self, error: &AuthError) -> Response {
         let mut reply = HttpError(StatusCode::UNAUTHORIZED, error.to_string()).into_response();
-        let challenge = self
-            .verifier
-            .as_ref()
-            .map(|verifier| verifier.challenge().to_string());
-        let challenge = challenge.and_then(|challenge| HeaderValue::try_from(challenge).ok());
-        reply
-            .headers_mut()
-            .extend(challenge.map(|challenge| (WWW_AUTHENTICATE, challenge)));
+        if let Some(verifier) = &self.verifier
+            && let Ok(challenge) = HeaderValue::try_from(verifier.challenge().to_string())
+        {
+            reply.headers_mut().insert(WWW_AUTHENTICATE, challenge);
+        }
         reply
     }
 }
 
 /// Passes the request to its handler with the whole body in memory, or rejects it.
-pub(crate) async fn admit(
-    State(admission): State<Arc<Admission>>,
+pub(crate) async fn check_request(
+    State(checks): State<Arc<RequestChecks>>,
     request: Request,
-    route: Next,
+    next: Next,
 ) -> Response {
     let (head, mut body) = request.into_parts();
-    if head.uri.path() == HEALTH {
-        return route.run(Request::from_parts(head, Body::empty())).await;
+    if head.uri.path() == HEALTH_PATH {
+        return next.run(Request::from_parts(head, Body::empty())).await;
     }
     let path = head.uri.path_and_query().map_or("", |path| path.as_str());
     let header = head
         .headers
         .get(AUTHORIZATION)
         .and_then(|header| header.to_str().ok());
-    let checked = admission
+    let checked = checks
         .verifier
         .as_ref()
         .map(|verifier| verifier.check(head.method.as_str(), path, header));
@@ -78,7 +76,7 @@ pub(crate) async fn admit(
         Ok(signed_body) => signed_body,
         Err(error) => {
             discard(body).await;
-            return admission.deny(&error);
+            return checks.unauthorized(&error);
         }
     };
 
@@ -90,7 +88,7 @@ pub(crate) async fn admit(
         let permit = if is_small {
             None
         } else {
-            admission.large_bodies.acquire().await.ok()
+            checks.large_bodies.acquire().await.ok()
         };
         Ok((read(&mut body).await?, permit))
     };
@@ -109,8 +107,8 @@ pub(crate) async fn admit(
         Err(_) => return timed_out().into_response(),
     };
     match signed_body.map(|signed| signed.check(&bytes)) {
-        Some(Err(error)) => admission.deny(&error),
-        _ => route.run(Request::from_parts(head, bytes.into())).await,
+        Some(Err(error)) => checks.unauthorized(&error),
+        _ => next.run(Request::from_parts(head, bytes.into())).await,
     }
 }
 

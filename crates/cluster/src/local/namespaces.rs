@@ -1,4 +1,5 @@
-//! The network and mount namespaces of a cluster with a real node.
+//! The Linux network and mount namespaces that isolate a test cluster with a real kubelet from the
+//! machine.
 //!
 //! The network has no external route, so an image pull or a probe can reach only the cluster.
 //! Neither namespace is named, so both are destroyed, with their mounts and links, when their last
@@ -27,14 +28,14 @@ pub(crate) const NODE_IP: &str = "10.88.0.1";
 pub(super) const POD_NETWORK: &str = "10.88.0.0/16";
 pub(super) const BRIDGE: &str = "cni0";
 
-/// The script that sets up the new namespaces and then keeps them alive. `$1` is the cluster's
-/// directory.
+/// The script that sets up the new namespaces and then keeps them alive. Its arguments are the
+/// cluster's directory, the bridge's name and the node's IP address.
 ///
 /// The node's components write to fixed paths, and a kubelet changes machine-wide kernel settings
 /// when it starts. Each of those paths therefore gets a scratch copy that only this cluster sees.
-const SETUP: &str = r#"
+const SETUP_SCRIPT: &str = r#"
 ip link set lo up
-# With no address of its own, a bridge takes a pod's and changes it as pods go, which cuts off the others.
+# A bridge without a MAC address borrows a pod's. It changes when that pod is deleted, which disconnects the other pods.
 ip link add "$2" address 02:00:0a:58:00:01 type bridge
 ip address add "$3/16" dev "$2"
 ip link set "$2" up
@@ -70,8 +71,9 @@ pub(super) async fn unsupported_reason() -> Option<&'static str> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Isolation {
-    holder_pid: u32,
+pub(super) struct LinuxNamespaces {
+    /// The PID of the sleeping process that keeps the namespaces alive.
+    pid: u32,
 }
 
 /// Forwards a loopback port of the machine to a port inside the cluster, until it is dropped.
@@ -80,37 +82,30 @@ pub(crate) struct Forwarder {
     _stop: oneshot::Sender<()>,
 }
 
-impl Isolation {
+impl LinuxNamespaces {
     pub(super) async fn create(processes: &mut Processes<'_>) -> Result<Self> {
-        let (directory, ready) = (
-            processes.state.path(""),
-            processes.state.directory().join("scratch/ready"),
-        );
+        let directory = processes.state.path("");
+        let ready = processes.state.directory().join("scratch/ready");
         let namespaces = ["--net", "--mount", "--propagation=private"];
-        let holder_pid = processes.start(
+        let pid = processes.start(
             "unshare",
             &[
                 &namespaces[..],
-                &["sh", "-ec", SETUP, "sh", &directory, BRIDGE, NODE_IP],
+                &["sh", "-ec", SETUP_SCRIPT, "sh", &directory, BRIDGE, NODE_IP],
             ]
             .concat(),
         )?;
         processes
-            .until("unshare", |_| std::future::ready(ready.exists()))
+            .wait_until_ready("unshare", |_| std::future::ready(ready.exists()))
             .await?;
-        Ok(Self { holder_pid })
+        Ok(Self { pid })
     }
 
+    /// Returns a command that runs `program` inside the namespaces.
     pub(super) fn enter(&self, program: &Path) -> Command {
         let mut command = command(
             "nsenter",
-            [
-                "--net",
-                "--mount",
-                "--target",
-                &self.holder_pid.to_string(),
-                "--",
-            ],
+            ["--net", "--mount", "--target", &self.pid.to_string(), "--"],
         );
         command.arg(program);
         command
@@ -121,7 +116,7 @@ impl Isolation {
     /// on a thread that has entered the cluster's namespace.
     pub(super) fn forward(&self, inner_port: u16) -> Result<Forwarder> {
         const ACTION: &str = "forward a port into the cluster";
-        let network = File::open(format!("/proc/{}/ns/net", self.holder_pid)).context(ACTION)?;
+        let network = File::open(format!("/proc/{}/ns/net", self.pid)).context(ACTION)?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context(ACTION)?;
         let port = listener.local_addr().context(ACTION)?.port();
         let (stop, stopped) = oneshot::channel();
