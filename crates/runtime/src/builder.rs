@@ -85,7 +85,7 @@ impl<K: View> ControllerBuilder<K> {
                     .controller()
                     .filter(|owner| owner.kind == K::kind(&()))
                 {
-                    queue.enqueue(Key::beside(child, &owner.name).in_scope_of::<K>());
+                    queue.enqueue(Key::in_namespace_of(child, &owner.name).in_scope_of::<K>());
                 }
             }
         });

@@ -123,34 +123,39 @@ fn a_failing_dry_run_for_an_outdated_pod_delays_no_other_deletion() {
 }
 
 #[test]
-fn a_pool_keeps_the_replacement_of_an_ended_pod_whose_deletion_is_refused() {
-    for (phase, buffer_max) in [("Failed", 1), ("Succeeded", 1), ("Failed", 3)] {
+fn a_pool_keeps_the_replacement_of_a_pod_whose_deletion_is_refused() {
+    // The running pod is replaced because the template changes.
+    let phases = ["Failed", "Succeeded", "Running"];
+    for (phase, buffer_max) in phases.into_iter().flat_map(|it| [(it, 1), (it, 3)]) {
         let mut cluster = cluster();
         create_pool(&mut cluster, 1, 1, "Delete");
         let capacity = json!({"bufferMax": buffer_max, "poolMax": 9});
         cluster.patch("Pool", "p", json!({"spec": {"capacitySpec": capacity}}));
         start_pods(&mut cluster);
-        let ended = pod_names(&cluster).remove(0);
-        let protected = ended.clone();
+        let old = pod_names(&cluster).remove(0);
+        let protected = old.clone();
         cluster.admit(move |write| {
             if write.verb == Verb::Delete && write.name == protected {
                 return Err(refusal(403, "this pod is protected"));
             }
             Ok(())
         });
-        cluster.patch("Pod", &ended, json!({"status": {"phase": phase}}));
+        cluster.patch("Pod", &old, json!({"status": {"phase": phase}}));
+        if phase == "Running" {
+            let edit = json!({"template": template("2"), "updateStrategy": {"maxUnavailable": 1}});
+            cluster.patch("Pool", "p", json!({"spec": edit}));
+        }
         for _ in 0..3 {
             cluster.advance(Duration::from_secs(60));
             assert!(
                 (0..50).any(|_| !cluster.step()),
-                "{:?}",
-                cluster.take_requests()
+                "The pool does not settle with a {phase} pod and bufferMax {buffer_max}"
             );
         }
         let writes = cluster.take_writes();
         assert!(writes.iter().all(|write| write.verb != Verb::Delete));
         let mut replacements = pod_names(&cluster);
-        replacements.retain(|name| *name != ended);
+        replacements.retain(|name| *name != old);
         assert!((1..=buffer_max).contains(&replacements.len()));
         assert!(message(&cluster, "Pool", "p", "Reconciling").contains("protected"));
 

@@ -16,7 +16,7 @@ impl Observed {
     pub(super) fn new(pod: Arc<PodView>, batches: &Cache<RadixBatch>) -> Self {
         let name = pod.label(BATCH_LABEL).unwrap_or_default();
         Self {
-            batch: batches.lookup(&Key::beside(&*pod, name)),
+            batch: batches.lookup(&Key::in_namespace_of(&*pod, name)),
             pod,
         }
     }

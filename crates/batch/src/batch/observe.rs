@@ -35,7 +35,7 @@ impl Observer {
     pub(super) fn observe(&self, batch: Arc<RadixBatch>) -> Observed {
         let pods = self.pods_by_batch.get(&*batch, batch.name());
         let reference = batch.spec.radix_deployment_job_ref.as_ref();
-        let deployment = reference.map(|reference| Key::beside(&*batch, &reference.name));
+        let deployment = reference.map(|reference| Key::in_namespace_of(&*batch, &reference.name));
         let related = RelatedObjects {
             jobs: self.jobs_by_controller.get(&*batch, batch.uid_str()),
             services: self.services_by_controller.get(&*batch, batch.uid_str()),
@@ -50,7 +50,7 @@ impl Observer {
 
     fn foreign_jobs(&self, batch: &RadixBatch, pods: &[Arc<PodView>]) -> HashSet<String> {
         pods.iter()
-            .filter_map(|pod| self.jobs.get(&Key::beside(batch, &pod.controller()?.name)))
+            .filter_map(|pod| self.jobs.get(&Key::in_namespace_of(batch, &pod.controller()?.name)))
             .filter(|job| {
                 job.controller()
                     .is_none_or(|owner| owner.uid != batch.uid_str())

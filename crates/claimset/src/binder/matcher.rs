@@ -128,7 +128,7 @@ impl Matcher {
     pub(super) fn enqueue_claims_selecting(&self, pod: &PoolPod) {
         self.read(&Key::of(pod), |queue| {
             for claim in queue.claims_selecting(pod) {
-                self.work_queue.enqueue(Key::beside(pod, claim));
+                self.work_queue.enqueue(Key::in_namespace_of(pod, claim));
             }
         });
     }

@@ -47,7 +47,7 @@ pub(super) fn observe(
     matcher: &Matcher,
     migration_delay: Duration,
 ) -> Observed {
-    let pod = |name| caches.pods.get(&Key::beside(&*claim, name));
+    let pod = |name| caches.pods.get(&Key::in_namespace_of(&*claim, name));
     let named = pod(&claim.spec.pod_name);
     let source = claim.spec.source_pod.as_ref();
     let names_no_pod = claim.spec.pod_name.is_empty();

@@ -94,7 +94,7 @@ impl Handlers {
 
     fn enqueue_claim_of(&self, pod: &PoolPod) {
         if let Some(claim) = pod.claim_name() {
-            self.work_queue.enqueue(Key::beside(pod, claim));
+            self.work_queue.enqueue(Key::in_namespace_of(pod, claim));
         }
     }
 

@@ -87,7 +87,7 @@ impl Observed {
 }
 
 pub(super) fn observe(set: Arc<CNClaimSet>, sources: &Sources) -> Observed {
-    let pod_named = |name: &str| sources.pods.get(&Key::beside(&*set, name));
+    let pod_named = |name: &str| sources.pods.get(&Key::in_namespace_of(&*set, name));
     let claims = sources.claims_by_set.get(&*set, set.uid_str());
     let replicas = claims.into_iter().map(|claim| Replica { claim, pod: None });
     let mut observed = Observed {

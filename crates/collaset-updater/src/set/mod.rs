@@ -147,8 +147,8 @@ fn sets_affected_by_rule(
     }
     let results = rule.status.iter().flat_map(|status| &status.details);
     results
-        .filter_map(|result| caches.pods.get(&Key::beside(rule, &result.name)))
-        .filter_map(|pod| Some(Key::beside(rule, pod.set_name()?)))
+        .filter_map(|result| caches.pods.get(&Key::in_namespace_of(rule, &result.name)))
+        .filter_map(|pod| Some(Key::in_namespace_of(rule, pod.set_name()?)))
         .collect()
 }
 

@@ -60,7 +60,7 @@ impl Observed {
 }
 
 pub(super) fn observe(set: Arc<CollaSet>, caches: &Caches, options: &Options) -> Observed {
-    let pod_named = |name: &str| caches.pods.get(&Key::beside(&*set, name));
+    let pod_named = |name: &str| caches.pods.get(&Key::in_namespace_of(&*set, name));
     let pods = caches.pods_by_controller.get(&*set, set.uid_str());
     let ownerless_pods = caches.pods_by_controller.get(&*set, NO_CONTROLLER);
     let to_include = set.spec.scale_strategy.pod_to_include.iter();
@@ -68,7 +68,7 @@ pub(super) fn observe(set: Arc<CollaSet>, caches: &Caches, options: &Options) ->
         .filter_map(|name| Some((name.clone(), pod_named(name)?)))
         .collect();
 
-    let context = caches.contexts.get(&Key::beside(&*set, set.context_name()));
+    let context = caches.contexts.get(&Key::in_namespace_of(&*set, set.context_name()));
     let entries = || {
         context
             .iter()

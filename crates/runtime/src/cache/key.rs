@@ -29,7 +29,7 @@ impl Key {
     }
 
     /// The key of `name` in the namespace of `object`.
-    pub fn beside(object: &impl Resource, name: &str) -> Self {
+    pub fn in_namespace_of(object: &impl Resource, name: &str) -> Self {
         Self::new(object.meta().namespace.as_deref().unwrap_or_default(), name)
     }
 

@@ -79,7 +79,7 @@ fn pools_of(sandbox: &BatchSandbox, pods_by_holder: &Index<PoolPod>) -> BTreeSet
         .filter_map(|pod| Some(&*pod.controller()?.name))
         .chain([sandbox.pool()])
         .filter(|pool| !pool.is_empty())
-        .map(|pool| Key::beside(sandbox, pool))
+        .map(|pool| Key::in_namespace_of(sandbox, pool))
         .collect()
 }
 
@@ -110,8 +110,8 @@ impl Controller for PoolReconciler {
             ledger: self.caches.ledgers.of(&pool),
             pods: self.pods.get(&*pool, pool.uid_str()),
             sandboxes,
-            find_sandbox: &|name| self.caches.sandboxes.lookup(&Key::beside(&*pool, name)),
-            find_pod: &|name| self.caches.pool_pods.get(&Key::beside(&*pool, name)),
+            find_sandbox: &|name| self.caches.sandboxes.lookup(&Key::in_namespace_of(&*pool, name)),
+            find_pod: &|name| self.caches.pool_pods.get(&Key::in_namespace_of(&*pool, name)),
             keys: self.caches.keys.get(),
         };
         Observed::new(pool.clone(), inputs)

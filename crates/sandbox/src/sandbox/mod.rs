@@ -77,10 +77,10 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         .controller(NAME, &caches.sandboxes)
         .with_workers(options.workers(NAME))
         .owns(&own_pods)
-        .watches(&own_pods, |pod| Some(Key::beside(pod, orphan_of(pod)?)))
+        .watches(&own_pods, |pod| Some(Key::in_namespace_of(pod, orphan_of(pod)?)))
         .watches(&caches.snapshots, |snapshot| {
             let sandbox = snapshot.name().strip_suffix("-pause")?;
-            Some(Key::beside(snapshot, sandbox))
+            Some(Key::in_namespace_of(snapshot, sandbox))
         })
         .watches_changes(&caches.pools, move |old, new| {
             affected_by_pool(&for_pools, old, new)
@@ -145,17 +145,17 @@ fn affected_by_pool(caches: &Caches, old: Option<&Arc<Pool>>, new: Option<&Arc<P
     let (before, after) = (&before.entries.grants, &after.entries.grants);
     let grants = after.iter().chain(before);
     let changed = grants.filter(|(uid, _)| before.get(*uid) != after.get(*uid));
-    let holders = changed.map(|(_, grant)| Key::beside(pool, &grant.name));
+    let holders = changed.map(|(_, grant)| Key::in_namespace_of(pool, &grant.name));
     let keys = sandboxes.iter().map(|sandbox| Key::of(&**sandbox));
     keys.chain(holders).collect()
 }
 
 /// The sandbox to which a Pool has granted `pod`.
 fn holder_key(caches: &Caches, pod: &PoolPod) -> Option<Key> {
-    let pool_key = pod.controller().map(|pool| Key::beside(pod, &pool.name));
+    let pool_key = pod.controller().map(|pool| Key::in_namespace_of(pod, &pool.name));
     let pool = pool_key.and_then(|key| caches.pools.get(&key));
     let ledger = pool.map(|it| caches.ledgers.of(&it)).unwrap_or_default();
-    Some(Key::beside(pod, &ledger.holder_of(pod)?.name))
+    Some(Key::in_namespace_of(pod, &ledger.holder_of(pod)?.name))
 }
 
 #[derive(Clone)]
@@ -180,7 +180,7 @@ impl Controller for SandboxReconciler {
     fn observe(&self, object: Arc<BatchSandbox>) -> Observed {
         let (sandbox, caches, key) = (&*object, &self.caches, Key::of(&*object));
         let find_pool = |name: &str| {
-            let pool = caches.pools.get(&Key::beside(sandbox, name))?;
+            let pool = caches.pools.get(&Key::in_namespace_of(sandbox, name))?;
             Some((pool.clone(), caches.ledgers.of(&pool)))
         };
         // The Pool's ledger of grants is read before the pods, because a grant leaves the ledger
@@ -192,12 +192,12 @@ impl Controller for SandboxReconciler {
             pool,
             ledger: ledger.unwrap_or_default(),
             marked: caches.pods_by_holder.get(sandbox, sandbox.uid_str()),
-            find_pod: &|name| caches.pool_pods.get(&Key::beside(sandbox, name)),
+            find_pod: &|name| caches.pool_pods.get(&Key::in_namespace_of(sandbox, name)),
             find_pool: &find_pool,
         };
         let orphans = self.orphans.get(sandbox, sandbox.name());
         let own_pods = self.own_pods.get(sandbox, sandbox.uid_str());
-        let snapshot_key = Key::beside(sandbox, &snapshot_name(sandbox));
+        let snapshot_key = Key::in_namespace_of(sandbox, &snapshot_name(sandbox));
         let profiles = self.profiles.as_ref();
         let inputs = Inputs {
             orphans,

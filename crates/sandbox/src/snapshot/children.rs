@@ -57,7 +57,7 @@ impl Children {
         if let Some(namespace) = &options.job_namespace {
             return self.jobs.get(&Key::new(namespace, &name));
         }
-        let job = self.jobs.get(&Key::beside(snapshot, &name))?;
+        let job = self.jobs.get(&Key::in_namespace_of(snapshot, &name))?;
         (job.controller()?.uid == snapshot.uid_str()).then_some(job)
     }
 

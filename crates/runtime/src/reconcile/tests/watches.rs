@@ -81,6 +81,6 @@ fn indexes_have_many_values_and_can_span_namespaces() {
         ["x", "y", "z"].map(|value| by_finalizer.get(&*pod, value).len()),
         [0, 1, 1]
     );
-    let node = nodes.get(&Key::beside(&*pod, "n")).unwrap();
+    let node = nodes.get(&Key::in_namespace_of(&*pod, "n")).unwrap();
     assert_eq!(by_node.get(&*node, node.name()).len(), 2);
 }
