@@ -80,7 +80,9 @@ impl Caches {
         let with_pods = |set: Arc<CollaSet>| {
             let mut pods = self.pods_by_controller.get(&*set, set.uid_str());
             pods.retain(|pod| pod.is_active());
-            let context = self.contexts.get(&Key::in_namespace_of(&*set, set.context_name()));
+            let context = self
+                .contexts
+                .get(&Key::in_namespace_of(&*set, set.context_name()));
             SetWithPods { set, context, pods }
         };
         let sets = self.sets_by_namespace.all(object);

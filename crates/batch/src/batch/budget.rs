@@ -90,7 +90,7 @@ impl StatusBudget {
             }
         }
         if self.check().is_err() {
-            // A job that has never started is treated the same with or without an entry.
+            // A job that has never had a Job is treated the same with or without an entry.
             entries.retain(|entry| {
                 entry.phase != JobPhase::Waiting
                     || entry.creation_time.is_some()

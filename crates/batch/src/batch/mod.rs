@@ -53,7 +53,9 @@ pub(crate) fn register(
         .with_predicate(move |batch| scope.should_reconcile(batch))
         .owns(&jobs)
         .owns(&services)
-        .watches(pods, |pod| Some(Key::in_namespace_of(pod, pod.label(BATCH_LABEL)?)))
+        .watches(pods, |pod| {
+            Some(Key::in_namespace_of(pod, pod.label(BATCH_LABEL)?))
+        })
         .watches_referenced(&deployments, by_deployment);
     let observer = Observer {
         options: Arc::new(options),

@@ -50,7 +50,10 @@ impl Observer {
 
     fn foreign_jobs(&self, batch: &RadixBatch, pods: &[Arc<PodView>]) -> HashSet<String> {
         pods.iter()
-            .filter_map(|pod| self.jobs.get(&Key::in_namespace_of(batch, &pod.controller()?.name)))
+            .filter_map(|pod| {
+                self.jobs
+                    .get(&Key::in_namespace_of(batch, &pod.controller()?.name))
+            })
             .filter(|job| {
                 job.controller()
                     .is_none_or(|owner| owner.uid != batch.uid_str())

@@ -207,7 +207,7 @@ pub(super) fn unknown_field(failures: &[Failure]) -> Option<&Cause> {
 }
 
 /// How many more jobs may start. A job holds its slot while it has an unfinished Job or pod, and while it may
-/// still run again after an eviction.
+/// still run again after a disruption.
 fn free_slots(observed: &Observed, items: &[Item<'_>]) -> usize {
     let jobs = observed.jobs.iter().filter(|(_, job)| !job.is_finished());
     let pods = observed.pods.iter();

@@ -58,7 +58,7 @@ pub(super) fn is_urgent(old: &RadixBatchStatus, new: &RadixBatchStatus) -> bool 
             || (has_just_failed && new.creation_time.is_none());
         // A restarted job cannot start until its new value of `restart` is stored.
         let is_restarted = old.restart != new.restart;
-        // An evicted pod keeps its finalizer until the eviction is stored, and so delays its node's drain.
+        // A disrupted pod keeps its finalizer until the disruption is stored, and so delays its node's drain.
         let records_disruption = is_disruption(&new.reason) && old != new;
         frees_capacity || is_restarted || records_disruption
     };

@@ -35,7 +35,9 @@ impl Caches {
     /// The ReplicaSet that controls `pod`.
     pub(crate) fn replica_set_of(&self, pod: &PoolPod) -> Option<Arc<ReplicaSetView>> {
         let owner = pod.controller()?;
-        let replica_set = self.replica_sets.get(&Key::in_namespace_of(pod, &owner.name))?;
+        let replica_set = self
+            .replica_sets
+            .get(&Key::in_namespace_of(pod, &owner.name))?;
         (replica_set.uid_str() == owner.uid).then_some(replica_set)
     }
 

@@ -22,7 +22,9 @@ pub(super) struct Observed {
 }
 
 pub(super) fn observe(pod: Arc<PoolPod>, caches: &Caches, drain: Drain) -> Observed {
-    let key = pod.claim_name().map(|name| Key::in_namespace_of(&*pod, name));
+    let key = pod
+        .claim_name()
+        .map(|name| Key::in_namespace_of(&*pod, name));
     let claim = key.and_then(|key| caches.claims.lookup(&key));
     Observed {
         labelled_claim_uid: claim.map(|claim| match claim {

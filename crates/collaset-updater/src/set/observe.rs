@@ -68,7 +68,9 @@ pub(super) fn observe(set: Arc<CollaSet>, caches: &Caches, options: &Options) ->
         .filter_map(|name| Some((name.clone(), pod_named(name)?)))
         .collect();
 
-    let context = caches.contexts.get(&Key::in_namespace_of(&*set, set.context_name()));
+    let context = caches
+        .contexts
+        .get(&Key::in_namespace_of(&*set, set.context_name()));
     let entries = || {
         context
             .iter()

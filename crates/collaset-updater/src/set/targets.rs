@@ -29,7 +29,7 @@ const DECORATION_DEPTH: usize = 3;
 /// Among pods of equal priority, these criteria choose the pod that is updated first.
 const POD_ORDER: [Criterion; 2] = [Criterion::RecentlyReady, Criterion::Newer];
 
-/// The ids of the instances that are not scaled in, in the order in which they are updated.
+/// The ids of the replicas that are not going to be scaled in, in the order of their updates.
 pub(super) fn update_order(instances: &Instances, desired: &Desired<'_>) -> Vec<i64> {
     let is_updated = |variant: &Variant| variant.revision == desired.updated;
     // The instance with the first `true` in this list is updated first.

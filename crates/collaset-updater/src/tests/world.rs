@@ -398,22 +398,6 @@ impl World {
             return self.run_kubelet();
         }
         self.refresh();
-        if !std::thread::current().name().unwrap().contains("limits") {
-            use std::io::Write;
-            let path = format!(
-                "/tmp/h/model-work/dump/{}",
-                std::thread::current().name().unwrap()
-            );
-            let mut file = std::fs::OpenOptions::new()
-                .create(true)
-                .append(true)
-                .open(path)
-                .unwrap();
-            for write in &writes {
-                file.write_all(format!("{write} {}\n", write.object).as_bytes())
-                    .unwrap();
-            }
-        }
         for write in writes
             .iter()
             .filter(|write| write.kind == "Pod" || write.subresource.is_none())

@@ -25,7 +25,7 @@ impl Key {
 
     /// The key of `object`.
     pub fn of(object: &impl Resource) -> Self {
-        Self::beside(object, object.name())
+        Self::in_namespace_of(object, object.name())
     }
 
     /// The key of `name` in the namespace of `object`.

@@ -110,8 +110,16 @@ impl Controller for PoolReconciler {
             ledger: self.caches.ledgers.of(&pool),
             pods: self.pods.get(&*pool, pool.uid_str()),
             sandboxes,
-            find_sandbox: &|name| self.caches.sandboxes.lookup(&Key::in_namespace_of(&*pool, name)),
-            find_pod: &|name| self.caches.pool_pods.get(&Key::in_namespace_of(&*pool, name)),
+            find_sandbox: &|name| {
+                self.caches
+                    .sandboxes
+                    .lookup(&Key::in_namespace_of(&*pool, name))
+            },
+            find_pod: &|name| {
+                self.caches
+                    .pool_pods
+                    .get(&Key::in_namespace_of(&*pool, name))
+            },
             keys: self.caches.keys.get(),
         };
         Observed::new(pool.clone(), inputs)

@@ -77,7 +77,9 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         .controller(NAME, &caches.sandboxes)
         .with_workers(options.workers(NAME))
         .owns(&own_pods)
-        .watches(&own_pods, |pod| Some(Key::in_namespace_of(pod, orphan_of(pod)?)))
+        .watches(&own_pods, |pod| {
+            Some(Key::in_namespace_of(pod, orphan_of(pod)?))
+        })
         .watches(&caches.snapshots, |snapshot| {
             let sandbox = snapshot.name().strip_suffix("-pause")?;
             Some(Key::in_namespace_of(snapshot, sandbox))
@@ -152,7 +154,9 @@ fn affected_by_pool(caches: &Caches, old: Option<&Arc<Pool>>, new: Option<&Arc<P
 
 /// The sandbox to which a Pool has granted `pod`.
 fn holder_key(caches: &Caches, pod: &PoolPod) -> Option<Key> {
-    let pool_key = pod.controller().map(|pool| Key::in_namespace_of(pod, &pool.name));
+    let pool_key = pod
+        .controller()
+        .map(|pool| Key::in_namespace_of(pod, &pool.name));
     let pool = pool_key.and_then(|key| caches.pools.get(&key));
     let ledger = pool.map(|it| caches.ledgers.of(&it)).unwrap_or_default();
     Some(Key::in_namespace_of(pod, &ledger.holder_of(pod)?.name))

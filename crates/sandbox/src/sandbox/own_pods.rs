@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_core::{meta::MetaExt, pod::Phase};
+use drover_core::pod::Phase;
 
 use super::{
     completion, observe::Observed, pause::step::PauseStep, pods::SandboxPod, render,

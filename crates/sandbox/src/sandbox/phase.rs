@@ -42,7 +42,10 @@ pub(super) fn of(assessed: &Assessment<'_>, problems: &Problems<'_>) -> SandboxP
     let stored = assessed.sandbox.stored_phase();
     match &assessed.step {
         PauseStep::Saved(_) => stored.unwrap_or(SandboxPhase::Pausing),
-        step if step.is_pausing() => SandboxPhase::Pausing,
+        PauseStep::Accepted
+        | PauseStep::StoppingTasks
+        | PauseStep::Saving
+        | PauseStep::LeavingPool(_) => SandboxPhase::Pausing,
         PauseStep::Paused(_) => SandboxPhase::Paused,
         PauseStep::ResumeAccepted | PauseStep::Resuming(Some(_)) => SandboxPhase::Resuming,
         _ if has_failed => SandboxPhase::Failed,

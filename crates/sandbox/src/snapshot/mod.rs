@@ -76,7 +76,10 @@ pub(crate) fn register(
             .watches(&children.jobs, snapshot_of)
             .watches(&children.pods, snapshot_of)
             .watches(&children.warnings, move |warning| {
-                snapshot_of(&*pods.get(&Key::in_namespace_of(warning, &warning.involved_object.name))?)
+                snapshot_of(&*pods.get(&Key::in_namespace_of(
+                    warning,
+                    &warning.involved_object.name,
+                ))?)
             });
         if let Some((legacy_pods, _)) = &children.legacy {
             builder = builder.watches(legacy_pods, snapshot_of);
@@ -133,7 +136,10 @@ impl Controller for SnapshotReconciler {
         Observed {
             snapshot: snapshot.clone(),
             options: self.options.clone(),
-            source: (self.find_source)(&Key::in_namespace_of(&*snapshot, &snapshot.spec.sandbox_name)),
+            source: (self.find_source)(&Key::in_namespace_of(
+                &*snapshot,
+                &snapshot.spec.sandbox_name,
+            )),
             commit: run(Role::Commit),
             unpause: run(Role::Unpause),
             legacy_pods: legacy_pods(&snapshot),

@@ -31,7 +31,7 @@ pub(super) fn labels(template: &JobTemplate, item: &Item<'_>) -> BTreeMap<String
 pub(super) fn job(template: &JobTemplate, item: &Item<'_>) -> Value {
     let mut annotations = template.job_annotations.clone();
     annotations.insert(RUN_ANNOTATION.into(), item.run().into());
-    // A Job that replaces another after an eviction gets only the retries that are left.
+    // A Job that replaces another Job of the same run gets only the retries that are left.
     let earlier_failures = item.entry().map_or(0, |entry| entry.failed.max(0));
     if earlier_failures > 0 {
         let count = earlier_failures.to_string();

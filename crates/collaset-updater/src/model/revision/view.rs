@@ -14,8 +14,8 @@ use serde_json::Value;
 use super::content::{Content, DecorationContent, SetTemplates};
 
 pub(crate) const HASH_LABEL: &str = "controller.kubernetes.io/hash";
-/// An annotation with the results of the dry runs that tell whether pods can be updated in place to
-/// the revision.
+/// An annotation with the API server's answers about updates to the revision: what admission
+/// changes in a new pod, and the last refusal.
 pub(crate) const UPDATE_CHECKS: &str = "drover.dev/update-checks";
 /// A label with the collision count that went into the revision's hash.
 pub(super) const COLLISION_LABEL: &str = "controller.kubernetes.io/collision";

@@ -91,14 +91,6 @@ impl PauseStep {
         facts.step()
     }
 
-    /// Whether a pause has begun, and the sandbox is not paused yet.
-    pub(in crate::sandbox) fn is_pausing(&self) -> bool {
-        matches!(
-            self,
-            Self::Accepted | Self::StoppingTasks | Self::Saving | Self::LeavingPool(_)
-        )
-    }
-
     /// Whether the sandbox's files are in its snapshot, so that it no longer needs the pod that it
     /// had.
     pub(in crate::sandbox) fn is_saved(&self) -> bool {
