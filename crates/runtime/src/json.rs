@@ -1,6 +1,12 @@
-//! JSON as Kubernetes prints it.
+//! Reads and prints JSON as Kubernetes does.
 
 use serde_json::Value;
+
+/// The items of `list`. A value that is missing, or is not an array, has none.
+pub fn items<'a>(list: impl Into<Option<&'a Value>>) -> std::slice::Iter<'a, Value> {
+    let list = list.into().and_then(Value::as_array);
+    list.map(|list| list.iter()).unwrap_or_default()
+}
 
 /// Prints `value` compactly, with sorted keys and the escapes of Go's encoder.
 ///

@@ -4,7 +4,7 @@
 //! PVCs and SecretProviderClasses behind the volumes, and a job waits until they all exist.
 
 use drover_core::{meta::MetaExt, names::LABEL_LIMIT};
-use drover_runtime::names;
+use drover_runtime::{json::items, names};
 use serde_json::{Value, json};
 
 use super::{
@@ -107,11 +107,6 @@ impl Mounts {
             self.volumes.push(json!({"name": name, "csi": source}));
         }
     }
-}
-
-/// The items of `list`. There are none if it is not a JSON array.
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 /// The variable for `item`, from the Secret into which the CSI driver copies the items of `class`.

@@ -6,7 +6,6 @@ pub(crate) mod decoration;
 pub(crate) mod drain_delay;
 pub(crate) mod failures;
 pub(crate) mod in_place;
-mod json;
 pub(crate) mod lifecycle;
 pub(crate) mod operation;
 pub(crate) mod pod;

@@ -2,6 +2,7 @@
 //! Only PVCs with the label `kusionstack.io/control` are cached.
 
 use drover_core::{meta::MetaExt, quantity};
+use drover_runtime::json::items;
 use k8s_openapi::{
     api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
@@ -9,10 +10,7 @@ use kube::Resource;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{
-    json::items,
-    revision::{History, PvcTemplate},
-};
+use super::revision::{History, PvcTemplate};
 
 pub(crate) const TEMPLATE_NAME: &str = "collaset.kusionstack.io/pvc-template-name";
 pub(crate) const TEMPLATE_HASH: &str = "collaset.kusionstack.io/pvc-template-hash";
@@ -156,9 +154,9 @@ impl Pvc {
     /// Compares a PVC whose source template is unknown. Only the fields that the API server stores
     /// unchanged are compared.
     fn differing_field(&self, desired: &Value) -> Option<&'static str> {
-        let has_mode = |mode| items(&self.spec["accessModes"]).contains(mode);
+        let has_mode = |mode| items(&self.spec["accessModes"]).any(|own| own == mode);
         let differs = |key| !desired[key].is_null() && desired[key] != self.spec[key];
-        if !items(&desired["accessModes"]).iter().all(has_mode) {
+        if !items(&desired["accessModes"]).all(has_mode) {
             Some("spec.accessModes")
         } else if differs("storageClassName") {
             Some("spec.storageClassName")

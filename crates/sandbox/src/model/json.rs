@@ -1,17 +1,12 @@
 //! Reads parts of pods and templates that the controller handles as JSON. A part that is missing or
 //! has the wrong type counts as unset.
 
-use drover_runtime::template::Object;
+use drover_runtime::{json::items, template::Object};
 use serde_json::Value;
-
-/// The items of a list.
-pub(crate) fn items(list: Option<&Value>) -> &[Value] {
-    list.and_then(Value::as_array).map_or(&[], Vec::as_slice)
-}
 
 /// Copies of the objects in the list at `field`.
 pub(crate) fn objects(parent: &Object, field: &str) -> Vec<Object> {
-    let items = items(parent.get(field)).iter();
+    let items = items(parent.get(field));
     items.filter_map(Value::as_object).cloned().collect()
 }
 

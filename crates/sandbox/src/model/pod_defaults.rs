@@ -7,10 +7,12 @@ use drover_executor::{
     api::PORT,
     signature::{POD_UID_VARIABLE, PUBLIC_KEY_VARIABLE},
 };
-use drover_runtime::template::{Object, PodTemplate, text};
+use drover_runtime::{
+    json::items,
+    template::{Object, PodTemplate, text},
+};
 use serde_json::{Value, json};
 
-use super::json::items;
 use crate::signing_keys::keyring::{KEY_ANNOTATION, Keyring};
 
 /// The annotation of a pod whose spec [names a task executor](names_executor). The pod cache holds
@@ -72,7 +74,7 @@ fn set_key(container: &mut Object, public_key: &str) {
 pub(crate) fn names_executor(template: &PodTemplate) -> bool {
     let address_end = format!(":{PORT}");
     template.all_containers().any(|container| {
-        let list = |field: &str| items(container.get(field)).iter();
+        let list = |field: &str| items(container.get(field));
         let probed_ports = ["startupProbe", "readinessProbe", "livenessProbe"]
             .into_iter()
             .filter_map(|probe| container.get(probe))

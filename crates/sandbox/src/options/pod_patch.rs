@@ -2,14 +2,14 @@
 //! the committer, a program that saves the files of a sandbox's containers as images.
 
 use drover_core::quantity;
-use drover_runtime::strategic::{self, Schema};
+use drover_runtime::{
+    json::items,
+    strategic::{self, Schema},
+};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde_json::{Value, json};
 
-use crate::model::{
-    committer_pod::{self, CONTAINER},
-    json::items,
-};
+use crate::model::committer_pod::{self, CONTAINER};
 
 /// A strategic merge patch that is known to apply, and to leave a pod that can do its work.
 #[derive(Clone, Debug)]
@@ -57,7 +57,8 @@ fn check_required_fields(sample: &Value, patched: &Value) -> Result<(), String> 
         "/spec/containers/0/env",
         "/spec/containers/0/volumeMounts",
     ];
-    if !matches!(items(patched["spec"].get("containers")), [only] if only["name"] == CONTAINER) {
+    if !matches!(items(patched["spec"].get("containers")).as_slice(), [only] if only["name"] == CONTAINER)
+    {
         return Err(format!(
             "spec.containers must have just the container {CONTAINER:?}"
         ));

@@ -6,10 +6,10 @@
 
 use drover_api::sandbox::ENDPOINTS_ANNOTATION;
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{FieldValidation, UNKNOWN_FIELD};
+use drover_runtime::{FieldValidation, UNKNOWN_FIELD, json::items};
 use serde_json::Value;
 
-use super::spec::{ParsedSandbox, Templates, items};
+use super::spec::{ParsedSandbox, Templates};
 use crate::{
     model::{hash::template_hash, template_record::TemplateRecord},
     reasons,

@@ -11,13 +11,13 @@ use drover_api::{
 };
 use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
 use drover_runtime::{
+    json::items,
     spec::invalid,
     template::{Object, PodTemplate, text},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::spec::items;
 use crate::{
     model::{
         saved_volumes::{self, SavedVolumes},

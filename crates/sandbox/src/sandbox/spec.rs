@@ -15,6 +15,7 @@ use drover_api::{
 };
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::{
+    json::items,
     spec::{count, invalid},
     strategic::{self, Schema},
     template::PodTemplate,
@@ -147,9 +148,4 @@ pub(super) fn patch_list<'a>(field: &str, list: &'a Option<Value>) -> Result<&'a
 /// The patch for `index`, or `None` if that patch is missing or null.
 pub(super) fn patch_at(patches: &[Value], index: usize) -> Option<&Value> {
     patches.get(index).filter(|patch| !patch.is_null())
-}
-
-/// The items of a JSON array. Any other value has none.
-pub(super) fn items(list: &Value) -> std::slice::Iter<'_, Value> {
-    list.as_array().map(|list| list.iter()).unwrap_or_default()
 }

@@ -1,12 +1,10 @@
 //! How long a container can stay frozen before its liveness probe makes the kubelet kill it. A
 //! snapshot's Job freezes, that is stops, a container's processes while it saves the files.
 
+use drover_runtime::json::items;
 use serde_json::{Value, json};
 
-use crate::model::{
-    committer_pod::CONTAINER,
-    json::{items, positive},
-};
+use crate::model::{committer_pod::CONTAINER, json::positive};
 
 const VARIABLE: &str = "SOURCE_LIVENESS_SECONDS";
 
@@ -19,7 +17,7 @@ pub(super) fn limit_freeze(job: &mut Value, pod: Value) {
             .then(|| format!("{name}:{}", seconds_until_kill(probe)))
     };
     let sources = items(pod["spec"].get("containers"));
-    let limits: Vec<_> = sources.iter().filter_map(limit).collect();
+    let limits: Vec<_> = sources.filter_map(limit).collect();
     let containers = job.pointer_mut("/spec/template/spec/containers");
     let containers = containers.and_then(Value::as_array_mut);
     let committer = containers.and_then(|all| all.iter_mut().find(|it| it["name"] == CONTAINER));

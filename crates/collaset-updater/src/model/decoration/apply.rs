@@ -1,13 +1,15 @@
 //! Applies a PodDecoration, which adds containers, volumes and other parts, to a pod template.
 
 use drover_api::schema::RawObject;
-use drover_runtime::template::{Object, PodTemplate, text};
+use drover_runtime::{
+    json::items,
+    template::{Object, PodTemplate, text},
+};
 use serde_json::{Value, json};
 
 use crate::{
     api::{AffinityPatch, DecorationTemplate, MetadataPatch, PrimaryContainerPatch},
     compat::decorations::{AFTER, INJECT_POLICY},
-    model::json::items,
 };
 
 /// The error names the part of `pod` to which the decoration cannot be applied.
@@ -115,7 +117,9 @@ fn patch_affinity(patch: &AffinityPatch, spec: &mut Object) {
     if !patch.node_selector_terms.is_empty() {
         const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
         let affinity = spec.entry("affinity").or_insert(Value::Null);
-        let mut terms = items(&affinity["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]).to_vec();
+        let mut terms = items(&affinity["nodeAffinity"][REQUIRED]["nodeSelectorTerms"])
+            .as_slice()
+            .to_vec();
         terms.extend(patch.node_selector_terms.iter().map(RawObject::to_value));
         let merge_patch = json!({"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}});
         json_patch::merge(affinity, &merge_patch);

@@ -7,12 +7,12 @@ use drover_core::{
     pod::{Container, PodView, Resources},
     quantity,
 };
-use drover_runtime::template::Object;
+use drover_runtime::{json::items, template::Object};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::model::{json::items, revision::normalize::differing_keys};
+use crate::model::revision::normalize::differing_keys;
 
 /// How long a node may defer a resize, or fail at it, before the resize counts as refused.
 const RESIZE_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
@@ -71,7 +71,7 @@ impl Amounts {
 
     /// Whether the `resizePolicy` of `container` asks for a restart to change these amounts.
     pub(super) fn restarts(&self, container: &Object) -> bool {
-        items(container.get("resizePolicy")).iter().any(|policy| {
+        items(container.get("resizePolicy")).any(|policy| {
             let name = &policy["resourceName"];
             policy["restartPolicy"] == "RestartContainer"
                 && self.iter().any(|(_, resource, _)| name == resource)

@@ -3,11 +3,14 @@
 
 use std::collections::BTreeMap;
 
-use drover_runtime::template::{Object, PodTemplate, text};
+use drover_runtime::{
+    json::items,
+    template::{Object, PodTemplate, text},
+};
 use serde_json::Value;
 
 use super::change::InPlaceChange;
-use crate::{api::keys, model::json::items};
+use crate::api::keys;
 
 /// An annotation whose key has one of these words, in any case, is there to restart the pod when it
 /// changes. kubectl's `restartedAt` and the `checksum/config` of Helm charts are the usual ones.
@@ -101,11 +104,11 @@ fn read_at_start<'a>(
     list: &str,
     container: &'a Object,
 ) -> Vec<&'a Value> {
-    let variables = items(container.get("env")).iter();
+    let variables = items(container.get("env"));
     let mut sources: Vec<_> = variables.map(|variable| &variable["valueFrom"]).collect();
     for mount in items(container.get("volumeMounts")) {
         let has_sub_path = mount["subPath"].is_string() || mount["subPathExpr"].is_string();
-        let mut volumes = items(template.spec.get("volumes")).iter();
+        let mut volumes = items(template.spec.get("volumes"));
         if (has_sub_path || !keeps_running(list, container))
             && let Some(volume) = volumes.find(|volume| volume["name"] == mount["name"])
         {
@@ -124,7 +127,7 @@ pub(super) fn containers<'a>(template: &'a PodTemplate, list: &str) -> Vec<&'a O
         return template.containers.iter().collect();
     }
     let containers = items(template.spec.get(list));
-    containers.iter().filter_map(Value::as_object).collect()
+    containers.filter_map(Value::as_object).collect()
 }
 
 /// Whether a container of `list` is an app container or a native sidecar.

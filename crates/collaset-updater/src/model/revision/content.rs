@@ -9,6 +9,7 @@ use drover_core::{
     names::{LABEL_LIMIT, is_dns_subdomain},
 };
 use drover_runtime::{
+    json::items,
     spec,
     template::{Object, PodTemplate},
 };
@@ -20,7 +21,6 @@ use super::normalize;
 use crate::{
     api::{CollaSetSpec, DecorationTemplate, PodDecorationSpec, keys},
     compat::{decorations::with_defaults, go_types},
-    model::json::items,
 };
 
 /// A reconcile holds a copy of a template for each object that it creates, so this limit bounds its
@@ -106,7 +106,7 @@ impl Content {
         let written = &fields["volumeClaimTemplates"];
         check_size("spec.volumeClaimTemplates", written)?;
         let mut pvcs = Vec::<PvcTemplate>::new();
-        for (position, written) in items(written).iter().enumerate() {
+        for (position, written) in items(written).enumerate() {
             let pvc = PvcTemplate::new(written.as_object().cloned().unwrap_or_default());
             let is_legal = is_dns_subdomain(&pvc.name)
                 && !pvc.name.contains('.')

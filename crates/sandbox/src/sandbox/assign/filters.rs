@@ -5,13 +5,13 @@ use std::{cmp::Ordering, collections::BTreeMap};
 
 use drover_api::sandbox::{BatchSandbox, Pool};
 use drover_core::{conditions::Cause, meta::MetaExt, quantity};
-use drover_runtime::template::INVALID_TEMPLATE;
+use drover_runtime::{json::items, template::INVALID_TEMPLATE};
 use k8s_openapi::api::core::v1::{Affinity, NodeSelector, NodeSelectorRequirement};
 use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::sandbox::spec::{ParsedSandbox, items};
+use crate::sandbox::spec::ParsedSandbox;
 
 /// The fields of a template that the filters read. A sandbox's template only guides the choice, so
 /// it may be a fragment.

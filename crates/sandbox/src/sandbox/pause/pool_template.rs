@@ -12,6 +12,7 @@ use drover_api::sandbox::{
 use drover_core::meta::MetaExt;
 use drover_runtime::{
     Write,
+    json::items,
     template::{PodTemplate, text},
 };
 use serde_json::{Value, json};
@@ -21,7 +22,7 @@ use crate::{
         containers,
         pool_pod::{PoolPod, TEMPLATE_ANNOTATIONS},
     },
-    sandbox::{pods::SandboxPod, spec::items},
+    sandbox::pods::SandboxPod,
 };
 
 const ANNOTATION: &str = "drover.dev/pod-template";
