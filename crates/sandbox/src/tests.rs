@@ -45,13 +45,14 @@ fn pod_names(cluster: &Cluster) -> Vec<String> {
 }
 
 /// Does what the scheduler and the kubelet would do.
+fn start_pod(cluster: &mut Cluster, name: &str) {
+    let running = json!({"spec": {"nodeName": "n"}, "status": pool_pod(name)["status"]});
+    cluster.patch("Pod", name, running);
+}
+
 fn start_pods(cluster: &mut Cluster) {
     for name in pod_names(cluster) {
-        cluster.patch(
-            "Pod",
-            &name,
-            json!({"spec": {"nodeName": "n"}, "status": pool_pod(&name)["status"]}),
-        );
+        start_pod(cluster, &name);
     }
     cluster.settle();
 }
@@ -124,8 +125,8 @@ fn a_failing_dry_run_for_an_outdated_pod_delays_no_other_deletion() {
 
 #[test]
 fn a_pool_keeps_the_replacement_of_a_pod_whose_deletion_is_refused() {
-    // The running pod is replaced because the template changes.
-    let phases = ["Failed", "Succeeded", "Running"];
+    // The running pod and the pending pod are replaced because the template changes.
+    let phases = ["Failed", "Succeeded", "Running", "Pending"];
     for (phase, buffer_max) in phases.into_iter().flat_map(|it| [(it, 1), (it, 3)]) {
         let mut cluster = cluster();
         create_pool(&mut cluster, 1, 1, "Delete");
@@ -141,11 +142,17 @@ fn a_pool_keeps_the_replacement_of_a_pod_whose_deletion_is_refused() {
             Ok(())
         });
         cluster.patch("Pod", &old, json!({"status": {"phase": phase}}));
-        if phase == "Running" {
+        if phase == "Pending" {
+            cluster.patch("Pod", &old, json!({"status": {"conditions": null}}));
+        }
+        if matches!(phase, "Running" | "Pending") {
             let edit = json!({"template": template("2"), "updateStrategy": {"maxUnavailable": 1}});
             cluster.patch("Pool", "p", json!({"spec": edit}));
         }
-        for _ in 0..3 {
+        for _ in 0..6 {
+            for name in pod_names(&cluster).iter().filter(|name| **name != old) {
+                start_pod(&mut cluster, name);
+            }
             cluster.advance(Duration::from_secs(60));
             assert!(
                 (0..50).any(|_| !cluster.step()),
