@@ -4,7 +4,7 @@ use drover_api::sandbox::{BatchSandbox, POOL_LABEL, Pool, SandboxSnapshot};
 use drover_runtime::{Cache, Index, Manager, Watch};
 
 use crate::{
-    model::{ledger::Ledgers, pool_pod::PoolPod},
+    model::{ledger::LedgerCache, pool_pod::PoolPod},
     options::Options,
     signing_keys::{self, keyring::SigningKeys},
 };
@@ -15,12 +15,12 @@ pub(crate) struct Caches {
     pub(crate) sandboxes_by_pool: Index<BatchSandbox>,
     pub(crate) pools: Cache<Pool>,
     pub(crate) pool_pods: Cache<PoolPod>,
-    /// The pool pods by the UID of the sandbox that they are assigned to, as their annotation says.
+    /// The marked pool pods, by the UID of their holder.
     pub(crate) pods_by_holder: Index<PoolPod>,
     pub(crate) snapshots: Cache<SandboxSnapshot>,
-    /// Each pool's parsed annotation with the assignments that are not yet recorded on their pods.
-    pub(crate) ledgers: Ledgers,
-    /// The keys that sign calls to the program which runs a sandbox's tasks in its pod.
+    /// The parsed ledger of each pool.
+    pub(crate) ledgers: LedgerCache,
+    /// The keys that sign calls to task executors.
     pub(crate) keys: SigningKeys,
 }
 
@@ -39,7 +39,7 @@ impl Caches {
             pods_by_holder: pool_pods.index(|pod| Some(&pod.holder.as_ref()?.uid)),
             pool_pods,
             snapshots: manager.watch(snapshots),
-            ledgers: Ledgers::default(),
+            ledgers: LedgerCache::default(),
             keys: signing_keys::watch(manager, &options.keys),
         }
     }

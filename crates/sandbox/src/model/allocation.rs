@@ -15,8 +15,8 @@ use serde_json::json;
 use super::{pool_pod::PoolPod, state::StateAnnotation};
 use crate::reasons;
 
-/// With this many pods, three names and a task outcome for each pod fit the API server's 256 KiB
-/// for annotations.
+/// The most replicas of a sandbox that is pooled or has tasks. With this many pods, the three lists
+/// of names and the task outcomes fit the API server's 256 KiB for annotations.
 pub(crate) const MAX_POOLED: usize = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -39,7 +39,7 @@ pub(crate) fn template_volumes(pod: &PodView) -> Option<Vec<String>> {
     })
 }
 
-/// In a pod that has no list, every container counts as the template's.
+/// In a pod that lacks [`ANNOTATION`], every container counts as the template's.
 fn is_from_template(pod: &PodView, container: &str) -> bool {
     pod.annotation(ANNOTATION)
         .is_none_or(|names| names.split(',').any(|name| name == container))

@@ -1,8 +1,8 @@
 //! The ledger: the annotation in which a Pool stores its grants. It is an annotation, so any Pool
 //! CRD can hold it.
 //!
-//! A grant assigns pods to a sandbox, which is then their holder. A pod stays in the ledger until it
-//! is marked, which means that the pod's own annotation names the holder.
+//! A grant assigns pods to a sandbox, which is then their holder. A pod stays in the ledger until
+//! it is marked, which means that the pod's own annotation names the holder.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -119,11 +119,11 @@ impl Ledger {
 /// Parses the ledger of each version of a pool once. In a burst, a thousand sandboxes read a ledger
 /// with a thousand grants.
 #[derive(Clone, Default)]
-pub(crate) struct Ledgers(Arc<Mutex<Vec<Version>>>);
+pub(crate) struct LedgerCache(Arc<Mutex<Vec<Version>>>);
 
 type Version = (Weak<Pool>, Arc<Ledger>);
 
-impl Ledgers {
+impl LedgerCache {
     pub(crate) fn of(&self, pool: &Arc<Pool>) -> Arc<Ledger> {
         let mut versions = self.0.lock();
         let is_this_version = |(version, _): &&Version| version.as_ptr() == Arc::as_ptr(pool);

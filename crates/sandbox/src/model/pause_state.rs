@@ -12,12 +12,12 @@ use crate::reasons::RESUME_FAILED;
 /// Whether `snapshot` may hold the only copy of the files of `sandbox`.
 pub(crate) fn depends_on(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
     let is_paused = sandbox.is_suspended() || is_resuming(sandbox);
-    is_paused && !sandbox.is_terminating() && is_own(sandbox, snapshot) && has_succeeded(snapshot)
+    is_paused && !sandbox.is_terminating() && is_own_snapshot(sandbox, snapshot) && has_succeeded(snapshot)
 }
 
 /// Whether `sandbox` has created `snapshot`. The snapshot's name does not show that, because anyone
 /// may create a snapshot with that name, of any sandbox.
-pub(crate) fn is_own(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
+pub(crate) fn is_own_snapshot(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
     let owner = snapshot.controller();
     owner.is_some_and(|owner| owner.uid == sandbox.uid_str())
         && snapshot.spec.sandbox_name == sandbox.name()

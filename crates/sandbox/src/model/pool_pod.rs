@@ -18,16 +18,16 @@ use super::containers;
 
 /// The UID of the sandbox that held the pod last. That sandbox may still list the pod, and must not
 /// adopt it.
-const LAST_HOLDER: &str = "drover.dev/last-holder";
+const LAST_HOLDER_ANNOTATION: &str = "drover.dev/last-holder";
 /// A snapshot's Job may read the files of a pod with this annotation at any later time, so the pod
 /// must never go to another sandbox.
-const SNAPSHOTTED: &str = "drover.dev/snapshotted";
+const SNAPSHOTTED_ANNOTATION: &str = "drover.dev/snapshotted";
 /// The annotation with a [`RestartRecord`] as JSON.
-const RESTART_RECORD: &str = "sandbox.opensandbox.io/restart-record";
+const RESTART_RECORD_ANNOTATION: &str = "sandbox.opensandbox.io/restart-record";
 
-/// The keys of the template's own annotations, separated by commas. A network plugin adds others to
-/// the pod.
-pub(crate) const TEMPLATE_ANNOTATIONS: &str = "drover.dev/template-annotations";
+/// The keys of the template's own annotations, separated by commas. A network plugin adds other
+/// annotations to the pod.
+pub(crate) const TEMPLATE_KEYS_ANNOTATION: &str = "drover.dev/template-annotations";
 
 /// The sandbox that holds a pod. The default value stands for an annotation that cannot be parsed.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -88,23 +88,23 @@ impl PoolPod {
             .is_some_and(|owner| owner.uid == pool.uid_str())
     }
 
-    /// Whether a sandbox may adopt the pod by listing it, if no other sandbox does. The
-    /// controller of OpenSandbox, the project that defines this API, does not annotate pods, so
-    /// this is how its assignments are taken over.
+    /// Whether a sandbox may adopt the pod by listing it, provided that no other sandbox lists it.
+    /// The controller of OpenSandbox, the project that defines this API, does not annotate pods, so
+    /// Drover takes over that controller's grants by adoption.
     pub(crate) fn is_adoptable_by(&self, sandbox_uid: &str) -> bool {
         self.is_alive()
             && self.holder.is_none()
-            && self.annotation(LAST_HOLDER) != Some(sandbox_uid)
+            && self.annotation(LAST_HOLDER_ANNOTATION) != Some(sandbox_uid)
     }
 
-    /// The record of the restart that follows the holder with this UID.
+    /// The record of the restart that began when the holder with this UID released the pod.
     pub(crate) fn restart_record(&self, holder_uid: &str) -> Option<RestartRecord> {
-        self.json_annotation(RESTART_RECORD)
+        self.json_annotation(RESTART_RECORD_ANNOTATION)
             .filter(|record: &RestartRecord| record.uid == holder_uid)
     }
 
     pub(crate) fn store_restart_record(&self, record: &RestartRecord) -> Write {
-        Write::annotate(self, RESTART_RECORD, Some(&json!(record).to_string())).tagged("restart")
+        Write::annotate(self, RESTART_RECORD_ANNOTATION, Some(&json!(record).to_string())).tagged("restart")
     }
 
     /// Records `holder` on the pod, in an annotation and an owner reference.
@@ -117,7 +117,7 @@ impl PoolPod {
             uid: holder.uid.clone(),
             ..OwnerReference::default()
         });
-        let annotations = json!({HOLDER_ANNOTATION: json!(holder).to_string(), LAST_HOLDER: null});
+        let annotations = json!({HOLDER_ANNOTATION: json!(holder).to_string(), LAST_HOLDER_ANNOTATION: null});
         self.patch_metadata(annotations, &owners).tagged("mark")
     }
 
@@ -130,7 +130,7 @@ impl PoolPod {
     pub(crate) fn free(&self, holder: &Holder) -> Write {
         let owners = self.owners_except(holder);
         let annotations =
-            json!({HOLDER_ANNOTATION: null, LAST_HOLDER: holder.uid, RESTART_RECORD: null});
+            json!({HOLDER_ANNOTATION: null, LAST_HOLDER_ANNOTATION: holder.uid, RESTART_RECORD_ANNOTATION: null});
         self.patch_metadata(annotations, &owners).tagged("free")
     }
 
@@ -145,22 +145,22 @@ impl PoolPod {
     }
 
     pub(crate) fn is_snapshotted(&self) -> bool {
-        self.annotation(SNAPSHOTTED).is_some()
+        self.annotation(SNAPSHOTTED_ANNOTATION).is_some()
     }
 
-    pub(crate) fn mark_snapshotted(&self) -> Write {
-        Write::annotate(self, SNAPSHOTTED, Some("true"))
+    pub(crate) fn annotate_as_snapshotted(&self) -> Write {
+        Write::annotate(self, SNAPSHOTTED_ANNOTATION, Some("true"))
     }
 
     /// Removes the controller's annotations. A template that was copied from a pod in use must not
     /// create pods that already have a holder.
-    pub(crate) fn strip_marks(template: &mut PodTemplate) {
+    pub(crate) fn strip_controller_annotations(template: &mut PodTemplate) {
         let keys = [
             HOLDER_ANNOTATION,
-            LAST_HOLDER,
-            SNAPSHOTTED,
-            RESTART_RECORD,
-            TEMPLATE_ANNOTATIONS,
+            LAST_HOLDER_ANNOTATION,
+            SNAPSHOTTED_ANNOTATION,
+            RESTART_RECORD_ANNOTATION,
+            TEMPLATE_KEYS_ANNOTATION,
             containers::ANNOTATION,
             containers::VOLUMES_ANNOTATION,
         ];

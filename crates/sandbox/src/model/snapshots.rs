@@ -21,12 +21,13 @@ pub(crate) const CONTAINERS_ANNOTATION: &str = "drover.dev/source-containers";
 pub(crate) const CONTAINERD: &str = "containerd://";
 /// How the tag of every saved image starts.
 pub(crate) const TAG_PREFIX: &str = "snap-";
-/// What follows [`TAG_PREFIX`] in the image of a pause, also under OpenSandbox's controller.
-pub(crate) const PAUSE_TAG_LABEL: &str = "gen";
+/// What follows [`TAG_PREFIX`] in the tag of an image that was saved to pause a sandbox.
+/// OpenSandbox's controller uses the same text.
+pub(crate) const PAUSE_TAG_INFIX: &str = "gen";
 
-/// Whether `image` was saved by a pause.
-pub(crate) fn is_pause_image(image: &str) -> bool {
-    image.contains(&format!(":{TAG_PREFIX}{PAUSE_TAG_LABEL}"))
+/// Whether `image` was saved in order to pause a sandbox, judging by its tag.
+pub(crate) fn is_image_saved_by_pause(image: &str) -> bool {
+    image.contains(&format!(":{TAG_PREFIX}{PAUSE_TAG_INFIX}"))
 }
 
 /// The `containerID` of each container, by its name.

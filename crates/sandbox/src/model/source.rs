@@ -26,6 +26,6 @@ pub(crate) struct SourcePod {
     pub(crate) template_volumes: Option<Vec<String>>,
 }
 
-/// Looks up the sandbox with a key. The sandbox reconciler provides it, and the snapshot reconciler
-/// calls it.
+/// A function that looks up a sandbox by its key. The sandbox reconciler provides the function, and
+/// the snapshot reconciler calls it.
 pub(crate) type SourceLookup = Box<dyn Fn(&Key) -> Option<SourceSandbox> + Send + Sync>;

@@ -11,8 +11,8 @@ use drover_runtime::{FieldValidation, View, Write};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-/// Each field is the [hash](super::hash::template_hash) of a template, or empty. It is an
-/// annotation, which any CRD stores.
+/// Each field is the [hash](super::hash::template_hash) of a template, or empty. The record is an
+/// annotation, so any CRD can hold it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct TemplateRecord {

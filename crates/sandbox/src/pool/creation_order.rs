@@ -9,7 +9,8 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 
 /// The `resourceVersion` at which each sandbox that uses a pool was first seen, by its UID.
-/// Creation times are whole seconds, so this orders the sandboxes that were created in one second.
+/// Creation times are whole seconds, so these versions order the sandboxes that were created in one
+/// second.
 #[derive(Clone, Default)]
 pub(super) struct CreationOrder(Arc<Mutex<HashMap<String, u64>>>);
 

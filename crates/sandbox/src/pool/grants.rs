@@ -21,11 +21,11 @@ use super::{
 };
 use crate::model::{containers, ledger::LedgerEntries, pool_pod::PoolPod};
 
-/// How long a granted pod stays unmarked while sandboxes publish their pods, which marking would
-/// slow down.
+/// How long a granted pod stays unmarked while sandboxes publish their pods. The writes that mark
+/// pods would slow those sandboxes down.
 const PUBLISH_TIMEOUT: SignedDuration = SignedDuration::from_secs(10);
-/// Half of what the API server allows for annotations. Further grants wait until marking makes
-/// room.
+/// The ledger's size limit in bytes, which is half of what the API server allows for annotations.
+/// Further grants wait until marking makes room.
 const LEDGER_LIMIT: usize = 128 * 1024;
 /// Upper bounds on the bytes that an entry adds to the ledger, besides its name.
 const GRANT_OVERHEAD: usize = 80;

@@ -32,7 +32,7 @@ impl HeldPod {
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum HeldState {
-    /// The holder has not listed the pod in its annotations and status yet.
+    /// The holder has not published the pod yet.
     Granted,
     InUse,
     /// The pod is released or has ended, but may still run a task or be among its holder's
@@ -141,8 +141,8 @@ impl SandboxEntry {
         let is_released = allocation.is_some_and(|lists| lists.releases(pod.name()));
         let may_run_tasks = sandbox.has_finalizer(TASK_FINALIZER);
         if pod.view.is_finished() {
-            // Only the pod's status says how the task has died. The sandbox stores that when it
-            // takes the pod off its list, so the pod must stay until then.
+            // Only the pod's status says how the task has died. The sandbox stores the task's
+            // outcome when it takes the pod off its list, so the pod must stay until then.
             if may_run_tasks && !sandbox.is_terminating() && index.is_some() && !is_released {
                 return HeldState::Stopping;
             }
@@ -158,7 +158,7 @@ impl SandboxEntry {
             return HeldState::Released;
         }
         if is_released {
-            // A pod that is not listed has neither a task nor an endpoint.
+            // A pod that is not published has neither a task nor an endpoint.
             if index.is_none_or(|index| self.stored_state.stopped.contains(index)) {
                 return HeldState::Released;
             }

@@ -1,5 +1,5 @@
 //! The reconciler for Pool. A Pool keeps pods running ahead of demand, and assigns them to the
-//! BatchSandboxes that name it in `poolRef`. [`crate::model`] describes the steps of that.
+//! BatchSandboxes that name it in `poolRef`. [`crate::model`] describes the steps of such a grant.
 //!
 //! The reconciler writes only the pool and its pods, never a sandbox.
 
@@ -97,8 +97,8 @@ impl Controller for PoolReconciler {
     type Decision<'a> = Decision<'a>;
 
     fn observe(&self, pool: Arc<Pool>) -> Observed {
-        // The tasks are read before the pods, so that a restart which ends in between does not look
-        // as if it had no effect.
+        // The background tasks are read before the pods, so that a restart which ends in between
+        // does not look as if it had no effect.
         let restarts = self.restarts.of(&Key::of(&*pool)).into_iter();
         let mut sandboxes = self.caches.sandboxes_by_pool.get(&*pool, pool.name());
         self.creation_order.sort(&mut sandboxes);

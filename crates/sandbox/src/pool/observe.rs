@@ -1,7 +1,7 @@
 //! What the pool reconciler reads: a pool, its pods by state, and the sandboxes that wait for pods.
 //!
-//! A pod's holder is the sandbox to which the pool has granted, that is assigned, the pod. The
-//! [`Ledger`] is an annotation of the pool with the grants that are not yet recorded on their pods.
+//! A pod's holder is the sandbox to which the pool has granted the pod. The [`Ledger`] is an
+//! annotation of the pool with the grants that are not yet recorded on their pods.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -27,7 +27,7 @@ use crate::{
     signing_keys::keyring::Keyring,
 };
 
-/// What [`Observed::new`] reads from the caches and the tasks.
+/// What [`Observed::new`] reads from the caches and the background tasks.
 pub(super) struct Inputs<'a> {
     pub(super) ledger: Arc<Ledger>,
     pub(super) pods: Vec<Arc<PoolPod>>,
@@ -62,7 +62,7 @@ pub(super) struct Observed {
     pub(super) waiting: Vec<WaitingSandbox>,
     /// The restart commands that may still be running, by the UID of the pod.
     pub(super) running_restarts: HashMap<String, RestartAttempt>,
-    /// The keys that sign calls to the program which runs a sandbox's tasks in its pod.
+    /// The keys that sign calls to task executors.
     pub(super) keys: Arc<Keyring>,
 }
 
@@ -148,8 +148,8 @@ impl Observed {
     /// The [`TemplateRecord`] to store, if the pool has none. It exempts the template from the
     /// check for unknown fields if an earlier controller, which had no such check, has used it.
     ///
-    /// A status that names the current revision is not enough proof of that, because `kubectl
-    /// replace` drops the record too. The template must also have a pod, or not be `Stalled`.
+    /// A status that names the current revision does not prove such use, because `kubectl replace`
+    /// drops the record too. The template must also have a pod, or not be `Stalled`.
     pub(super) fn missing_template_record(&self) -> Option<TemplateRecord> {
         if self.pool.annotation(TemplateRecord::ANNOTATION).is_some() {
             return None;

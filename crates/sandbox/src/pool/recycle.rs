@@ -73,8 +73,8 @@ pub(super) fn must_delete(observed: &Observed, held: &HeldPod) -> bool {
     }
 }
 
-/// The released pods that can be reused. A pod must wait while the pool's ledger annotation still
-/// assigns it to the holder, because that assignment would apply again once the pod is idle.
+/// The released pods that can be reused. A pod must wait while its grant is still in the ledger,
+/// because the grant would apply again once the pod is idle.
 fn reusable(observed: &Observed) -> impl Iterator<Item = &HeldPod> {
     observed.held.iter().filter(|held| {
         held.state == HeldState::Released

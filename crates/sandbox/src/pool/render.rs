@@ -6,7 +6,7 @@ use drover_runtime::template::PodTemplate;
 use serde_json::Value;
 
 use super::observe::Observed;
-use crate::model::{containers, pod_defaults, pool_pod::TEMPLATE_ANNOTATIONS};
+use crate::model::{containers, pod_defaults, pool_pod::TEMPLATE_KEYS_ANNOTATION};
 
 pub(super) fn new_pod(observed: &Observed, template: &PodTemplate) -> Value {
     let own_annotations: Vec<_> = template.annotations.keys().map(String::as_str).collect();
@@ -18,7 +18,7 @@ pub(super) fn new_pod(observed: &Observed, template: &PodTemplate) -> Value {
         let keys = own_annotations.join(",");
         template
             .annotations
-            .insert(TEMPLATE_ANNOTATIONS.into(), keys);
+            .insert(TEMPLATE_KEYS_ANNOTATION.into(), keys);
     }
     containers::record(&mut template);
     template.into_pod(&*observed.pool)

@@ -22,8 +22,8 @@ pub(super) struct RestartAttempt {
     pub(super) command: Vec<String>,
 }
 
-/// A task runs again when its input changes. An attempt must run only once, although its list of
-/// containers shrinks as they restart.
+/// A background task runs again when its input changes. An attempt must run only once, although its
+/// list of containers shrinks as they restart.
 impl PartialEq for RestartAttempt {
     fn eq(&self, other: &Self) -> bool {
         (&self.holder_uid, self.number) == (&other.holder_uid, other.number)
@@ -40,8 +40,8 @@ impl Task for Restarter {
     type Input = RestartAttempt;
     type Output = ();
 
-    /// A command that was sent cannot be taken back, and the pod must not be reused until it has
-    /// ended.
+    /// A command that was sent cannot be taken back, and the pod must not be reused until the
+    /// command has ended.
     const IS_CANCELLABLE: bool = false;
 
     async fn run(&self, context: &TaskContext<Self>) {
@@ -54,8 +54,8 @@ impl Task for Restarter {
 
 async fn restart(pods: &Api<Pod>, attempt: &RestartAttempt, container: &str) {
     let result = tokio::time::timeout(TIMEOUT, exec(pods, attempt, container)).await;
-    // Only the container's restart counts as success, and the next attempt follows if there is
-    // none.
+    // Only the container's restart counts as success, and the next attempt follows if the container
+    // does not restart.
     if let Err(error) = result.unwrap_or_else(|_| Err(format!("no answer in {TIMEOUT:?}"))) {
         let pod = &attempt.pod_name;
         warn!(pod, container, error, "the restart command failed");

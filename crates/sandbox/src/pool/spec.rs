@@ -74,7 +74,7 @@ impl ValidatedSpec {
 fn pod_template(json: Option<&Value>) -> Result<PodTemplate, Cause> {
     let mut template =
         PodTemplate::parse(json.ok_or_else(|| invalid("spec.template", "is required"))?)?;
-    PoolPod::strip_marks(&mut template);
+    PoolPod::strip_controller_annotations(&mut template);
     // With this label, each pod would be evicted as soon as it is created.
     template.labels.remove(EVICT_LABEL);
     Ok(template)

@@ -108,7 +108,7 @@ fn starting_pods_count_against_the_shortfall_and_terminating_ones_against_pool_m
     assert_eq!(
         writes(&unlimited([0, 0, 0, 9]), &starting, &waiter),
         [""; 0],
-        "none goes while one waits"
+        "a pod was created or deleted although enough pods are starting for the sandbox"
     );
     assert_eq!(
         writes(
@@ -188,7 +188,7 @@ fn a_granted_pod_is_marked_once_published_and_then_leaves_the_ledger() {
     assert_eq!(
         writes(&pool, &pod, &[]),
         ["delete Pod a"],
-        "a holder that vanished before the mark has used it"
+        "the pod was not deleted although its holder vanished before the pod was marked"
     );
     assert_eq!(
         written(
@@ -397,7 +397,7 @@ fn an_update_takes_all_unready_pods_and_ready_ones_within_its_budget() {
 }
 
 #[test]
-fn a_new_pod_keeps_its_name_across_retries_and_takes_none_that_is_leaving() {
+fn a_new_pod_keeps_its_name_across_retries_and_avoids_the_name_of_a_terminating_pod() {
     let marked =
         json!({"spec": {"template": {"metadata": {"annotations": {"drover.dev/holder": "x"}}}}});
     let pool = merged(unlimited([2, 2, 0, 9]), marked);

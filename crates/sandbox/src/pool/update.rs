@@ -38,7 +38,7 @@ pub(super) struct Update<'a> {
     pub(super) to_delete: Vec<&'a Arc<PoolPod>>,
     /// The outdated pods to create a replacement for.
     pub(super) to_replace: Vec<&'a Arc<PoolPod>>,
-    /// Whether nothing can be done, since the pool is at `poolMax` and has one ready idle pod.
+    /// Whether the update is blocked, because the pool is at `poolMax` and has one ready idle pod.
     pub(super) lacks_room: bool,
 }
 

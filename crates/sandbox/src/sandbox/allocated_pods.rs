@@ -1,9 +1,9 @@
 //! Works out which pods a sandbox holds from Pools, and at which indexes.
 //!
-//! A Pool grants a pod to a sandbox by an entry in its [`Ledger`] annotation. Later it marks the pod,
-//! which moves that entry to the pod's holder annotation. Those two say who holds a pod. The
-//! sandbox's own lists of pods ([`Allocation`]) can be edited by users, so they only give each pod
-//! its index and say which pods the sandbox releases.
+//! A Pool grants a pod to a sandbox by an entry in its [`Ledger`] annotation. Later it marks the
+//! pod, which moves that entry to the pod's holder annotation. The ledger and the holder annotation
+//! say who holds a pod. The sandbox's own lists of pods ([`Allocation`]) can be edited by users, so
+//! they only give each pod its index and say which pods the sandbox releases.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -19,7 +19,7 @@ use crate::model::{
 };
 
 /// The cached Pools and pool pods, as one sandbox sees them.
-pub(super) struct PoolView<'a> {
+pub(super) struct PoolLookup<'a> {
     /// The Pool that the sandbox takes new pods from.
     pub(super) pool: Option<Arc<Pool>>,
     /// The ledger of that Pool.
@@ -52,12 +52,12 @@ pub(super) struct AllocatedPods {
 }
 
 impl AllocatedPods {
-    /// Also returns the pods that the sandbox holds.
+    /// Returns the state of the allocation, and the pods that the sandbox holds.
     pub(super) fn new(
         sandbox: &BatchSandbox,
         stored: Result<Allocation, Cause>,
         stored_state: &StateAnnotation,
-        pools: &PoolView<'_>,
+        pools: &PoolLookup<'_>,
     ) -> (Self, Vec<SandboxPod>) {
         let (replicas, uid) = (sandbox.replicas(), sandbox.uid_str());
         let mut allocated = Self {
@@ -79,7 +79,7 @@ impl AllocatedPods {
         let mut pods = Vec::new();
         for (index, name) in lists.pods.clone().into_iter().enumerate() {
             if let Some(mut pod) = held.remove(&name) {
-                (pod.index, pod.is_listed) = (index, true);
+                (pod.index, pod.is_published) = (index, true);
                 pods.push(pod);
                 continue;
             }
@@ -128,7 +128,7 @@ impl AllocatedPods {
 fn held_pods(
     sandbox: &BatchSandbox,
     lists: &Allocation,
-    pools: &PoolView<'_>,
+    pools: &PoolLookup<'_>,
 ) -> BTreeMap<String, SandboxPod> {
     let uid = sandbox.uid_str();
     let if_held = |pod: Arc<PoolPod>| {
@@ -153,7 +153,7 @@ fn held_pods(
             view: containers::without_injected(pod.view.clone()),
             exits_at_handover: Some(holder.restarts),
             pool: pool.filter(|pool| pod.is_controlled_by(pool) && !pool.is_terminating()),
-            is_listed: false,
+            is_published: false,
             is_released: lists.releases(pod.name()) || pod.restart_record(uid).is_some(),
             pool_pod: Some(pod),
         };

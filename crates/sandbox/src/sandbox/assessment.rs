@@ -136,7 +136,7 @@ impl<'a> Assessment<'a> {
             .take_while(move |index| *index < patched.max(restored))
     }
 
-    /// Why the first of those pods that has an invalid template cannot be created.
+    /// The first template error among the pods of [`Self::patched_missing_indexes`].
     pub(super) fn patched_pod_error(&self) -> Option<Cause> {
         self.patched_missing_indexes()
             .find_map(|index| render::full_template(&self.sandbox, index).err())

@@ -20,7 +20,7 @@ use super::{
     executor_access,
     executors::{
         access_check::AccessCheckId,
-        report::{Desired, ExecutorId},
+        report::{ExecutorRequest, ExecutorId},
     },
     field_checks, losses, metadata,
     observe::Observed,
@@ -43,7 +43,7 @@ const DRY_RUN_LIMIT: usize = 16;
 pub(super) struct Decision<'a> {
     pub(super) assessed: Assessment<'a>,
     pub(super) action: Action<'a>,
-    pub(super) executor_requests: Vec<(ExecutorId, Desired)>,
+    pub(super) executor_requests: Vec<(ExecutorId, ExecutorRequest)>,
     /// The access checks to run, each with whether its executor is known to be up.
     pub(super) access_checks: Vec<(AccessCheckId, bool)>,
     pub(super) warnings: Vec<Cause>,
@@ -210,8 +210,8 @@ fn sync<'a>(assessed: &Assessment<'a>, failures: &[Failure]) -> Action<'a> {
     }
 
     // The metadata patch records which pods are lost. Deleting an evicted pod, or replacing a pod
-    // that has no record, would hide the loss. So both wait for the patch, unless the API server
-    // refuses or undoes it.
+    // that has no record, would hide the loss. So both writes wait for the patch, unless the API
+    // server refuses or undoes the patch.
     let is_refused = failures.iter().any(|it| {
         it.kind == "BatchSandbox"
             && (it.reason.is_refusal() || it.reason == FailureReason::NoEffect)

@@ -38,8 +38,8 @@ fn pods_with_executors(observed: &Observed) -> impl Iterator<Item = &SandboxPod>
         let template = template.and_then(|template| PodTemplate::parse(template).ok());
         template.is_some_and(|template| pod_defaults::names_executor(&template))
     });
-    // A pod from an earlier controller has neither annotation. Its executor shows only in its
-    // images, or in the template that it was created from.
+    // A pod from an earlier controller has neither `RUNS_EXECUTOR_ANNOTATION` nor `KEY_ANNOTATION`.
+    // Its executor shows only in its images, or in the template that it was created from.
     let has_unannotated_executor = move |pod: &PodView| {
         let mut containers = pod.spec.containers.iter().chain(&pod.spec.init_containers);
         let revision = pool.and_then(|pool| Some(&*pool.status.as_ref()?.revision));
@@ -89,7 +89,8 @@ pub(super) fn is_unprotected(observed: &Observed, pod: &PodView) -> bool {
     }
 }
 
-/// The type of each of the two conditions, with its cause if the condition is true.
+/// The condition types `ExecutorUnprotected` and `ExecutorKeyMissing`, each with its cause if the
+/// condition is true.
 pub(super) fn conditions(observed: &Observed) -> [(&'static str, Option<Cause>); 2] {
     let keys = &observed.inputs.keys;
     let (mut unprotected, mut key_missing, mut is_incomplete) = (Vec::new(), Vec::new(), false);

@@ -53,7 +53,7 @@ pub(super) fn validation(sandbox: &ParsedSandbox) -> FieldValidation {
 
 fn first_record(sandbox: &ParsedSandbox) -> TemplateRecord {
     let (templates, status) = (&sandbox.templates, sandbox.stored_status());
-    // A copy of another sandbox's manifest has the annotation, but no status.
+    // A copy of another sandbox's manifest has the endpoints annotation, but no status.
     let was_in_use =
         sandbox.annotation(ENDPOINTS_ANNOTATION).is_some() && status.observed_generation >= Some(1);
     // `kubectl replace` can drop the record and keep the status, which then tells what was refused.

@@ -103,7 +103,7 @@ fn desired_annotations(assessed: &Assessment<'_>) -> BTreeMap<&'static str, Opti
 fn release_pods(assessed: &Assessment<'_>, state: &mut StateAnnotation) -> Allocation {
     let mut lists = assessed.allocated.lists.clone();
     let pool_pods = assessed.pods.iter().filter(|pod| pod.pool_pod.is_some());
-    for pod in pool_pods.filter(|pod| pod.is_listed) {
+    for pod in pool_pods.filter(|pod| pod.is_published) {
         let has_stopped = task_control::stop_progress(assessed, pod) == StopProgress::Confirmed;
         let outcome = state.outcomes.get(&pod.index);
         if pod.index >= assessed.sandbox.replicas() {

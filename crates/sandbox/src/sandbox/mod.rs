@@ -50,7 +50,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 
 use self::{
-    allocated_pods::PoolView,
+    allocated_pods::PoolLookup,
     decide::Decision,
     executors::{access_check::AccessCheck, client::ExecutorClient, worker::ExecutorWorker},
     observe::{Inputs, Observed},
@@ -192,7 +192,7 @@ impl Controller for SandboxReconciler {
         let (pool, ledger) = find_pool(sandbox.pool()).unzip();
         let workers = self.workers.of(&key).into_iter();
         let reports = workers.map(|(id, task)| (id.pod_uid, ExecutorWorker::report(task)));
-        let pools = PoolView {
+        let pools = PoolLookup {
             pool,
             ledger: ledger.unwrap_or_default(),
             marked: caches.pods_by_holder.get(sandbox, sandbox.uid_str()),

@@ -11,7 +11,7 @@ use drover_runtime::TaskStatus;
 use k8s_openapi::api::core::v1::ConfigMap;
 
 use super::{
-    allocated_pods::{AllocatedPods, PoolView},
+    allocated_pods::{AllocatedPods, PoolLookup},
     executors::{
         access_check::{AccessCheck, AccessCheckId},
         report::ExecutorReport,
@@ -25,7 +25,7 @@ use crate::{
     signing_keys::keyring::Keyring,
 };
 
-/// The objects and task outputs that the decision uses just as they were read.
+/// The objects, and the outputs of background tasks, that the decision uses just as they were read.
 pub(super) struct Inputs {
     /// The pods that have the sandbox's name in their label, and no controller.
     pub(super) orphans: Vec<Arc<PodView>>,
@@ -49,11 +49,11 @@ pub(super) struct Observed {
     pub(super) stored_state: StateAnnotation,
     /// The sandbox's pods, in order of index and then of name.
     pub(super) pods: Vec<SandboxPod>,
-    /// The pool pods that a sandbox still holds although it is not pooled.
-    pub(super) leftover_pool_pods: Vec<SandboxPod>,
+    /// The pool pods that the sandbox still holds, although it no longer takes pods from a Pool.
+    pub(super) pods_from_former_pool: Vec<SandboxPod>,
     /// Whether a container may still run in a pod that the sandbox has or had, even in a
     /// terminating pod.
-    pub(super) has_containers: bool,
+    pub(super) may_have_running_containers: bool,
     /// This is empty unless the sandbox is pooled.
     pub(super) allocated: AllocatedPods,
     /// The Pool that the sandbox names, even if that Pool is being deleted.
@@ -65,15 +65,15 @@ impl Observed {
     pub(super) fn new(
         object: Arc<BatchSandbox>,
         own_pods: Vec<Arc<PodView>>,
-        pools: PoolView<'_>,
+        pools: PoolLookup<'_>,
         inputs: Inputs,
     ) -> Self {
         let sandbox = ParsedSandbox::new(object);
         let (lists, stored_state) = Allocation::of(&sandbox);
         let marked = pools.marked.iter().map(|pod| &pod.view);
-        let has_containers = marked.chain(&own_pods).any(|pod| !pod.is_finished());
+        let may_have_running_containers = marked.chain(&own_pods).any(|pod| !pod.is_finished());
         let (allocated, pool_pods) = AllocatedPods::new(&sandbox, lists, &stored_state, &pools);
-        let (allocated, mut pods, leftover_pool_pods) = if sandbox.is_pooled() {
+        let (allocated, mut pods, pods_from_former_pool) = if sandbox.is_pooled() {
             (allocated, pool_pods, Vec::new())
         } else {
             (AllocatedPods::default(), Vec::new(), pool_pods)
@@ -87,8 +87,8 @@ impl Observed {
             sandbox,
             stored_state,
             pods,
-            leftover_pool_pods,
-            has_containers,
+            pods_from_former_pool,
+            may_have_running_containers,
             allocated,
             pool: pools.pool,
             inputs,

@@ -7,13 +7,13 @@ use drover_api::sandbox::{ANY_POOL, BatchSandbox, POOL_LABEL, SandboxSnapshot};
 use drover_core::{meta::MetaExt, pod::PodView};
 
 use super::{observe::Observed, pods::index_of};
-use crate::model::snapshots::is_pause_image;
+use crate::model::snapshots::is_image_saved_by_pause;
 
 /// A change that must be stored before the sandbox's pods can be counted.
 pub(super) enum OwnershipChange<'a> {
     AdoptSnapshot(&'a SandboxSnapshot),
     AdoptPods(Vec<&'a PodView>),
-    /// Ignore `poolRef`, because the sandbox has pods from its template.
+    /// Ignore `poolRef`, because the sandbox has already created pods from its own `spec.template`.
     LeavePool,
     /// Stay with this Pool, which `poolRef` no longer names.
     KeepPool(&'a str),
@@ -39,17 +39,18 @@ pub(super) fn change(observed: &Observed) -> Option<OwnershipChange<'_>> {
     })
 }
 
-/// A sandbox has pods either from a Pool or from its template, never both. If `poolRef` disagrees
-/// with the pods that the sandbox has, the sandbox keeps the pods and overrides `poolRef`.
+/// A sandbox either creates pods from its own template or takes them from a Pool, never both. If
+/// `poolRef` disagrees with the pods that the sandbox has, the sandbox keeps the pods and overrides
+/// `poolRef`.
 fn override_pool_ref(observed: &Observed) -> Option<OwnershipChange<'_>> {
     let sandbox = &observed.sandbox;
     if sandbox.has_left_pool() {
         return None;
     }
-    let all = observed.pods.iter().chain(&observed.leftover_pool_pods);
+    let all = observed.pods.iter().chain(&observed.pods_from_former_pool);
     let (pool_pods, own_pods): (Vec<_>, Vec<_>) = all.partition(|pod| pod.pool_pod.is_some());
     let has_own_pods = own_pods.iter().any(|pod| !pod.is_terminating());
-    if has_own_pods && !pool_pods.iter().any(|pod| pod.is_listed) {
+    if has_own_pods && !pool_pods.iter().any(|pod| pod.is_published) {
         let uses_pool = sandbox.is_pooled() || !pool_pods.is_empty();
         return uses_pool.then_some(OwnershipChange::LeavePool);
     }
@@ -68,5 +69,5 @@ fn is_orphaned_pause_snapshot(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot
     sandbox.stored_phase().is_none()
         && (snapshot.controller().is_none() && !snapshot.is_terminating())
         && snapshot.spec.sandbox_name == sandbox.name()
-        && containers.any(|container| is_pause_image(&container.image_uri))
+        && containers.any(|container| is_image_saved_by_pause(&container.image_uri))
 }

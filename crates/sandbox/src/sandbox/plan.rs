@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{model::snapshots::target_annotations, reasons};
 
-/// The grace period of a pod whose files a pause has saved. Its processes are suspended, and have
+/// The grace period of a pod whose files a pause has saved. Its processes are frozen, and have
 /// nothing left to finish. With 0, the API server would remove the pod while it still runs.
 const GRACE_SECONDS: u32 = 1;
 
@@ -40,8 +40,8 @@ const SERVER_LABELS: [&str; 3] = ["snapshot-id", "snapshot-scope", "source-sandb
 
 pub(super) fn plan(decision: &Decision<'_>) -> Plan {
     let (assessed, sandbox) = (&decision.assessed, &*decision.assessed.sandbox);
-    // The runtime cancels a task that a plan leaves out, so the tasks are declared whatever the
-    // action is.
+    // The runtime cancels a background task that a plan leaves out, so the background tasks are
+    // declared whatever the action is.
     let plan = Plan::default()
         .run_tasks::<ExecutorWorker>(decision.executor_requests.iter().cloned())
         .run_tasks::<AccessCheck>(decision.access_checks.iter().cloned())

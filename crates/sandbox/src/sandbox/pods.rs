@@ -24,9 +24,9 @@ pub(super) struct SandboxPod {
     pub(super) pool_pod: Option<Arc<PoolPod>>,
     /// The Pool of a pool pod, unless that Pool is gone or being deleted.
     pub(super) pool: Option<Arc<Pool>>,
-    /// Whether the stored sandbox lists the pod in its `alloc-status` annotation. An own pod always
-    /// counts as listed.
-    pub(super) is_listed: bool,
+    /// Whether the stored sandbox lists the pod in its `alloc-status` annotation, which is the
+    /// first write of publishing. An own pod always counts as published.
+    pub(super) is_published: bool,
     /// Whether the sandbox is giving the pod back to its Pool.
     pub(super) is_released: bool,
 }
@@ -59,7 +59,7 @@ impl SandboxPod {
             view,
             pool_pod: None,
             pool: None,
-            is_listed: true,
+            is_published: true,
             is_released: false,
         }
     }
@@ -77,7 +77,7 @@ impl SandboxPod {
             .is_some_and(|before| containers::exits(self) > before)
     }
 
-    /// Describes that exit, if there is one.
+    /// Describes the latest container exit, if a container has exited since the handover.
     pub(super) fn lost_container(&self) -> Option<Cause> {
         if !self.has_lost_a_container() {
             return None;

@@ -68,8 +68,8 @@ impl<'a> Problems<'a> {
     }
 }
 
-/// A create that the API server refuses is stored in the status first, and ends the pause in the
-/// next reconcile.
+/// Why the pause cannot go on. If the API server refuses a create, the refusal is stored in the
+/// status first, and ends the pause in the next reconcile.
 fn pause_refusal(step: &PauseStep, failures: &[Failure]) -> Option<Cause> {
     let is_final = |failure: &&Failure| failure.verb == Verb::Create && failure.reason.is_refusal();
     let failure = match step {

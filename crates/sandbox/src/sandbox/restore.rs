@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use crate::{
     model::{
         saved_volumes::{self, SavedVolumes},
-        snapshots::{is_pause_image, pinned_image},
+        snapshots::{is_image_saved_by_pause, pinned_image},
     },
     options::SnapshotOptions,
     reasons,
@@ -102,7 +102,7 @@ impl Restore {
         }
         let mut restore = Self::default();
         let containers = pod.spec.containers.iter();
-        let saved = containers.filter(|container| is_pause_image(&container.image));
+        let saved = containers.filter(|container| is_image_saved_by_pause(&container.image));
         restore.images = saved
             .map(|it| (it.name.clone(), it.image.clone()))
             .collect();

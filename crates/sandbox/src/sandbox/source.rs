@@ -44,8 +44,9 @@ fn source_pod(observed: &Observed, pod: &SandboxPod) -> SourcePod {
 }
 
 /// Refuses a pod whose files may include secrets from its task's environment. The executor is the
-/// program in the pod that runs the task. One that accepts unsigned calls is old or not Drover's,
-/// and keeps that environment on disk. A pause is exempt, because it deletes the task first.
+/// program in the pod that runs the task. An executor that accepts unsigned calls is old or not
+/// Drover's, and keeps that environment on disk. A pause is exempt, because it deletes the task
+/// first.
 fn check_executor(observed: &Observed, pod: &SandboxPod) -> Result<(), Cause> {
     if observed.sandbox.is_suspended() || !executor_access::is_unprotected(observed, pod) {
         return Ok(());
@@ -63,7 +64,7 @@ fn check_executor(observed: &Observed, pod: &SandboxPod) -> Result<(), Cause> {
 }
 
 /// The template that tells a pod's own containers from injected ones, if the pod does not list
-/// them. A Pool's template can do that only for pods of its current revision.
+/// them. A Pool's template is used only for pods of its current revision.
 fn template(observed: &Observed, pod: &SandboxPod) -> Option<PodTemplate> {
     if pod.annotation(containers::ANNOTATION).is_some() {
         return None;

@@ -33,8 +33,8 @@ pub(super) const MAX_REPLICAS: usize = 5000;
 #[derive(Clone, Debug)]
 pub(super) struct ParsedSandbox {
     pub(super) object: Arc<BatchSandbox>,
-    /// Read these in place of the text in `object`, which an [edit](super::pause::edits) leaves as
-    /// it was.
+    /// The current templates. An [edit](super::pause::edits) changes only these, and leaves the
+    /// template text in `object` out of date.
     pub(super) templates: Templates,
 }
 

@@ -9,7 +9,7 @@ use drover_core::meta::MetaExt;
 use super::{
     assessment::Assessment,
     executor_access,
-    executors::report::{Desired, ExecutorId, TaskState},
+    executors::report::{ExecutorRequest, ExecutorId, TaskState},
     pause::step::PauseStep,
     pods::SandboxPod,
     tasks::TaskPhase,
@@ -39,17 +39,18 @@ pub(super) fn stop_progress(assessed: &Assessment<'_>, pod: &SandboxPod) -> Stop
     }
 }
 
-/// A task starts only after the sandbox has its finalizer and lists the pod. A pod that a user has
-/// removed from the list is listed again, unless the sandbox is being deleted.
+/// A task starts only after the sandbox has its finalizer and has published the pod. A pod that a
+/// user has removed from the sandbox's annotations is published again, unless the sandbox is being
+/// deleted.
 fn may_have_task(assessed: &Assessment<'_>, pod: &SandboxPod) -> bool {
     let (sandbox, is_terminating) = (&assessed.sandbox, assessed.sandbox.is_terminating());
     // `--cascade=orphan` leaves the pods that the sandbox has created running, and their tasks too.
     let is_orphaned = pod.pool_pod.is_none() && sandbox.has_finalizer("orphan") && is_terminating;
-    let may_have_been_listed =
-        pod.is_listed || assessed.allocated.error.is_some() || is_terminating;
+    let may_have_been_published =
+        pod.is_published || assessed.allocated.error.is_some() || is_terminating;
     sandbox.has_finalizer(TASK_FINALIZER)
         && !is_orphaned
-        && may_have_been_listed
+        && may_have_been_published
         && pod.has_usable_ip()
 }
 
@@ -66,30 +67,30 @@ fn is_stop_stored(assessed: &Assessment<'_>, pod: &SandboxPod) -> bool {
 }
 
 /// What to ask of each executor. An executor whose task has a stored outcome is not called.
-pub(super) fn requests(assessed: &Assessment<'_>) -> Vec<(ExecutorId, Desired)> {
+pub(super) fn requests(assessed: &Assessment<'_>) -> Vec<(ExecutorId, ExecutorRequest)> {
     let request = |pod: &SandboxPod| Some((ExecutorId::of(pod)?, desired(assessed, pod)?));
     assessed.pods.iter().filter_map(request).collect()
 }
 
 /// Returns `None` if the pod needs no [worker](super::executors::worker).
-fn desired(assessed: &Assessment<'_>, pod: &SandboxPod) -> Option<Desired> {
+fn desired(assessed: &Assessment<'_>, pod: &SandboxPod) -> Option<ExecutorRequest> {
     let (sandbox, report) = (&assessed.sandbox, assessed.report(pod));
     let outcome = assessed.tasks.outcomes.get(&pod.index);
     let stored_outcome = assessed.stored_state.outcomes.get(&pod.index);
     if !may_have_task(assessed, pod) {
-        // The worker's report is the only record of how a task has ended, so the worker outlives its
-        // pod's containers until the outcome is stored. It makes no further call.
+        // The worker's report is the only record of how a task has ended, so the worker outlives
+        // its pod's containers until the outcome is stored. The worker makes no further call.
         let has_ended = matches!(report?.state, TaskState::Ended(..));
-        return (has_ended && stored_outcome.is_none()).then_some(Desired::Idle);
+        return (has_ended && stored_outcome.is_none()).then_some(ExecutorRequest::Idle);
     }
-    if !pod.is_listed && !sandbox.is_terminating() {
-        return Some(Desired::Poll);
+    if !pod.is_published && !sandbox.is_terminating() {
+        return Some(ExecutorRequest::Poll);
     }
     if assessed.is_unwanted(pod) {
-        return (!is_stop_stored(assessed, pod)).then_some(Desired::Stop);
+        return (!is_stop_stored(assessed, pod)).then_some(ExecutorRequest::Stop);
     }
     if outcome.is_some() && outcome == stored_outcome {
-        return must_delete_for_pause(assessed, pod).then_some(Desired::Stop);
+        return must_delete_for_pause(assessed, pod).then_some(ExecutorRequest::Stop);
     }
     if sandbox.is_suspended() {
         // A stop deletes the task, so a task that has ended since the last poll must first have its
@@ -98,16 +99,16 @@ fn desired(assessed: &Assessment<'_>, pod: &SandboxPod) -> Option<Desired> {
             it.is_refreshed || matches!(it.state, TaskState::Stopping | TaskState::Stopped)
         });
         return match assessed.step {
-            PauseStep::StoppingTasks if is_refreshed && outcome.is_none() => Some(Desired::Stop),
-            PauseStep::StoppingTasks => Some(Desired::Refresh),
+            PauseStep::StoppingTasks if is_refreshed && outcome.is_none() => Some(ExecutorRequest::Stop),
+            PauseStep::StoppingTasks => Some(ExecutorRequest::Refresh),
             _ => None,
         };
     }
     Some(match assessed.tasks.phases.get(pod.index) {
         Some(TaskPhase::ReadyToStart(task, process)) if !assessed.allocated.awaits_adoption => {
-            Desired::Run(*task, process.clone())
+            ExecutorRequest::Run(*task, process.clone())
         }
-        Some(TaskPhase::Failed(_) | TaskPhase::Unknown) => Desired::Idle,
-        _ => Desired::Poll,
+        Some(TaskPhase::Failed(_) | TaskPhase::Unknown) => ExecutorRequest::Idle,
+        _ => ExecutorRequest::Poll,
     })
 }

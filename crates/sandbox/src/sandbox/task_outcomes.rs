@@ -20,7 +20,8 @@ use crate::{
     reasons::{self, FAILED, OOM_KILLED, POD_FAILED},
 };
 
-/// Further failures keep only their exit code, which limits the size of the annotation.
+/// How many failed tasks keep their reason and message. Further failures keep only their exit code,
+/// which limits the size of the annotation.
 const FAILURES_WITH_MESSAGES: usize = 10;
 /// The exit code of a process that SIGKILL has ended.
 const KILLED: i32 = 137;

@@ -150,8 +150,8 @@ fn assign_tasks(count: usize, task_at: impl Fn(usize) -> Option<usize>) -> Vec<u
     (0..count).map(task_for).collect()
 }
 
-/// Whether the pod may run a task that the controller has not seen yet. No task starts until that
-/// is known.
+/// Whether the pod may run a task that the controller has not seen yet. No task starts while any
+/// pod may do so.
 fn may_have_unseen_task(observed: &Observed, pod: &SandboxPod) -> bool {
     if !pod.has_usable_ip() || pod.is_released {
         return false;

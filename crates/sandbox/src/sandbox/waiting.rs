@@ -1,5 +1,5 @@
 //! Explains why a sandbox has not got all its pods from its Pool. A wait is reported only if the
-//! Pool is not about to assign the pods, because that takes less time than a status write.
+//! Pool is not about to assign the pods, because a grant takes less time than a status write.
 
 use drover_api::sandbox::Pool;
 use drover_core::{conditions::Cause, meta::MetaExt};

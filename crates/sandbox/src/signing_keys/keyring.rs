@@ -12,8 +12,8 @@ use parking_lot::{Mutex, RwLock};
 /// hold their environment.
 pub(crate) const KEY_ANNOTATION: &str = "drover.dev/executor-key";
 
-/// One version of the Secret. The default value has no key, and an executor does not start with its
-/// empty public key.
+/// One version of the Secret. The default value has no key, so its public key is empty. An executor
+/// that is given an empty key does not start.
 #[derive(Default)]
 pub(crate) struct Keyring {
     /// The Secret's namespace and name, for messages.

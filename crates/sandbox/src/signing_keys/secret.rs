@@ -149,7 +149,7 @@ impl SecretWatch {
         }
     }
 
-    /// The keys that were read last stay in use meanwhile.
+    /// Logs `error` and backs off. The keys that were read last stay in use meanwhile.
     async fn wait_after(&mut self, error: &Error) {
         // A watch that breaks usually recovers by itself, so the first failures give no warning.
         let is_serious = is_permanent(error) || self.failures == QUIET_FAILURES;

@@ -15,7 +15,7 @@ pub(super) enum Action<'a> {
     AddFinalizer,
     RemoveFinalizer,
     /// Annotate the pod of a Pool, so that it never goes to another sandbox.
-    MarkSnapshotted(&'a PoolPod),
+    AnnotateAsSnapshotted(&'a PoolPod),
     /// Set or remove the annotation that says that the pod stays frozen after the commit.
     SetKeepsFrozen(Option<&'static str>),
     /// Store why the pod needs a thaw, or that it no longer needs one.

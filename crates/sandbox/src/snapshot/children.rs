@@ -7,8 +7,8 @@ use drover_core::{job::JobView, meta::MetaExt};
 use drover_runtime::{Cache, Index, Key, Manager, View, Watch};
 
 use super::{
-    job::{self, CommitPod, LegacyCommitPod, Role},
-    outcome::{JobRun, WarningEvent},
+    job::{self, CommitPod, LegacyCommitPod, JobRole},
+    outcome::{ObservedJob, WarningEvent},
     target,
 };
 use crate::{
@@ -50,7 +50,7 @@ impl Children {
     pub(super) fn job(
         &self,
         snapshot: &SandboxSnapshot,
-        role: Role,
+        role: JobRole,
         options: &SnapshotOptions,
     ) -> Option<Arc<JobView>> {
         let name = job::name(snapshot, role, options);
@@ -61,11 +61,11 @@ impl Children {
         (job.controller()?.uid == snapshot.uid_str()).then_some(job)
     }
 
-    pub(super) fn run_of(&self, job: Arc<JobView>) -> JobRun {
+    pub(super) fn observe_job(&self, job: Arc<JobView>) -> ObservedJob {
         let pods = self.pods_by_job.get(&*job, job.uid_str());
         let uids = pods.iter().map(|pod| pod.uid_str()).chain([job.uid_str()]);
         let warnings = uids.flat_map(|uid| self.warnings_by_uid.get(&*job, uid));
-        JobRun {
+        ObservedJob {
             warnings: warnings.collect(),
             job,
             pods,

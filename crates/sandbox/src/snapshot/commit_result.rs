@@ -7,15 +7,15 @@ use serde::Deserialize;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct CommitResult {
-    pub(super) containers: Vec<Pushed>,
-    pub(super) volumes: Option<Vec<Pushed>>,
+    pub(super) containers: Vec<PushedImage>,
+    pub(super) volumes: Option<Vec<PushedImage>>,
     /// Whether the digests are those of manifests, by which a node can pull the images.
     pub(super) pullable: bool,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Pushed {
+pub(super) struct PushedImage {
     pub(super) name: String,
     pub(super) digest: String,
     /// For a volume, the container whose user restores it.

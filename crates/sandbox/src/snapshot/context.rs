@@ -5,9 +5,9 @@ use drover_runtime::{Failure, Verb};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    job::{self, Role},
+    job::{self, JobRole},
     observe::Observed,
-    outcome::{JobOutcome, JobRun},
+    outcome::{JobOutcome, ObservedJob},
 };
 
 #[derive(Clone, Copy)]
@@ -19,8 +19,8 @@ pub(super) struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    pub(super) fn outcome(self, run: &'a JobRun) -> JobOutcome<'a> {
-        run.outcome(&self.observed.options, self.now)
+    pub(super) fn outcome(self, job: &'a ObservedJob) -> JobOutcome<'a> {
+        job.outcome(&self.observed.options, self.now)
     }
 
     /// The outcome of the Job that lets the pod's frozen processes continue, if that Job exists.
@@ -28,9 +28,9 @@ impl<'a> Context<'a> {
         Some(self.outcome(self.observed.unpause.as_ref()?))
     }
 
-    /// The failure to create the Job with this role. The dry run of the Job's pod has the same
-    /// name.
-    pub(super) fn create_failure(self, role: Role) -> Option<&'a Failure> {
+    /// The failure to create the Job with this role. A failed dry run of the Job's pod counts too,
+    /// because that pod is given the Job's name.
+    pub(super) fn create_failure(self, role: JobRole) -> Option<&'a Failure> {
         let name = job::name(self.snapshot, role, &self.observed.options);
         let is_create = |failure: &&Failure| failure.verb == Verb::Create && failure.name == name;
         self.failures.iter().find(is_create)
@@ -43,8 +43,8 @@ impl<'a> Context<'a> {
         age.is_some_and(|age| age > self.observed.options.timeout)
     }
 
-    /// When to check again whether the sandbox's pods are known. No watch event tells a snapshot
-    /// that.
+    /// When to check again whether the sandbox's pods are known. They are unknown until a Pool has
+    /// adopted the pods that the sandbox lists, and the adoption does not enqueue the snapshot.
     pub(super) fn next_pod_check(self) -> Option<Timestamp> {
         self.now.checked_add(SignedDuration::from_secs(1)).ok()
     }

@@ -17,7 +17,7 @@ use super::{
     commit_result::CommitResult,
     context::Context,
     deletion,
-    job::Role,
+    job::JobRole,
     observe::Observed,
     stage::{self, Stage},
     target::{self, Target},
@@ -103,11 +103,11 @@ fn next_step<'a>(context: Context<'a>, stage: &Stage<'a>) -> NextStep<'a> {
 
 fn start_commit<'a>(context: Context<'_>, target: &Target<'a>) -> Action<'a> {
     let (snapshot, phase) = (context.snapshot, context.snapshot.stored_phase());
-    let failure = context.create_failure(Role::Commit);
+    let failure = context.create_failure(JobRole::Commit);
     let is_refused = failure.is_some_and(|failure| failure.reason.is_refusal());
     let pool_pod = target.pod.pool_pod.as_deref();
     if let Some(pod) = pool_pod.filter(|pod| !pod.is_snapshotted()) {
-        Action::MarkSnapshotted(pod)
+        Action::AnnotateAsSnapshotted(pod)
     } else if target.is_for_pause != target::should_leave_pod_frozen(snapshot)
         && (target.is_for_pause || phase == Some(SnapshotPhase::Pending))
     {
@@ -153,8 +153,8 @@ fn phase(
 
     // Only the Job that is needed now can fail the snapshot.
     let failure = match action {
-        Some(Action::CreateCommitJob(_)) => context.create_failure(Role::Commit),
-        Some(Action::CreateUnpauseJob(_)) => context.create_failure(Role::Unpause),
+        Some(Action::CreateCommitJob(_)) => context.create_failure(JobRole::Commit),
+        Some(Action::CreateUnpauseJob(_)) => context.create_failure(JobRole::Unpause),
         _ => None,
     };
     let final_failure = failure.filter(|failure| is_final(context, failure));
@@ -212,8 +212,8 @@ fn is_final(context: Context<'_>, failure: &Failure) -> bool {
 
 fn job_refusal(failure: &Failure) -> Cause {
     let mut message = failure.cause.message.clone();
-    // Only the message tells Pod Security admission from other refusals, and only this hint depends
-    // on it.
+    // Only the message tells a refusal by Pod Security admission from other refusals. Nothing but
+    // this hint depends on the message's wording.
     if message.contains("PodSecurity") {
         let hint = "the commit Job needs a namespace whose Pod Security level is privileged; label this one, or name \
             another with --commit-job-namespace (snapshots.jobNamespace in the chart); ";

@@ -10,7 +10,7 @@ use drover_runtime::FailureReason;
 use super::{
     action::{Action, NextStep},
     context::Context,
-    job::Role,
+    job::JobRole,
     outcome::{END_TIMEOUT, JobOutcome},
     target, thaw,
 };
@@ -32,9 +32,9 @@ pub(super) fn next_step(context: Context<'_>) -> NextStep<'_> {
     }
     // The commit Job is deleted first. If it outlived the unpause Job, the pod would seem to need
     // another thaw.
-    let mut runs = observed.commit.iter().chain(&observed.unpause);
-    match runs.find(|run| !run.job.is_terminating()) {
-        Some(run) => Action::DeleteJob(&run.job).into(),
+    let mut jobs = observed.commit.iter().chain(&observed.unpause);
+    match jobs.find(|it| !it.job.is_terminating()) {
+        Some(it) => Action::DeleteJob(&it.job).into(),
         None => Action::RemoveFinalizer.into(),
     }
 }
@@ -51,16 +51,17 @@ pub(super) fn stop_and_thaw<'a>(context: Context<'a>, why: &str) -> Option<NextS
     stop_commit(context).or_else(|| thaw::finish(context))
 }
 
-/// A committer that is told to stop thaws the pod. The next snapshot must not begin before that.
+/// A committer that is told to stop thaws the pod. The next snapshot must not begin before that
+/// thaw.
 fn stop_commit(context: Context<'_>) -> Option<NextStep<'_>> {
-    let run = context.observed.commit.as_ref()?;
-    if run.job.is_terminating() {
+    let commit = context.observed.commit.as_ref()?;
+    if commit.job.is_terminating() {
         // On a node that does not answer, the Job's pod never ends.
-        let deadline = after(&run.job.metadata.deletion_timestamp, END_TIMEOUT)?;
+        let deadline = after(&commit.job.metadata.deletion_timestamp, END_TIMEOUT)?;
         return (deadline > context.now).then(|| NextStep::wait_until(Some(deadline)));
     }
-    let has_succeeded = matches!(context.outcome(run), JobOutcome::Succeeded(_));
-    (!has_succeeded && !run.job.is_finished()).then(|| Action::StopJob(&run.job).into())
+    let has_succeeded = matches!(context.outcome(commit), JobOutcome::Succeeded(_));
+    (!has_succeeded && !commit.job.is_finished()).then(|| Action::StopJob(&commit.job).into())
 }
 
 /// Thaws the pod of a snapshot that was taken to pause a sandbox. If the snapshot has succeeded,
@@ -75,7 +76,7 @@ fn thaw_after_pause(context: Context<'_>) -> Option<NextStep<'_>> {
     };
     let is_frozen = pause_state::has_succeeded(context.snapshot);
     let is_refused = context
-        .create_failure(Role::Unpause)
+        .create_failure(JobRole::Unpause)
         .is_some_and(|failure| {
             failure.reason.is_refusal() && failure.reason != FailureReason::QuotaExceeded
         });

@@ -8,7 +8,7 @@ use super::target;
 use crate::{
     model::{
         hash,
-        snapshots::{PAUSE_TAG_LABEL, TAG_PREFIX},
+        snapshots::{PAUSE_TAG_INFIX, TAG_PREFIX},
     },
     options::SnapshotOptions,
 };
@@ -26,12 +26,12 @@ pub(super) fn of_container(
     let is_hex = |digit| matches!(digit, '0'..='9' | 'a'..='f');
     let generation = sandbox.metadata.generation.unwrap_or(0);
     // OpenSandbox's server gives its snapshots names with this prefix and an ID.
-    let label = match snapshot.name().strip_prefix("osb-snap-") {
-        _ if target::is_for_pause(snapshot, sandbox) => format!("{PAUSE_TAG_LABEL}{generation}"),
+    let infix = match snapshot.name().strip_prefix("osb-snap-") {
+        _ if target::is_for_pause(snapshot, sandbox) => format!("{PAUSE_TAG_INFIX}{generation}"),
         Some(id) if id.len() == 32 && id.chars().all(is_hex) => id.to_owned(),
         _ => hash::sha256_prefix(snapshot.name(), 32),
     };
-    let (key, tag) = (Key::of(snapshot), tag(snapshot, &label, container));
+    let (key, tag) = (Key::of(snapshot), tag(snapshot, &infix, container));
     format!("{}/{}:{tag}", options.registry, key.namespace())
 }
 
@@ -39,16 +39,16 @@ pub(super) fn of_container(
 /// later edit or flag does not change it.
 pub(super) fn of_volume(snapshot: &SandboxSnapshot, volume: &str) -> Option<String> {
     let (repository, first_tag) = snapshot.containers().first()?.image_uri.rsplit_once(':')?;
-    let label = first_tag.split('-').nth(1)?;
+    let infix = first_tag.split('-').nth(1)?;
     // No container's name has a dot, so this tag cannot collide with a container's.
-    let tag = tag(snapshot, label, &format!("volume.{volume}"));
+    let tag = tag(snapshot, infix, &format!("volume.{volume}"));
     Some(format!("{repository}:{tag}"))
 }
 
 /// The names are truncated to fit. A hash of the snapshot's UID and of the whole `part` keeps the
 /// tags unique.
-fn tag(snapshot: &SandboxSnapshot, label: &str, part: &str) -> String {
-    let start = format!("{TAG_PREFIX}{label}");
+fn tag(snapshot: &SandboxSnapshot, infix: &str, part: &str) -> String {
+    let start = format!("{TAG_PREFIX}{infix}");
     let end = hash::sha256_prefix(&format!("{}/{part}", snapshot.uid_str()), 12);
     let room = TAG_LIMIT.saturating_sub(start.len() + end.len() + 3);
     let sandbox = &snapshot.spec.sandbox_name;

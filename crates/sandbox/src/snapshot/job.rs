@@ -41,7 +41,7 @@ impl From<CommitPod> for LegacyCommitPod {
 drover_runtime::pod_view!(LegacyCommitPod);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Role {
+pub(super) enum JobRole {
     /// Saves the containers' files.
     Commit,
     /// Lets frozen processes continue, after a committer was killed or a pause was abandoned.
@@ -51,10 +51,10 @@ pub(super) enum Role {
 /// The controller of OpenSandbox, the project that defines this API, calls a Job
 /// `<snapshot>-<role>`. That name is kept where it is unique: in the snapshot's own namespace, and
 /// without truncation.
-pub(super) fn name(snapshot: &SandboxSnapshot, role: Role, options: &SnapshotOptions) -> String {
+pub(super) fn name(snapshot: &SandboxSnapshot, role: JobRole, options: &SnapshotOptions) -> String {
     let role = match role {
-        Role::Commit => "commit",
-        Role::Unpause => "unpause",
+        JobRole::Commit => "commit",
+        JobRole::Unpause => "unpause",
     };
     let plain = format!("{}-{role}", snapshot.name());
     if options.job_namespace.is_none() && plain.len() <= LABEL_LIMIT {

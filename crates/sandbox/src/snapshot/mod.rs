@@ -39,7 +39,7 @@ use jiff::Timestamp;
 use self::{
     children::{Children, snapshot_of},
     decide::Decision,
-    job::Role,
+    job::JobRole,
     observe::Observed,
 };
 use crate::{
@@ -64,8 +64,8 @@ pub(crate) fn register(
     let to_siblings = move |changed: &SandboxSnapshot| pending_siblings(changed, &index);
     let mut builder = manager
         .controller("sandboxsnapshot", &caches.snapshots)
-        // Two snapshots of one sandbox must see each other start, or one would thaw what the other
-        // has frozen.
+        // Two snapshots of one sandbox must see each other start, or one would thaw the pod that
+        // the other has frozen.
         .with_lock(|snapshot| snapshot.spec.sandbox_name.clone())
         .watches_referenced(&caches.sandboxes, by_sandbox.clone())
         .watches(&caches.snapshots, to_siblings);
@@ -117,12 +117,12 @@ impl Controller for SnapshotReconciler {
     fn observe(&self, snapshot: Arc<SandboxSnapshot>) -> Observed {
         let children = self.children.as_ref();
         let job = |snapshot: &SandboxSnapshot, role| children?.job(snapshot, role, &self.options);
-        let run = |role| Some(children?.run_of(job(&snapshot, role)?));
+        let observed_job = |role| Some(children?.observe_job(job(&snapshot, role)?));
         let legacy_pods = |of: &SandboxSnapshot| children.map_or(vec![], |it| it.legacy_pods(of));
         let is_committing = |other: &Arc<SandboxSnapshot>| match other.stored_phase() {
             // The phase is stored some time after the Job is created.
             Some(SnapshotPhase::Pending) => {
-                job(other, Role::Commit).is_some() || !legacy_pods(other).is_empty()
+                job(other, JobRole::Commit).is_some() || !legacy_pods(other).is_empty()
             }
             Some(SnapshotPhase::Committing) => true,
             _ => false,
@@ -140,11 +140,11 @@ impl Controller for SnapshotReconciler {
                 &*snapshot,
                 &snapshot.spec.sandbox_name,
             )),
-            commit: run(Role::Commit),
-            unpause: run(Role::Unpause),
+            commit: observed_job(JobRole::Commit),
+            unpause: observed_job(JobRole::Unpause),
             legacy_pods: legacy_pods(&snapshot),
-            is_behind_another: others.iter().any(is_committing),
-            is_held_by_pause: others.iter().any(keeps_pod_frozen),
+            is_another_snapshot_committing: others.iter().any(is_committing),
+            is_pod_frozen_by_pause: others.iter().any(keeps_pod_frozen),
         }
     }
 

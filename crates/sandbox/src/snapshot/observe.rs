@@ -8,7 +8,7 @@ use std::sync::Arc;
 use drover_api::sandbox::SandboxSnapshot;
 use drover_core::{conditions::Cause, meta::MetaExt};
 
-use super::{job::CommitPod, outcome::JobRun};
+use super::{job::CommitPod, outcome::ObservedJob};
 use crate::{
     model::{
         snapshots::POD_ANNOTATION,
@@ -23,21 +23,21 @@ pub(super) struct Observed {
     pub(super) options: Arc<SnapshotOptions>,
     /// `None` if there is no such sandbox.
     pub(super) source: Option<SourceSandbox>,
-    pub(super) commit: Option<JobRun>,
-    pub(super) unpause: Option<JobRun>,
+    pub(super) commit: Option<ObservedJob>,
+    pub(super) unpause: Option<ObservedJob>,
     /// The pods of a commit Job that an earlier release has created in the snapshot's own
     /// namespace. The list is empty unless this release creates Jobs in another namespace.
     pub(super) legacy_pods: Vec<Arc<CommitPod>>,
     /// Whether another snapshot of the sandbox is being committed.
-    pub(super) is_behind_another: bool,
+    pub(super) is_another_snapshot_committing: bool,
     /// Whether another snapshot keeps the same pod frozen, in order to pause the sandbox.
-    pub(super) is_held_by_pause: bool,
+    pub(super) is_pod_frozen_by_pause: bool,
 }
 
 impl Observed {
     /// Whether a Job may be created to thaw the pod.
     pub(super) fn may_thaw(&self) -> bool {
-        self.options.is_configured() && !self.is_held_by_pause
+        self.options.is_configured() && !self.is_pod_frozen_by_pause
     }
 
     /// The pod to save, which is always a pod that the sandbox holds now. It is `None` while those

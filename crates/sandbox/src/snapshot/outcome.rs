@@ -63,7 +63,7 @@ pub(super) struct Involved {
 }
 
 /// A Job, its pods, and the warnings about them.
-pub(super) struct JobRun {
+pub(super) struct ObservedJob {
     pub(super) job: Arc<JobView>,
     pub(super) pods: Vec<Arc<CommitPod>>,
     pub(super) warnings: Vec<Arc<WarningEvent>>,
@@ -118,7 +118,7 @@ impl CommitPod {
     }
 }
 
-impl JobRun {
+impl ObservedJob {
     pub(super) fn outcome(&self, options: &SnapshotOptions, now: Timestamp) -> JobOutcome<'_> {
         let job = &*self.job;
         if let Some(exit) = self.exits().find(|exit| exit.exit_code == 0) {
@@ -189,8 +189,8 @@ impl JobRun {
             || (self.has_lost_a_pod() && !self.job.is_terminating())
     }
 
-    /// What keeps the committer from starting, and the time until which that may still resolve
-    /// itself.
+    /// What keeps the committer from starting, and the time until which the obstacle may still go
+    /// away.
     fn start_blocker(&self, options: &SnapshotOptions) -> Option<(String, Option<Timestamp>)> {
         let (job, name) = (&*self.job, self.job.name());
         let created = &job.metadata.creation_timestamp;

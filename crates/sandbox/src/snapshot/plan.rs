@@ -37,7 +37,7 @@ fn write_of(observed: &Observed, action: &Action<'_>) -> Option<Write> {
         Action::StoreTarget(target) => store_target(snapshot, target),
         Action::AddFinalizer => Write::add_finalizer(snapshot, FINALIZER)?,
         Action::RemoveFinalizer => Write::remove_finalizer(snapshot, FINALIZER)?,
-        Action::MarkSnapshotted(pod) => pod.mark_snapshotted(),
+        Action::AnnotateAsSnapshotted(pod) => pod.annotate_as_snapshotted(),
         Action::SetKeepsFrozen(value) => {
             Write::annotate(snapshot, FROZEN_ANNOTATION, *value).tagged("keeps-frozen")
         }

@@ -8,7 +8,8 @@ use crate::model::{committer_pod::CONTAINER, json::positive};
 
 const VARIABLE: &str = "SOURCE_LIVENESS_SECONDS";
 
-/// Passes that time to `job`, for each container of `pod` that has a liveness probe.
+/// Tells the committer in `job` how long each container of `pod` that has a liveness probe can stay
+/// frozen.
 pub(super) fn limit_freeze(job: &mut Value, pod: Value) {
     let limit = |container: &Value| {
         let (name, probe) = (container["name"].as_str()?, &container["livenessProbe"]);
@@ -31,8 +32,8 @@ pub(super) fn limit_freeze(job: &mut Value, pod: Value) {
 /// At worst, the first probe to fail begins just as the container is frozen.
 fn seconds_until_kill(probe: &Value) -> u32 {
     let field = |name: &str, default: u32| positive(&probe[name]).unwrap_or(default);
-    // A runtime refuses a command in a frozen container at once. Any other probe waits for its
-    // time-out.
+    // A container runtime refuses an exec probe in a frozen container at once. Any other probe
+    // waits for its time-out.
     let wait = if probe["exec"].is_object() {
         0
     } else {

@@ -9,7 +9,7 @@ use drover_runtime::{Key, Write, template::controlled_by};
 use serde_json::{Value, json};
 
 use super::{
-    job::{self, CommitPod, Role, SNAPSHOT_LABEL},
+    job::{self, CommitPod, JobRole, SNAPSHOT_LABEL},
     observe::Observed,
     probes,
     target::{self, Target},
@@ -74,7 +74,7 @@ pub(super) fn commit(observed: &Observed, target: &Target<'_>) -> Write {
         "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1]}}]},
     });
     // The caches do not hold a pod's probes.
-    create(observed, Role::Commit, spec, &inputs).filled_from(pod, probes::limit_freeze)
+    create(observed, JobRole::Commit, spec, &inputs).filled_from(pod, probes::limit_freeze)
 }
 
 /// Formats pairs as `a:1 b:2`.
@@ -91,10 +91,10 @@ pub(super) fn unpause(observed: &Observed, pod: &PodView) -> Write {
         inputs.args.push(container.container_name.clone());
     }
     let spec = json!({"backoffLimit": 0, "activeDeadlineSeconds": UNPAUSE_SECONDS});
-    create(observed, Role::Unpause, spec, &inputs)
+    create(observed, JobRole::Unpause, spec, &inputs)
 }
 
-fn create(observed: &Observed, role: Role, mut spec: Value, inputs: &CommitterInputs<'_>) -> Write {
+fn create(observed: &Observed, role: JobRole, mut spec: Value, inputs: &CommitterInputs<'_>) -> Write {
     let (snapshot, options) = (&*observed.snapshot, &observed.options);
     let name = job::name(snapshot, role, options);
     let mut template = committer_pod::template(inputs);
@@ -102,8 +102,8 @@ fn create(observed: &Observed, role: Role, mut spec: Value, inputs: &CommitterIn
         template = patch.apply(template);
     }
     spec["template"] = template.clone();
-    // Together with the deadline, this removes a Job that has no owner even if the snapshot loses
-    // its finalizer.
+    // Together with `activeDeadlineSeconds`, the TTL removes a Job that has no owner even if the
+    // snapshot loses its finalizer.
     spec["ttlSecondsAfterFinished"] = json!(300);
     let truncated = snapshot.name().get(..LABEL_LIMIT);
     let label = truncated.unwrap_or(snapshot.name());

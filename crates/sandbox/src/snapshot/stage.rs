@@ -75,8 +75,8 @@ pub(super) fn of(context: Context<'_>) -> Stage<'_> {
     let had_job = phase == Some(SnapshotPhase::Committing);
     if !snapshot.containers().is_empty() {
         // The push needs no pod, so a Job may succeed even if the pod is gone.
-        if let Some(run) = &observed.commit {
-            return of_commit_job(context, context.outcome(run));
+        if let Some(commit) = &observed.commit {
+            return of_commit_job(context, context.outcome(commit));
         }
         if let Some(why) = thaw::stored(snapshot) {
             return fail_commit(context, why);
@@ -113,7 +113,7 @@ fn without_commit_job(observed: &Observed) -> Result<Stage<'_>, Cause> {
     UnsavedVolumes::of(snapshot).check()?;
     let has_started = snapshot.stored_phase() == Some(SnapshotPhase::Committing)
         || target::is_freezing_pod(snapshot);
-    if observed.is_held_by_pause || (observed.is_behind_another && !has_started) {
+    if observed.is_pod_frozen_by_pause || (observed.is_another_snapshot_committing && !has_started) {
         return Ok(Stage::Waiting);
     }
     Ok(Stage::ReadyToCommit(target))

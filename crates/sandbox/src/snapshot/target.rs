@@ -14,9 +14,9 @@ use crate::{
     reasons,
 };
 
-/// Marks a snapshot that was taken to pause a sandbox, and that leaves the pod's processes frozen. It
-/// is set before the Job that saves the containers is created. It is removed once the snapshot is
-/// being deleted and the processes run again.
+/// The annotation of a snapshot that was taken to pause a sandbox, and that leaves the pod's
+/// processes frozen. The annotation is set before the Job that saves the containers is created. It
+/// is removed once the snapshot is being deleted and the processes run again.
 pub(super) const FROZEN_ANNOTATION: &str = "drover.dev/keeps-frozen";
 
 /// The annotation with a JSON list of the names of the volumes to save. Only a snapshot that was

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::{
-    decide::decide, image, job, observe::Observed, outcome::JobRun, plan::plan, stage::Stage,
+    decide::decide, image, job, observe::Observed, outcome::ObservedJob, plan::plan, stage::Stage,
     status,
 };
 use crate::{
@@ -66,8 +66,8 @@ fn observe(snapshot: Value, pod: Value, flags: &[&str]) -> Observed {
         commit: None,
         unpause: None,
         legacy_pods: Vec::new(),
-        is_behind_another: false,
-        is_held_by_pause: false,
+        is_another_snapshot_committing: false,
+        is_pod_frozen_by_pause: false,
     }
 }
 
@@ -78,12 +78,12 @@ fn snapshotted_pod() -> Value {
 fn with_job(job_status: Value, state: Option<Value>) -> Observed {
     let mut observed = observe(chosen(), snapshotted_pod(), &[]);
     let pod = |state| json!({"status": {"containerStatuses": [{"name": "injected", "state": {"terminated": {"exitCode": 0}}}, {"name": "commit", "state": state}]}});
-    observed.commit = run(json!({"status": job_status}), state.map(pod).as_slice());
+    observed.commit = observed_job(json!({"status": job_status}), state.map(pod).as_slice());
     observed
 }
 
 /// A Job and its pods, all made just now.
-fn run(job: Value, pods: &[Value]) -> Option<JobRun> {
+fn observed_job(job: Value, pods: &[Value]) -> Option<ObservedJob> {
     let named = |name, object: &Value| {
         merged(
             json!({"metadata": {"name": name, "uid": name, "creationTimestamp": NOW.to_string()}}),
@@ -91,7 +91,7 @@ fn run(job: Value, pods: &[Value]) -> Option<JobRun> {
         )
     };
     let pods = pods.iter().map(|pod| decode(&named("pod", pod))).collect();
-    Some(JobRun {
+    Some(ObservedJob {
         job: decode(&named("n-commit", &job)),
         pods,
         warnings: Vec::new(),
@@ -145,7 +145,7 @@ fn no_two_snapshots_share_an_image_or_a_job() {
     let job = |name: &str, uid, flags: &[&str]| {
         job::name(
             &decode(&snapshot(name, uid)),
-            job::Role::Commit,
+            job::JobRole::Commit,
             &options(flags),
         )
     };
@@ -175,7 +175,7 @@ fn a_pool_pod_is_barred_from_reuse_before_a_job_may_read_it() {
     );
 
     let mut second = observe(chosen(), snapshotted_pod(), &[]);
-    second.is_behind_another = true;
+    second.is_another_snapshot_committing = true;
     assert_eq!(plan_at(&second, NOW).writes().count(), 0);
 }
 
@@ -254,7 +254,7 @@ fn a_snapshot_fails_with_the_committers_message_once_the_pod_is_thawed() {
         ["create Job n-unpause"]
     );
     assert_eq!(failure(status_at(&observed, &[], NOW)), "");
-    observed.unpause = run(json!({"status": ended("Complete", "")}), &[exited(0)]);
+    observed.unpause = observed_job(json!({"status": ended("Complete", "")}), &[exited(0)]);
     assert_eq!(
         failure(status_at(&observed, &[], NOW)),
         "CommitJobFailed: no route"
@@ -296,7 +296,7 @@ fn a_job_that_cannot_start_does_not_wait_for_its_deadline() {
 }
 
 #[test]
-fn no_wait_is_endless() {
+fn the_waits_for_a_stuck_job_and_for_a_taken_job_name_time_out() {
     let mut stuck = with_job(
         ended("FailureTarget", "DeadlineExceeded"),
         Some(json!({"running": {}})),
@@ -372,10 +372,10 @@ fn a_deletion_waits_for_the_thaw_after_a_killed_committer() {
         described(&plan_at(&observed, later)),
         ["create Job n-unpause"]
     );
-    observed.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+    observed.unpause = observed_job(json!({"status": ended("Failed", "")}), &[exited(1)]);
     assert_eq!(plan_at(&observed, later).warnings()[0].reason, "ThawFailed");
 
-    observed.unpause = run(json!({}), &[exited(0)]);
+    observed.unpause = observed_job(json!({}), &[exited(0)]);
     let patch = plan_at(&observed, later)
         .writes()
         .next()
@@ -439,7 +439,7 @@ fn a_tag_is_legal_and_unique_however_long_the_names() {
 }
 
 #[test]
-fn annotations_only_narrow_the_choice() {
+fn edited_annotations_can_fail_a_snapshot_but_cannot_select_another_pod() {
     let replaced = merged(
         snapshotted_pod(),
         json!({"status": {"containerStatuses": [{"name": "c", "containerID": "2", "state": {"running": {}}}]}}),
@@ -510,9 +510,9 @@ fn a_pod_that_is_stuck_or_a_job_that_is_suspended_fails_after_a_minute() {
         ),
     ] {
         let mut observed = observe(chosen(), snapshotted_pod(), &[]);
-        observed.commit = run(job, &pods).map(|run| JobRun {
+        observed.commit = observed_job(job, &pods).map(|job| ObservedJob {
             warnings: vec![decode(&warning)],
-            ..run
+            ..job
         });
         assert_eq!(failure(status_at(&observed, &[], NOW)), "");
         let end = plan_at(&observed, NOW).deadline().unwrap();
@@ -528,7 +528,7 @@ fn a_deleted_pause_stays_until_its_pod_is_thawed() {
         described(&plan_at(&observed, NOW)),
         ["create Job n-unpause"]
     );
-    observed.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+    observed.unpause = observed_job(json!({"status": ended("Failed", "")}), &[exited(1)]);
     let waiting = plan_at(&observed, NOW);
     assert_eq!(
         (waiting.writes().count(), &*waiting.warnings()[0].reason),
@@ -549,7 +549,7 @@ fn a_deleted_pause_stays_until_its_pod_is_thawed() {
 #[test]
 fn a_pause_that_succeeds_after_it_was_abandoned_is_thawed() {
     let mut observed = observe(pausing("Failed"), snapshotted_pod(), &[]);
-    observed.commit = run(json!({}), &[exited(0)]);
+    observed.commit = observed_job(json!({}), &[exited(0)]);
     store_the_need_to_thaw(&mut observed, NOW);
     assert_eq!(
         described(&plan_at(&observed, NOW)),
@@ -558,9 +558,9 @@ fn a_pause_that_succeeds_after_it_was_abandoned_is_thawed() {
 }
 
 #[test]
-fn no_other_snapshot_thaws_a_pod_that_a_pause_holds() {
+fn no_other_snapshot_thaws_a_pod_that_a_pause_keeps_frozen() {
     let mut observed = with_job(ended("Failed", "PodFailurePolicy"), None);
-    observed.is_held_by_pause = true;
+    observed.is_pod_frozen_by_pause = true;
     assert_eq!(plan_at(&observed, NOW).writes().count(), 0);
 }
 
@@ -575,8 +575,8 @@ fn a_committer_that_ignores_the_volumes_fails_the_pause() {
     let mut pod = exited(0);
     pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"] =
         json!({"containers": [{"name": "c"}]}).to_string().into();
-    observed.commit = run(json!({}), &[pod]);
-    observed.unpause = run(json!({}), &[exited(0)]);
+    observed.commit = observed_job(json!({}), &[pod]);
+    observed.unpause = observed_job(json!({}), &[exited(0)]);
     assert!(failure(status_at(&observed, &[], NOW)).contains("has not saved the emptyDir volumes"));
 }
 
@@ -589,7 +589,7 @@ fn a_snapshot_of_an_earlier_release_follows_its_jobs_pod_or_thaws() {
             snapshotted_pod(),
             &["--commit-job-namespace=jobs"],
         );
-        observed.legacy_pods = run(json!({}), pods).unwrap().pods;
+        observed.legacy_pods = observed_job(json!({}), pods).unwrap().pods;
         if matches!(decide(&observed, &[], NOW).stage, Stage::Thawing(_)) {
             store_the_need_to_thaw(&mut observed, NOW);
         }
@@ -660,7 +660,7 @@ fn a_pause_names_the_volumes_in_memory_that_it_drops() {
         {"name": "read", "mountPath": "/read", "readOnly": true},
     ]);
     let mut observed = pausing_with(json!(volumes), mounts);
-    observed.commit = run(json!({}), &[]);
+    observed.commit = observed_job(json!({}), &[]);
     let plan = plan_at(&observed, NOW);
     let [warning] = plan.warnings() else {
         panic!("{:?}", plan.warnings())
@@ -678,7 +678,7 @@ fn failed_pause(pods: &[Value]) -> Observed {
         json!({"metadata": {"creationTimestamp": NOW.to_string()}}),
     );
     let mut observed = observe(snapshot, snapshotted_pod(), &[]);
-    observed.commit = run(json!({"status": ended("Failed", "")}), pods);
+    observed.commit = observed_job(json!({"status": ended("Failed", "")}), pods);
     observed
 }
 
@@ -705,7 +705,7 @@ fn a_pod_that_may_be_frozen_is_thawed_however_many_jobs_that_takes() {
             Some(Committing)
         );
 
-        observed.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+        observed.unpause = observed_job(json!({"status": ended("Failed", "")}), &[exited(1)]);
         assert_eq!(
             status_at(&observed, &[], NOW).unwrap().phase,
             Some(Committing)
@@ -719,13 +719,13 @@ fn a_pod_that_may_be_frozen_is_thawed_however_many_jobs_that_takes() {
                 .starts_with("delete Job")
         );
 
-        // The commit Job's time to live is over too.
+        // The failed unpause Job is deleted, and the commit Job's TTL has expired.
         (observed.commit, observed.unpause) = (None, None);
         assert_eq!(
             described(&plan_at(&observed, NOW)),
             ["create Job n-unpause"]
         );
-        observed.unpause = run(json!({}), &[exited(0)]);
+        observed.unpause = observed_job(json!({}), &[exited(0)]);
         assert!(failure(status_at(&observed, &[], NOW)).starts_with("CommitJobFailed"));
 
         (observed.source, observed.unpause) = (None, None);
@@ -736,7 +736,7 @@ fn a_pod_that_may_be_frozen_is_thawed_however_many_jobs_that_takes() {
 #[test]
 fn a_committer_that_has_thawed_the_pod_itself_needs_no_second_job_to_succeed() {
     let mut observed = failed_pause(&[exited(1)]);
-    observed.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+    observed.unpause = observed_job(json!({"status": ended("Failed", "")}), &[exited(1)]);
     assert_eq!(status_at(&observed, &[], NOW).unwrap().phase, Some(Failed));
 }
 

@@ -34,10 +34,10 @@ pub(super) fn is_needed(context: Context<'_>) -> bool {
     let (observed, snapshot) = (context.observed, context.snapshot);
     let is_stored = stored(snapshot).is_some();
     let is_for_pause = target::should_leave_pod_frozen(snapshot);
-    let may_be_frozen = observed.commit.as_ref().map_or(is_stored, |run| {
+    let may_be_frozen = observed.commit.as_ref().map_or(is_stored, |commit| {
         // A deletion stops the committer of an ordinary snapshot, which then thaws the pod itself.
-        let may_freeze = run.is_running() && (is_for_pause || !snapshot.is_terminating());
-        may_freeze || run.has_left_frozen(is_for_pause) || (is_stored && run.job.is_terminating())
+        let may_freeze = commit.is_running() && (is_for_pause || !snapshot.is_terminating());
+        may_freeze || commit.has_left_frozen(is_for_pause) || (is_stored && commit.job.is_terminating())
     });
     may_be_frozen && !matches!(context.unpause_outcome(), Some(JobOutcome::Succeeded(_)))
 }
@@ -52,17 +52,17 @@ pub(super) fn next_step<'a>(context: Context<'a>, pod: &'a SourcePod, why: &str)
 
 /// Creates a Job that thaws `pod`, and replaces such a Job if it has failed.
 pub(super) fn keep_trying<'a>(context: Context<'a>, pod: &'a SourcePod) -> NextStep<'a> {
-    let Some(run) = &context.observed.unpause else {
+    let Some(unpause) = &context.observed.unpause else {
         return Action::CreateUnpauseJob(pod).into();
     };
-    match context.outcome(run) {
+    match context.outcome(unpause) {
         JobOutcome::Pending(deadline) => NextStep::wait_until(deadline),
         JobOutcome::Succeeded(_) => NextStep::default(),
         JobOutcome::Failed(why) | JobOutcome::NotStarted(why) => {
-            let step = match after(&run.job.metadata.creation_timestamp, INTERVAL) {
+            let step = match after(&unpause.job.metadata.creation_timestamp, INTERVAL) {
                 Some(retry_at) if retry_at > context.now => NextStep::wait_until(Some(retry_at)),
-                _ if run.job.is_terminating() => NextStep::default(),
-                _ => Action::DeleteJob(&run.job).into(),
+                _ if unpause.job.is_terminating() => NextStep::default(),
+                _ => Action::DeleteJob(&unpause.job).into(),
             };
             let message = format!("pod {} may still be frozen: {why}", pod.view.name());
             step.with_warning(Some(Cause::new(reasons::THAW_FAILED, message)))

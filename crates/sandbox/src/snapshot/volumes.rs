@@ -59,7 +59,7 @@ pub(super) fn choose(patch: &mut Value, pod: Value) {
     let is_saved = |name: &str| criteria.containers.iter().any(|saved| saved == name);
     containers.retain(|container| is_saved(text(container, "name")));
     // A volume that admission has added is added again at a resume. But if the template has a
-    // volume that the pod lacks, one may have been renamed, and its files must not be dropped
+    // volume that the pod lacks, a volume may have been renamed, and its files must not be dropped
     // unnoticed.
     let is_in_pod = |name: &String| volumes.iter().any(|volume| text(volume, "name") == name);
     let own = criteria.template_volumes;

@@ -37,8 +37,8 @@ pub(in crate::sandbox) struct AccessCheck(pub(in crate::sandbox) ExecutorClient)
 
 impl Task for AccessCheck {
     type Id = AccessCheckId;
-    /// Whether the executor is known to be up. A check without an answer starts again when that
-    /// becomes true.
+    /// Whether the executor is known to be up. A check without an answer starts again when this
+    /// input becomes true.
     type Input = bool;
     type Output = Access;
 
@@ -51,7 +51,7 @@ impl Task for AccessCheck {
             }
             let wait = tokio::time::timeout(FIRST_WAIT * (1 << retry), context.input_changed());
             if wait.await.is_ok() {
-                // The runtime runs the task again, because the task has not read the new input.
+                // The runtime runs this check again, because the check has not read the new input.
                 return;
             }
             access = self.0.access(address).await;

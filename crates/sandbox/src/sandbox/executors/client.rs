@@ -305,8 +305,8 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
 
-        // For each request: the instance that it must be signed for, and the instance that denies
-        // it.
+        // Each pair has the executor instance that a request must be signed for, and the instance
+        // that denies the request.
         let exchanges = [
             (None, Some("a")),
             (Some("a"), None),

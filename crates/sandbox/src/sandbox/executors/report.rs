@@ -23,7 +23,7 @@ impl ExecutorId {
 
 /// What the worker for an executor should do.
 #[derive(Clone, Debug, PartialEq)]
-pub(in crate::sandbox) enum Desired {
+pub(in crate::sandbox) enum ExecutorRequest {
     /// Keep the report up to date.
     Poll,
     /// Poll at once, and set [`ExecutorReport::is_refreshed`] afterwards.
@@ -43,19 +43,19 @@ pub(in crate::sandbox) struct ExecutorReport {
     /// Whether a stop has taken too long to wait for, or could still be undone by an unanswered
     /// start.
     pub(in crate::sandbox) is_stop_abandoned: bool,
-    /// Whether the executor has answered since [`Desired::Refresh`], or has been unreachable for a
-    /// while.
+    /// Whether the executor has answered since [`ExecutorRequest::Refresh`], or has been
+    /// unreachable for a while.
     pub(in crate::sandbox) is_refreshed: bool,
 }
 
 impl ExecutorReport {
     /// Clears the parts of the report that answer an earlier request, so that they are not taken
     /// for the answer to `desired`.
-    pub(super) fn invalidate(&mut self, desired: &Desired) {
+    pub(super) fn invalidate(&mut self, desired: &ExecutorRequest) {
         self.is_stop_abandoned = false;
-        // A pause goes from a refresh to a stop, and would go back if the stop cleared
-        // `is_refreshed`.
-        self.is_refreshed &= *desired == Desired::Stop;
+        // A pause goes from a refresh to a stop, and would return to the refresh if the stop
+        // cleared `is_refreshed`.
+        self.is_refreshed &= *desired == ExecutorRequest::Stop;
         if self.state == TaskState::Stopped {
             self.state = TaskState::Stopping;
         }

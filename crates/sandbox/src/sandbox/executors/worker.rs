@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{
     client::{Error, ExecutorClient},
-    report::{Desired, ExecutorId, ExecutorReport, TaskState},
+    report::{ExecutorRequest, ExecutorId, ExecutorReport, TaskState},
 };
 
 /// Polls begin at the shortest interval, for short tasks, and slow down to the longest one.
@@ -39,7 +39,7 @@ impl ExecutorWorker {
 
 impl Task for ExecutorWorker {
     type Id = ExecutorId;
-    type Input = Desired;
+    type Input = ExecutorRequest;
     type Output = ExecutorReport;
 
     async fn run(&self, context: &TaskContext<Self>) {
@@ -72,7 +72,7 @@ struct Session {
     address: SocketAddr,
     /// A task's name is this prefix and the task's index.
     task_name_prefix: String,
-    desired: Desired,
+    desired: ExecutorRequest,
     report: ExecutorReport,
     next_call_at: Instant,
     last_change_at: Instant,
@@ -91,7 +91,7 @@ impl Session {
             client,
             address,
             task_name_prefix: format!("{sandbox}-"),
-            desired: Desired::Idle,
+            desired: ExecutorRequest::Idle,
             report: ExecutorReport::default(),
             next_call_at: Instant::now(),
             last_change_at: Instant::now(),
@@ -103,15 +103,15 @@ impl Session {
         }
     }
 
-    fn set_desired(&mut self, desired: Desired) {
+    fn set_desired(&mut self, desired: ExecutorRequest) {
         let now = Instant::now();
         // A worker that is already polling keeps its interval.
-        if desired != Desired::Poll || matches!(self.desired, Desired::Stop | Desired::Idle) {
+        if desired != ExecutorRequest::Poll || matches!(self.desired, ExecutorRequest::Stop | ExecutorRequest::Idle) {
             self.next_call_at = now;
         }
         self.report.invalidate(&desired);
         self.stopping_since = None;
-        if desired == Desired::Stop {
+        if desired == ExecutorRequest::Stop {
             // A stop is finished even if the input changes. Otherwise the exit code that the stop
             // causes would be reported as the task's result.
             self.report.state = TaskState::Stopping;
@@ -123,7 +123,7 @@ impl Session {
     fn is_idle(&self) -> bool {
         match self.report.state {
             TaskState::Stopped | TaskState::Ended(..) | TaskState::Lost(_) => true,
-            TaskState::NoTask => self.desired == Desired::Idle,
+            TaskState::NoTask => self.desired == ExecutorRequest::Idle,
             _ => false,
         }
     }
@@ -138,7 +138,7 @@ impl Session {
         let is_unreachable =
             answer.is_err() && has_lasted(&mut self.failing_since, ERROR_GRACE_PERIOD);
         self.report = ExecutorReport {
-            is_refreshed: self.desired == Desired::Refresh && (answer.is_ok() || is_unreachable),
+            is_refreshed: self.desired == ExecutorRequest::Refresh && (answer.is_ok() || is_unreachable),
             is_stop_abandoned: self.stopping_since.is_some_and(|since| {
                 is_unreachable || self.has_unconfirmed_start || since.elapsed() >= STOP_TIMEOUT
             }),
@@ -148,7 +148,7 @@ impl Session {
             },
             state: match answer {
                 // The stop is no longer wanted, and `NoTask` allows a new start.
-                Ok(TaskState::Stopped) if self.desired != Desired::Stop => TaskState::NoTask,
+                Ok(TaskState::Stopped) if self.desired != ExecutorRequest::Stop => TaskState::NoTask,
                 Ok(state) => state,
                 Err(_) if before.state == TaskState::NotPolled => TaskState::NeverAnswered,
                 Err(_) => before.state.clone(),
@@ -165,7 +165,7 @@ impl Session {
     async fn send_request(&mut self, state: &TaskState) -> Result<TaskState, String> {
         let answer = match (self.desired.clone(), state) {
             (_, TaskState::Stopping) => self.stop().await,
-            (Desired::Run(index, process), TaskState::NoTask | TaskState::Refusing(..)) => {
+            (ExecutorRequest::Run(index, process), TaskState::NoTask | TaskState::Refusing(..)) => {
                 self.start(index, &process).await
             }
             _ => self.poll(state).await,
@@ -178,7 +178,7 @@ impl Session {
     }
 
     async fn stop(&self) -> Result<TaskState, Error> {
-        let may_be_undone = self.has_unconfirmed_start && self.desired == Desired::Stop;
+        let may_be_undone = self.has_unconfirmed_start && self.desired == ExecutorRequest::Stop;
         let remaining_tasks = self.client.set_tasks(self.address, &[]).await?;
         if remaining_tasks.is_empty() && !may_be_undone {
             return Ok(TaskState::Stopped);
@@ -272,10 +272,10 @@ mod tests {
                         .unwrap();
                 }
             };
-            session.set_desired(Desired::Run(0, Arc::default()));
+            session.set_desired(ExecutorRequest::Run(0, Arc::default()));
             tokio::join!(session.call(), serve(true));
             tokio::join!(session.call(), serve(answers_start));
-            session.set_desired(Desired::Stop);
+            session.set_desired(ExecutorRequest::Stop);
             tokio::join!(session.call(), serve(true));
             assert_eq!(session.report.state, state);
             assert_eq!(session.report.is_stop_abandoned, !answers_start);
@@ -298,12 +298,12 @@ mod tests {
                 is_running: true,
             })
         };
-        assert_eq!(read(Desired::Stop, true), answered);
-        let stop = read(Desired::Stop, false);
+        assert_eq!(read(ExecutorRequest::Stop, true), answered);
+        let stop = read(ExecutorRequest::Stop, false);
         assert_eq!(
             (stop.state, stop.is_stop_abandoned, stop.is_refreshed),
             (TaskState::Stopping, false, true)
         );
-        assert!(!read(Desired::Refresh, false).is_refreshed);
+        assert!(!read(ExecutorRequest::Refresh, false).is_refreshed);
     }
 }

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use crate::{
     model::{
         containers,
-        pool_pod::{PoolPod, TEMPLATE_ANNOTATIONS},
+        pool_pod::{PoolPod, TEMPLATE_KEYS_ANNOTATION},
     },
     sandbox::pods::SandboxPod,
 };
@@ -77,7 +77,7 @@ fn derive_from_pod(snapshot: &mut Value, pod: Value) {
     let (annotations, spec) = (&mut template.annotations, &mut template.spec);
     if let Some(names) = annotations.get(containers::ANNOTATION).cloned() {
         // The pod lists the containers and the annotations of the template that it was created from.
-        let keys = annotations.get(TEMPLATE_ANNOTATIONS).cloned();
+        let keys = annotations.get(TEMPLATE_KEYS_ANNOTATION).cloned();
         let lists = |list: &str, item: &str| list.split(',').any(|listed| listed == item);
         annotations.retain(|key, _| keys.as_ref().is_some_and(|keys| lists(keys, key)));
         let containers = &mut template.containers;
@@ -129,7 +129,7 @@ fn drop_unused_volumes(template: &mut PodTemplate) {
 
 /// Removes the labels and annotations that would tie a new pod to the Pool or to another sandbox.
 fn without_pool_metadata(mut template: PodTemplate) -> Value {
-    PoolPod::strip_marks(&mut template);
+    PoolPod::strip_controller_annotations(&mut template);
     let pool_labels = [POOL_LABEL, REVISION_LABEL, EVICT_LABEL];
     for label in pool_labels.into_iter().chain([NAME_LABEL, INDEX_LABEL]) {
         template.labels.remove(label);

@@ -1,7 +1,7 @@
 //! Distinguishes a pause or resume request from other spec edits, such as a later `expireTime`.
 //!
-//! A request is a change of `spec.pause`. A client retries one by removing the field and setting it
-//! again, which the controller may see only as a higher generation of the same spec.
+//! A request is a change of `spec.pause`. A client retries a request by removing the field and
+//! setting it again, which the controller may see only as a higher generation of the same spec.
 
 use serde_json::json;
 
@@ -35,7 +35,8 @@ pub(in crate::sandbox) fn latest(
     let has_failed = sandbox.condition(PAUSE_FAILED).is_some();
     let requested_at_generation = match &stored_state.pause {
         Some(stored) if stored.pause != pause => generation,
-        // The same spec, two or more generations later: the client removed the field and set it again.
+        // If the spec is unchanged after two or more generations, the client has removed
+        // `spec.pause` and set it again.
         Some(stored)
             if stored.spec_hash == spec_hash
                 && generation > stored.generation.saturating_add(1) =>

@@ -17,7 +17,7 @@ use super::{edits, pool_template};
 use crate::{
     model::{
         containers,
-        pause_state::{has_succeeded, is_own, is_resuming},
+        pause_state::{has_succeeded, is_own_snapshot, is_resuming},
         snapshots,
     },
     reasons::{self, FAILED, PAUSE_FAILED},
@@ -45,7 +45,7 @@ pub(in crate::sandbox) enum PauseStep {
     /// as a resume will edit it, if the deletion must wait for a dry run of that sandbox's pod.
     Saved(Option<ParsedSandbox>),
     /// The sandbox's pod came from a Pool, and is gone. The sandbox has yet to be edited into this
-    /// one, which has a template in place of its `poolRef`.
+    /// value, which has a template in place of its `poolRef`.
     LeavingPool(ParsedSandbox),
     /// The value says why a requested resume cannot start.
     Paused(Option<Cause>),
@@ -57,7 +57,7 @@ pub(in crate::sandbox) enum PauseStep {
 
 #[derive(Debug)]
 pub(in crate::sandbox) enum ResumeAction {
-    /// Edit the sandbox into this one, which names the saved images.
+    /// Edit the sandbox into this value, which names the saved images.
     StoreImages(ParsedSandbox),
     /// Delete the pod of a resume that has failed.
     DeleteFailedPod(Arc<PodView>),
@@ -77,7 +77,7 @@ impl PauseStep {
     /// `request` is the value of `spec.pause`, if the controller has not handled that value yet.
     pub(in crate::sandbox) fn of(observed: &Observed, request: Option<bool>) -> Self {
         let (sandbox, snapshot) = (&observed.sandbox, observed.inputs.snapshot.as_ref());
-        let own_snapshot = snapshot.filter(|snapshot| is_own(sandbox, snapshot));
+        let own_snapshot = snapshot.filter(|snapshot| is_own_snapshot(sandbox, snapshot));
         let facts = PauseFacts {
             observed,
             sandbox,
@@ -147,9 +147,9 @@ struct PauseFacts<'a> {
     stored_failure: Option<Cause>,
     /// The snapshot with the [expected name](snapshot_name), if the sandbox controls it.
     own_snapshot: Option<&'a Arc<SandboxSnapshot>>,
-    /// That snapshot, unless it is being deleted.
+    /// `own_snapshot`, unless it is being deleted.
     live_snapshot: Option<&'a Arc<SandboxSnapshot>>,
-    /// That snapshot, if it has succeeded. It counts even while it is being deleted, because its
+    /// `own_snapshot`, if it has succeeded. It counts even while it is being deleted, because its
     /// finalizer stays for as long as the sandbox depends on it.
     saved_snapshot: Option<&'a Arc<SandboxSnapshot>>,
 }
@@ -167,7 +167,7 @@ impl PauseFacts<'_> {
             _ if is_resuming(self.sandbox) => self.resuming(),
             _ if self.request == Some(true) => self.requested(),
             (phase, _) => {
-                // The snapshot of an abandoned pause keeps the pod's processes suspended until the
+                // The snapshot of an abandoned pause keeps the pod's processes frozen until the
                 // snapshot is deleted. The snapshot of a resume stays until the new pod runs.
                 let is_running = self.has_pod
                     && (matches!(phase, Some(SandboxPhase::Succeed | SandboxPhase::Pending))
@@ -188,7 +188,8 @@ impl PauseFacts<'_> {
     }
 
     fn requested(&self) -> PauseStep {
-        // Saving the empty replacement would hide that the pod's files were lost.
+        // If the pod was lost during an earlier pause, saving its empty replacement would hide that
+        // the files were lost.
         let stored_failure = self.stored_failure.clone();
         if let Some(loss) = stored_failure.filter(|it| it.reason == reasons::POD_NOT_FOUND) {
             return PauseStep::Refused(loss);
@@ -268,7 +269,7 @@ impl PauseFacts<'_> {
             }
         } else if self.sandbox.is_pooled() {
             self.leaving_pool(snapshot)
-        } else if self.observed.has_containers {
+        } else if self.observed.may_have_running_containers {
             PauseStep::Saved(None)
         } else {
             PauseStep::Paused(None)
@@ -277,8 +278,8 @@ impl PauseFacts<'_> {
 
     fn paused(&self) -> PauseStep {
         let is_saved = self.saved_snapshot.is_some();
-        // Such a pod lacks the saved files: its create was sent before the pause, and was applied
-        // late.
+        // A pod that exists while the sandbox is paused lacks the saved files: its create was sent
+        // before the pause, and was applied late.
         if is_saved && self.has_pod && !self.sandbox.is_pooled() {
             PauseStep::Saved(None)
         } else if self.request != Some(false) {

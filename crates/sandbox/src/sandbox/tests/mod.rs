@@ -16,12 +16,12 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{
-    allocated_pods::PoolView,
+    allocated_pods::PoolLookup,
     decide::decide,
     executors::{
         access_check::{AccessCheck, AccessCheckId},
         client::Access,
-        report::{Desired, ExecutorId, ExecutorReport, TaskState},
+        report::{ExecutorRequest, ExecutorId, ExecutorReport, TaskState},
         worker::ExecutorWorker,
     },
     observe::{Inputs, Observed},
@@ -44,7 +44,7 @@ fn status_at(
     super::status::build(&decide(observed, failures, now))
 }
 
-fn requests(observed: &Observed) -> Vec<(ExecutorId, Desired)> {
+fn requests(observed: &Observed) -> Vec<(ExecutorId, ExecutorRequest)> {
     plan_at(observed, NOW).tasks::<ExecutorWorker>().to_vec()
 }
 
@@ -83,7 +83,7 @@ impl Fixture {
             self.pool.as_ref().map(decode::<Pool>),
             decode_all::<PoolPod>(&self.pool_pods),
         );
-        let pool = PoolView {
+        let pool = PoolLookup {
             ledger: Arc::new(pool.as_deref().map(Ledger::of).unwrap_or_default()),
             pool: pool.clone(),
             find_pool: &|name| {
@@ -96,7 +96,7 @@ impl Fixture {
                 .filter(|pod| {
                     pod.holder
                         .as_ref()
-                        .is_some_and(|mark| mark.uid == self.sandbox["metadata"]["uid"])
+                        .is_some_and(|holder| holder.uid == self.sandbox["metadata"]["uid"])
                 })
                 .cloned()
                 .collect(),
@@ -147,7 +147,7 @@ impl Fixture {
             }
             return described(&plan);
         }
-        panic!("it does not settle: {}", self.sandbox);
+        panic!("the sandbox does not settle: {}", self.sandbox);
     }
 
     /// Applies a merge patch as the API server would.

@@ -158,7 +158,7 @@ fn endpoints_follow_the_index_and_are_cleared_only_if_they_were_set() {
 }
 
 #[test]
-fn one_ready_pod_makes_it_ready_and_all_make_it_done() {
+fn one_ready_pod_sets_ready_and_all_ready_pods_set_all_ready() {
     assert_eq!(status_at(&observe(sandbox(2), &[]), &[], NOW), None);
     let starting = status(sandbox(2), &[pod(0, json!({}))]);
     assert_eq!(
@@ -183,7 +183,7 @@ fn one_ready_pod_makes_it_ready_and_all_make_it_done() {
 }
 
 #[test]
-fn it_does_not_run_before_its_endpoint_is_published() {
+fn a_sandbox_is_pending_until_its_endpoint_is_published() {
     let unpublished = status_at(&observe(sandbox(1), &[ready(0)]), &[], NOW).unwrap();
     assert_eq!(
         (unpublished.phase, types(&unpublished)),
@@ -224,7 +224,7 @@ fn a_failure_is_recomputed_and_ends_when_the_pod_recovers() {
 }
 
 #[test]
-fn init_containers_and_dead_pods_fail_it_by_name() {
+fn a_failed_init_container_or_pod_is_reported_with_the_containers_name() {
     let init = status(
         sandbox(1),
         &[waiting(0, "initContainerStatuses", "CrashLoopBackOff")],

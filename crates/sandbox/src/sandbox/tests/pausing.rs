@@ -97,7 +97,7 @@ fn the_endpoint_goes_before_the_snapshot_and_the_pod_after_it() {
 }
 
 #[test]
-fn no_edit_replays_a_request() {
+fn an_unrelated_edit_does_not_repeat_a_pause_or_a_resume() {
     let mut fixture = paused();
     assert_eq!(
         (
@@ -218,14 +218,14 @@ fn a_failed_pause_restores_the_endpoint_and_the_task_and_keeps_the_pool_pod() {
             fixture.reconcile(),
             requests(&fixture.observe()).remove(0).1
         ),
-        (vec![], Desired::Refresh)
+        (vec![], ExecutorRequest::Refresh)
     );
     fixture
         .report("a", TaskState::Running(0))
         .reports
         .values_mut()
         .for_each(|report| report.is_refreshed = true);
-    assert_eq!(requests(&fixture.observe())[0].1, Desired::Stop);
+    assert_eq!(requests(&fixture.observe())[0].1, ExecutorRequest::Stop);
     assert_eq!(
         fixture.report("a", TaskState::Stopped).reconcile(),
         ["create SandboxSnapshot s-pause"]
@@ -248,7 +248,7 @@ fn a_failed_pause_restores_the_endpoint_and_the_task_and_keeps_the_pool_pod() {
     );
     assert!(matches!(
         requests(&fixture.observe())[0].1,
-        Desired::Run(0, _)
+        ExecutorRequest::Run(0, _)
     ));
     assert_eq!(
         [fixture.reconcile(), fixture.extend_expiry().reconcile()].concat(),
@@ -391,7 +391,7 @@ fn a_pooled_pause_forgets_the_pod_so_that_no_later_snapshot_finds_it() {
 }
 
 #[test]
-fn a_loss_stays_when_the_pause_is_asked_again() {
+fn a_lost_pod_is_still_reported_when_the_pause_is_requested_again() {
     let mut fixture = running();
     fixture.request_pause(true).reconcile();
     fixture.own_pods.clear();
@@ -553,7 +553,7 @@ fn a_finished_task_is_stored_before_a_pause_and_is_not_stopped() {
         .reports
         .values_mut()
         .for_each(|it| it.is_refreshed = true);
-    assert_eq!(requests(&fixture.observe())[0].1, Desired::Refresh);
+    assert_eq!(requests(&fixture.observe())[0].1, ExecutorRequest::Refresh);
     assert_eq!(fixture.reconcile(), ["create SandboxSnapshot s-pause"]);
     assert_eq!(
         (
@@ -598,7 +598,7 @@ fn the_environment_that_an_unprotected_executor_has_stored_is_never_saved() {
             fixture.reconcile(),
             requests(&fixture.observe()).remove(0).1
         ),
-        (vec![], Desired::Stop)
+        (vec![], ExecutorRequest::Stop)
     );
     assert_eq!(
         fixture.report("a", TaskState::Stopped).reconcile(),

@@ -72,7 +72,7 @@ fn the_highest_indexes_and_late_grants_are_released_and_then_unlisted() {
 }
 
 #[test]
-fn only_the_pool_can_make_a_pod_the_sandboxs() {
+fn a_sandbox_holds_only_the_pods_that_a_pool_has_granted_to_it() {
     let planted = merged(
         held_pod("x", "s"),
         json!({"metadata": {"ownerReferences": [{"apiVersion": "v", "kind": "BatchSandbox", "name": "p", "uid": "e", "controller": true}]}}),

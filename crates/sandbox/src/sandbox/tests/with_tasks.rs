@@ -17,7 +17,7 @@ fn fixture(replicas: usize, policy: &str) -> Fixture {
     );
     assert!(
         requests(&fixture.observe()).is_empty(),
-        "nothing starts before the finalizer is stored"
+        "an executor got a request before the finalizer was stored"
     );
     fixture.reconcile();
     fixture
@@ -36,8 +36,8 @@ impl Fixture {
     }
 
     fn desired(&self) -> Vec<String> {
-        let describe = |desired: Desired| {
-            if let Desired::Run(task, _) = desired {
+        let describe = |desired: ExecutorRequest| {
+            if let ExecutorRequest::Run(task, _) = desired {
                 format!("Run {task}")
             } else {
                 format!("{desired:?}")
@@ -128,7 +128,7 @@ fn a_shard_patch_is_applied_whole_and_harms_only_its_own_task() {
     let request = requests(&fixture.observe()).remove(0);
     assert_eq!(request.0.address.to_string(), "[fd00::1]:5758");
     assert!(
-        matches!(request.1, Desired::Run(_, process) if json!(*process) == json!({"command": ["run"], "timeoutSeconds": 7}))
+        matches!(request.1, ExecutorRequest::Run(_, process) if json!(*process) == json!({"command": ["run"], "timeoutSeconds": 7}))
     );
     fixture.sandbox["spec"]["shardTaskPatches"][1] = Value::Null;
     fixture.reconcile();
@@ -199,7 +199,7 @@ fn a_task_that_its_executor_has_forgotten_is_not_sent_again() {
             (vec![], "OOMKilled")
         );
     }
-    // Another container than the task's was restarted.
+    // The restarted container is not the one that runs the task.
     fixture.report("a", TaskState::Running(0)).reconcile();
     assert_eq!(fixture.counts(), [1, 0, 0, 0, 0]);
 }
