@@ -58,8 +58,8 @@ pub(crate) async fn up(local: Local, contents: Contents) -> Result<()> {
             .arg("--demo")
             .arg(binaries::build(binaries::Profile::Debug)?);
     }
-    // The child must not hold this process's output open, or a pipe from this command would never
-    // end.
+    // The child gets a pipe of its own. If the child inherited this process's output, a program
+    // that reads that output would never see its end.
     let (output, input) = std::io::pipe()?;
     let mut child = keeper
         .stdin(Stdio::null())

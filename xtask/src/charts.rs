@@ -23,7 +23,7 @@ pub(crate) fn run(check: bool) -> Result<()> {
         );
         let mut schema = schema("", &serde_saphyr::from_str(&values)?, &constraints);
         schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
-        // A parent chart passes these to all of its children.
+        // A parent chart passes the values `global` and `enabled` to its subcharts.
         schema["properties"]["global"] = json!({"type": "object"});
         schema["properties"]["enabled"] = json!({"type": "boolean"});
         for (file, text) in [

@@ -1,4 +1,5 @@
-//! Runs the fault sweep and the random runs, and prints what they show.
+//! Runs the fault sweep, which injects each fault at each write of a controller, and then the runs
+//! with random faults. Prints a table with a row for each scenario.
 
 use std::sync::Arc;
 
@@ -43,9 +44,9 @@ pub(crate) struct Faults {
 impl Faults {
     pub(crate) async fn run(self) -> Result<()> {
         let binaries = binaries::build(binaries::Profile::Debug)?;
-        // Each row gets a new cluster, because deleting a namespace for each run would cost more
-        // than the run.
-        let new_lab = async || {
+        // Each row of the table gets a new cluster, because deleting a namespace for each run would
+        // cost more than the run.
+        let new_env = async || {
             let cluster = Cluster::start(&Provider::Simulated).await?;
             manifests::install_all_crds(&cluster.client()).await?;
             anyhow::Ok(TestEnv {
@@ -84,7 +85,7 @@ impl Faults {
             {
                 report(
                     &scenario.name,
-                    faults::sweep(&new_lab().await?, &subject, scenario, |points| {
+                    faults::sweep(&new_env().await?, &subject, scenario, |points| {
                         points.retain(is_chosen)
                     })
                     .await,
@@ -100,7 +101,7 @@ impl Faults {
                 report(
                     &name,
                     faults::random(
-                        &new_lab().await?,
+                        &new_env().await?,
                         &subject,
                         first..first + u64::from(self.seeds),
                     )

@@ -186,8 +186,7 @@ impl Run {
         peers: &[Contender],
         binaries: PathBuf,
     ) -> Result<()> {
-        // An empty save shows at once whether the file is writable, and not after hours of
-        // measuring.
+        // Saving no results reveals an unwritable file now, instead of after hours of measuring.
         self.save
             .iter()
             .try_for_each(|file| results::save(file, &[]))?;

@@ -1,4 +1,5 @@
-//! The benchmark is a separate program, so that it and the simulated node are release builds too.
+//! The benchmark is a program separate from xtask, so that its clients and the simulated node are
+//! built with optimizations, like the controllers.
 
 use clap::Parser;
 

@@ -43,7 +43,8 @@ impl ObjectCache {
         })
     }
 
-    /// Waits until the object passes `test`. There is no timeout, because the whole trial has one.
+    /// Waits until the object passes `test`. There is no timeout, because the whole benchmark run
+    /// has one.
     pub(crate) async fn until(
         &self,
         name: &str,

@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, fs, io::ErrorKind, num::NonZeroUsize, path::Pat
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// The number of runs in a published series.
+/// The number of runs that a series needs for the report in the docs.
 pub(crate) const REPEATS: NonZeroUsize = NonZeroUsize::new(5).unwrap();
 
 /// The measurements of one run.
@@ -213,7 +213,7 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn a_series_with_too_few_runs_is_published_only_after_a_timeout() {
+    fn a_series_with_too_few_runs_is_accepted_only_after_a_timeout() {
         let (whole, short) = (series("a", 1, &[1.0; 5]), series("b", 1, &[1.0; 4]));
         ensure_complete(&[
             whole.clone(),

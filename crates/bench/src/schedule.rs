@@ -1,4 +1,5 @@
-//! Runs the contenders in rounds. Each run gets a new cluster.
+//! Runs the contenders in rounds. A benchmark round runs each contender once, and each run gets a
+//! new cluster.
 //!
 //! A contender is what runs a workload: Drover, a peer (another controller of the same API), or the
 //! floor (a client that sends only the minimum writes).

@@ -35,7 +35,7 @@ async fn start_all(binaries: &Path) -> Result<Vec<(Binary, TestEnv, Process)>> {
     Ok(all)
 }
 
-/// Measures each controller's memory and requests once its example has converged.
+/// Measures each controller's memory and requests once its example from `examples/` has converged.
 pub(crate) async fn idle(binaries: &Path) -> Result<()> {
     let measure = async |(binary, env, controller): &(Binary, TestEnv, Process)| {
         let (kind, name, ready_condition) = binary.example();
@@ -65,7 +65,8 @@ pub(crate) async fn idle(binaries: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Repeatedly creates and deletes each example, under a new name each time.
+/// Repeatedly creates and deletes each controller's example from `examples/`, under a new name each
+/// time.
 pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
     let measure = async |(binary, env, controller): &(Binary, TestEnv, Process)| {
         let (start, mut rounds, mut checkpoints) = (Instant::now(), 0, Vec::new());
@@ -98,8 +99,8 @@ pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
             binary.name(),
             shown.join("; ")
         );
-        // A few new series are allowed, because one appears for each kind of response that a
-        // controller gets for the first time.
+        // A few new series are allowed, because a metric series appears for each kind of response
+        // that a controller gets for the first time.
         anyhow::Ok(
             checkpoints[2].0 <= checkpoints[0].0 + GROWTH_LIMIT_MIB
                 && checkpoints[2].1 <= checkpoints[0].1 + 3,

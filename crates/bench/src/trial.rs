@@ -40,7 +40,7 @@ pub(crate) struct Trial {
     pub(crate) floor: Option<Writer>,
     contender: Contender,
     binary: Binary,
-    running: RefCell<Option<ControllerProcess>>,
+    controller: RefCell<Option<ControllerProcess>>,
 }
 
 impl Trial {
@@ -61,28 +61,28 @@ impl Trial {
             floor,
             contender: contender.clone(),
             binary,
-            running: RefCell::default(),
+            controller: RefCell::default(),
         })
     }
 
-    pub(crate) fn start(&self) -> Result<()> {
-        self.running
+    pub(crate) fn start_controller(&self) -> Result<()> {
+        self.controller
             .replace(self.contender.start(&self.env, self.binary)?);
         Ok(())
     }
 
-    pub(crate) async fn stop(&self) -> Result<()> {
-        let Some(running) = self.running.take() else {
+    pub(crate) async fn stop_controller(&self) -> Result<()> {
+        let Some(controller) = self.controller.take() else {
             return Ok(());
         };
-        running.kill().await
+        controller.kill().await
     }
 
     /// Completes only if the controller's process exits.
     pub(crate) async fn until_controller_exits(&self) -> anyhow::Error {
         loop {
             if let Some(Err(error)) = self
-                .running
+                .controller
                 .borrow_mut()
                 .as_mut()
                 .map(ControllerProcess::ensure_running)
@@ -152,7 +152,7 @@ impl Trial {
     }
 
     fn usage<T>(&self, read: fn(&ControllerProcess) -> Result<T>) -> Result<Option<T>> {
-        self.running.borrow().as_ref().map(read).transpose()
+        self.controller.borrow().as_ref().map(read).transpose()
     }
 
     fn audit_log(&self) -> Result<&Path> {

@@ -46,13 +46,13 @@ impl Writer {
         .map(drop)
     }
 
-    pub(crate) async fn status(&self, kind: Kind, name: &str, status: Value) -> Result<()> {
-        self.timed_status(kind, name, status).await.map(drop)
+    pub(crate) async fn patch_status(&self, kind: Kind, name: &str, status: Value) -> Result<()> {
+        self.timed_patch_status(kind, name, status).await.map(drop)
     }
 
     /// Patches the status, and returns the time at which the request was sent, after any wait for a
     /// permit.
-    pub(crate) async fn timed_status(
+    pub(crate) async fn timed_patch_status(
         &self,
         kind: Kind,
         name: &str,

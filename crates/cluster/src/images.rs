@@ -10,7 +10,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
-/// An image with a shell, from which the tests of an update start.
+/// An image with a shell. Tests of an update start from this image.
 pub const OLD: &str = "busybox:1.36";
 /// The image to which tests update. Its digest differs from that of [`OLD`].
 pub const NEW: &str = "busybox:1.37";

@@ -2,8 +2,8 @@
 //! The usual one is a local cluster, whose components are plain processes on this machine.
 //!
 //! A [`Cluster`] is removed when it is dropped, or on a signal if [`clean_up_on_signal`] has been
-//! called. After a crash, the next cluster that starts removes it. The user's own kubeconfig is
-//! never changed.
+//! called. A cluster that a crash has left behind is removed when the next cluster starts. The
+//! user's own kubeconfig is never changed.
 
 mod command;
 mod error;
@@ -220,7 +220,7 @@ impl Cluster {
     }
 
     /// Forwards a loopback port of this machine to the loopback `port` [inside](Self::inside) the
-    /// cluster. Returns the local port, and a guard that stops the forwarding when it is dropped.
+    /// cluster. Returns the local port, and a handle that stops the forwarding when it is dropped.
     pub fn forward(&self, port: u16) -> Result<(u16, impl Send + Sync + use<>)> {
         self.local()?.forward(port)
     }

@@ -59,8 +59,8 @@ pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
         let (client, resource) = (client.clone(), resource.clone());
         async move {
             let api = Api::namespaced_with(client, &pod.namespace().unwrap_or_default(), &resource);
-            // A client error means that the pod has changed, so the watch will deliver its next
-            // version.
+            // An HTTP status below 429 means that the pod has changed, so the watch will deliver
+            // its next version.
             while sync_pod(&api, &pod, serial)
                 .await
                 .is_err_and(|error| !matches!(error, kube::Error::Api(status) if status.code < 429))
@@ -87,7 +87,7 @@ async fn sync_pod(
         api.create_subresource::<_, Value>("binding", &name, &PostParams::default(), &binding)
             .await?;
     } else if pod.data["spec"]["nodeName"] != NODE {
-        // For any other node, a test acts as the kubelet.
+        // The pod is on another node, for which a test acts as the kubelet.
     } else if !finished {
         let status = status(pod, serial);
         if status

@@ -30,7 +30,7 @@ use crate::{Error, Result, error::IoContext, kind, local::cgroup};
 const MARKER_VARIABLE: &str = "DROVER_CLUSTER_DIRECTORY";
 
 /// The state directories of this process. Code that starts anything must hold the lock. The signal
-/// handler never releases it, so nothing can start during or after the handler's cleanup.
+/// handler never releases the lock, so nothing can start during or after the handler's cleanup.
 static OWN_DIRECTORIES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// Returns the directory for tools and clusters: `DROVER_HOME`, or else `drover` in the user's
@@ -173,8 +173,8 @@ pub fn remove_abandoned() -> Result<usize> {
     Ok(count)
 }
 
-/// Whether this crate named the directory. `DROVER_HOME` may already contain a `clusters` directory
-/// of the user's.
+/// Whether the directory's name has the form that this crate generates. `DROVER_HOME` may already
+/// contain a `clusters` directory of the user's.
 fn is_state_directory(directory: &Path) -> bool {
     let name = name_of(directory);
     name.strip_prefix("drover-")

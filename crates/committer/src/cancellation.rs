@@ -10,8 +10,8 @@ use futures::{
 
 use crate::{Error, error::Cause};
 
-/// The time that a step may still take after the signal. At most three steps get it, so the total
-/// stays well within a pod's termination grace period.
+/// The time that a step may still take after the signal. At most three steps get this time, so the
+/// total stays well within a pod's termination grace period.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
 /// A future that completes when the process gets SIGTERM or SIGINT.

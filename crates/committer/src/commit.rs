@@ -225,8 +225,8 @@ async fn freeze_and_push(
     };
     let read = async {
         let files = read_files(containerd, prepared).await;
-        // Check this even if the read failed, because a container that has ended explains the
-        // failure better.
+        // The containers are checked even if the read failed, because a container that has ended
+        // explains the failure better.
         match freeze.first_thawed().await? {
             Some(container) => Err(Cause::NoLongerFrozen).in_container(&container.name),
             None => unsaved.check_writers(containerd, options).await.and(files),

@@ -59,8 +59,8 @@ impl Freeze<'_> {
                 .map_err(|_| Cause::LivenessProbe(seconds))
                 .in_container(name)?
         };
-        // A signal does not cancel the freeze at once, because a request in flight could take
-        // effect after the thaw.
+        // SIGTERM or SIGINT does not cancel the freeze at once, because a freeze request in flight
+        // could take effect after the thaw.
         let result = match cancellation.run_with_grace(self.freeze_all()).await {
             Ok(()) => cancellation.run_or_cancel(work).await,
             Err(error) => Err(error),
@@ -125,8 +125,9 @@ impl Freeze<'_> {
     }
 }
 
-/// Thaws the pod and fails if a killed committer left a container with a liveness probe frozen. It
-/// is unknown how often the probe has failed since then.
+/// Thaws the pod and fails if a container with a liveness probe is already frozen, as a killed
+/// committer leaves it. The probe may already have failed any number of times, so no further freeze
+/// is safe.
 pub(crate) async fn fail_if_already_frozen(
     containerd: &Containerd,
     options: &Options,

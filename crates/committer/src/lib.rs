@@ -16,7 +16,7 @@ mod error;
 mod freeze;
 mod image;
 mod options;
-mod publish;
+mod in_memory;
 mod push;
 mod registry;
 mod report;
@@ -27,7 +27,7 @@ mod volume;
 
 pub use error::Error;
 pub use options::{Options, USAGE};
-pub use publish::publish;
+pub use in_memory::push_image;
 pub use report::Report;
 pub use restore::{RestoreError, restore};
 

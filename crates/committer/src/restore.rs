@@ -27,8 +27,8 @@ const VOLUME_PATH: &str = "/volume";
 /// in this pod.
 const MARKERS_PATH: &str = "/restored";
 
-/// The prefix to which another user's directory is renamed if it is in the way and cannot be
-/// removed.
+/// The prefix of the new name for another user's directory that is at the path of a saved file and
+/// cannot be removed.
 const REPLACED_PREFIX: &str = ".drover-replaced-";
 /// The usual block size of a filesystem.
 const BLOCK_SIZE: usize = 4096;
@@ -201,8 +201,9 @@ fn has_no_symlink_ancestor(volume: &Path, path: &Path) -> bool {
         .any(Path::is_symlink)
 }
 
-/// Removes or renames the directory at `path` if the saved pod had replaced it, and an init
-/// container has recreated it as a user whose files the current user cannot change.
+/// Removes or renames the directory at `path` if the current user cannot change it, and the archive
+/// has a file or a directory with another owner there. That happens when the saved pod replaced an
+/// init container's directory, and the init container has now run again.
 fn move_away_unwritable_directory(path: &Path, saved: &Header) -> io::Result<()> {
     let Some(old) = fs::symlink_metadata(path).ok().filter(|old| old.is_dir()) else {
         return Ok(());

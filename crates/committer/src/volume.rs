@@ -1,7 +1,7 @@
 //! Saves an `emptyDir` volume as an image. When that image runs as an init container, it
 //! [restores](crate::restore()) the volume's files.
 //!
-//! The image is that of this program, the committer, plus one file, which is an archive of the
+//! The volume's image is the committer's own image plus one file, which is an archive of the
 //! volume. If the layer held the volume's files directly, only root could read them all.
 
 use bytes::Bytes;
@@ -109,8 +109,8 @@ impl<'a> Volume<'a> {
         .await?;
         let base_layers =
             push_base(containerd, &own_container.snapshotter, &base, &repository).await?;
-        // The image records the user, because the user may come from the container's image, where
-        // the controller cannot see it.
+        // The volume's image records the UID and GID, because they may come from the saved
+        // container's image, where the controller cannot see them.
         let user = self.restorer.spec.user();
         let writers = format!("{WRITERS_VARIABLE}={}", self.writers.join(" "));
         let base = base.with_user_and_env(&format!("{}:{}", user.uid, user.gid), &writers);

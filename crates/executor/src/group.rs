@@ -50,8 +50,8 @@ impl ProcessGroup {
         };
         let all: Vec<_> = procfs::processes().collect();
         let mut children = BTreeMap::<_, Vec<_>>::new();
-        // Skip the executor itself. A task may have started it, and its other tasks do not belong
-        // to that task.
+        // Skip the executor itself. A task may have started this executor, and the executor's other
+        // tasks must not count as that task's descendants.
         for process in all.iter().filter(|process| process.pid != executor.pid) {
             children.entry(process.parent).or_default().push(process);
         }
@@ -105,8 +105,8 @@ impl ProcessGroup {
         self.session
     }
 
-    /// Whether a group that an earlier executor stored may be signalled. It must be from this boot
-    /// and PID namespace, and must not be this executor's own group.
+    /// Whether a group that an earlier executor stored may be signalled. The group must be from
+    /// this boot and PID namespace, and must not be this executor's own group.
     pub(crate) fn is_adoptable(&self) -> bool {
         self.pid_space == procfs::pid_space()
             && procfs::current_process().is_none_or(|executor| executor.group != self.id)

@@ -20,7 +20,7 @@ use crate::{
     api::{self, ErrorReply, Task},
     error::{CreateError, excerpt},
     request_checks::{self, RequestChecks},
-    server::Shared,
+    server::SharedTasks,
     tasks::OnStartError,
 };
 
@@ -29,11 +29,11 @@ pub(crate) const HEALTH_PATH: &str = "/health";
 /// The maximum number of task errors that one response lists.
 const MAX_LISTED_ERRORS: usize = 5;
 
-type Executor = State<Arc<Shared>>;
+type Executor = State<Arc<SharedTasks>>;
 type Name = Result<Path<String>, PathRejection>;
 type Reply = Result<Response, HttpError>;
 
-pub(crate) fn router(shared: Arc<Shared>, checks: RequestChecks) -> Router {
+pub(crate) fn router(shared: Arc<SharedTasks>, checks: RequestChecks) -> Router {
     Router::new()
         .route(
             HEALTH_PATH,
@@ -127,7 +127,7 @@ fn json(status: StatusCode, body: &impl Serialize) -> Response {
     }
 }
 
-/// Reports tasks that were not created. The status is always 500, because OpenSandbox returns that
+/// Reports tasks that were not created. The status is always 500, because OpenSandbox returns 500
 /// for client errors too.
 fn creation_error(errors: &[(String, CreateError)]) -> HttpError {
     let causes = errors

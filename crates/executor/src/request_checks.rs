@@ -23,8 +23,8 @@ use crate::{
 
 const MAX_BODY: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-/// The largest body that needs no permit. At most [`LARGE_BODIES_AT_ONCE`] larger bodies are in
-/// memory at once.
+/// The size of the largest body that is read without a permit from the semaphore. At most
+/// [`LARGE_BODIES_AT_ONCE`] larger bodies are in memory at once.
 const SMALL_BODY: u64 = 16 * 1024;
 const LARGE_BODIES_AT_ONCE: usize = 2;
 

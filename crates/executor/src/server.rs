@@ -59,7 +59,7 @@ pub async fn serve(flags: Flags) -> Result<(), Error> {
     let data_dir = store.path().to_owned();
     let tasks =
         Tasks::load(store, &flags).map_err(|error| Error::DataDir(data_dir.clone(), error))?;
-    let shared = Arc::new(Shared {
+    let shared = Arc::new(SharedTasks {
         tasks: Mutex::new(tasks),
         changed: Notify::new(),
     });
@@ -75,14 +75,14 @@ pub async fn serve(flags: Flags) -> Result<(), Error> {
 }
 
 /// The state that the request handlers share with [`supervise`].
-pub(crate) struct Shared {
+pub(crate) struct SharedTasks {
     /// The lock also keeps a wrapper from being reaped while it is being started.
     tasks: Mutex<Tasks>,
-    /// This wakes [`supervise`] when a request may have set a new deadline.
+    /// This notification wakes [`supervise`] when a request may have set a new deadline.
     changed: Notify,
 }
 
-impl Shared {
+impl SharedTasks {
     /// Updates the tasks from the state of their processes, and then runs `work` on them. The
     /// update is needed because a task that was adopted from an earlier executor sends no SIGCHLD.
     pub(crate) fn with_tasks<T>(&self, work: impl FnOnce(&mut Tasks) -> T) -> T {
@@ -97,7 +97,7 @@ impl Shared {
 }
 
 /// Syncs the tasks when a child exits or a task's timer is due. It does not poll otherwise.
-async fn supervise(shared: &Shared, mut children: Signal) {
+async fn supervise(shared: &SharedTasks, mut children: Signal) {
     loop {
         let next_sync_in = {
             let mut tasks = shared.tasks.lock();

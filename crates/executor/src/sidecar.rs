@@ -17,7 +17,7 @@ use crate::{
     error::StartError,
     launch::{self, Environment, Launch},
     procfs,
-    store::Directory,
+    store::TaskDirectory,
 };
 
 /// The environment variable by which the main container's process is found. The pod's spec sets it.
@@ -92,7 +92,7 @@ pub(crate) fn launch(
 /// Returns an exit code and a message if the task, which exited with `code`, failed before it
 /// executed its program.
 pub(crate) fn start_failure(
-    directory: &Directory,
+    directory: &TaskDirectory,
     process: &Process,
     code: i32,
 ) -> Option<(i32, String)> {
@@ -115,8 +115,8 @@ pub(crate) fn start_failure(
     Some((code, format!("in the main container: {cause}")))
 }
 
-/// Finds the oldest process whose [`MAIN_VARIABLE`] variable is `container`. That is the
-/// container's first process, if it has the variable.
+/// Finds the oldest process whose [`MAIN_VARIABLE`] variable is `container`. This is normally the
+/// main container's first process.
 fn main_process(container: &str, groups: &[i32]) -> Option<(i32, Environment)> {
     // Skip the executor and any shell that started it, because they may have the variable too.
     let executor = procfs::current_process();

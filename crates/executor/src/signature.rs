@@ -7,8 +7,9 @@
 //! Authorization: Drover-Ed25519 pod=<UID>,instance=…,expires=<Unix time>,nonce=…,body=<SHA-256>,signature=…
 //! ```
 //!
-//! The signature covers the method, the path and the header fields before it. The header includes
-//! the body's digest, so a request is verified before any of its body is buffered.
+//! The signature covers the method, the path and the other fields of the `Authorization` header.
+//! The header includes the body's digest, so a request is verified before any of its body is
+//! buffered.
 
 use std::{collections::BTreeSet, env, fmt};
 

@@ -55,10 +55,10 @@ impl Store {
     }
 
     /// Returns `None` unless `name` is valid as the name of a direct subdirectory.
-    pub(crate) fn directory(&self, name: &str) -> Option<Directory> {
+    pub(crate) fn directory(&self, name: &str) -> Option<TaskDirectory> {
         let is_valid =
             !matches!(name, "" | "." | "..") && name.len() <= 255 && !name.contains(['/', '\0']);
-        is_valid.then(|| Directory(self.0.join(name)))
+        is_valid.then(|| TaskDirectory(self.0.join(name)))
     }
 }
 
@@ -102,9 +102,9 @@ fn default_root() -> Result<PathBuf, Error> {
 }
 
 /// The directory with one task's files.
-pub(crate) struct Directory(PathBuf);
+pub(crate) struct TaskDirectory(PathBuf);
 
-impl Directory {
+impl TaskDirectory {
     pub(crate) fn path(&self) -> &Path {
         &self.0
     }

@@ -20,7 +20,7 @@ use crate::{
     group::ProcessGroup,
     launch::{self, Launch},
     sidecar,
-    store::Directory,
+    store::TaskDirectory,
     wrapper,
 };
 
@@ -58,10 +58,10 @@ struct Record {
 
 pub(crate) struct Task {
     name: String,
-    directory: Directory,
+    directory: TaskDirectory,
     record: Record,
-    /// This flag is not stored, so that a crash between saving the record and signalling does not
-    /// lose the signal.
+    /// Whether this executor has sent SIGTERM to the task. This flag is not stored, so that a crash
+    /// between saving the record and signalling does not lose the signal.
     sigterm_sent: bool,
     /// Whether an earlier executor started the task, in which case the wrapper is not this
     /// executor's child.
@@ -73,7 +73,7 @@ pub(crate) struct Task {
 
 impl Task {
     /// Creates a task. The caller must then call [`start`](Self::start) or [`fail`](Self::fail).
-    pub(crate) fn new(task: api::Task, directory: Directory) -> Self {
+    pub(crate) fn new(task: api::Task, directory: TaskDirectory) -> Self {
         let record = Record {
             process: task.process.as_ref().map(launch::without_secrets),
             started: SystemTime::now(),
@@ -94,9 +94,10 @@ impl Task {
         }
     }
 
-    pub(crate) fn load(name: String, directory: Directory) -> io::Result<Self> {
-        // An earlier executor may have stored the task's environment, so a damaged record is
-        // removed and a valid one is rewritten.
+    pub(crate) fn load(name: String, directory: TaskDirectory) -> io::Result<Self> {
+        // An earlier version of the executor may have stored the task's environment, which can hold
+        // secrets. A damaged record is therefore removed, and a valid one is rewritten without
+        // them.
         let mut record: Record = directory.load().inspect_err(|error| {
             if matches!(
                 error.kind(),
@@ -151,7 +152,8 @@ impl Task {
         } else {
             126
         };
-        // If this fails, saving the record fails too, and that error is logged.
+        // If the directory cannot be created, saving the record fails too, and that error is
+        // logged.
         let _ = self.directory.create();
         self.finish(code, START_ERROR, error.to_string(), SystemTime::now());
     }
@@ -192,8 +194,8 @@ impl Task {
     /// Records the outcome if the task has exited. Begins to stop the task if it has timed out or
     /// its wrapper has died.
     fn check_for_exit(&mut self, reaped: Option<i32>) {
-        // Check this before reading the `exit` file, because a wrapper writes that file before it
-        // exits.
+        // The wrapper is checked before the `exit` file is read. In the other order, the wrapper
+        // could write the file and exit in between, and would seem to have crashed.
         let is_running = self
             .record
             .group
@@ -241,7 +243,7 @@ impl Task {
     /// only when the executor cannot get the exit code from the kernel.
     fn stored_exit(&self) -> Option<(i32, SystemTime)> {
         if self.is_adopted {
-            wrapper::exit(&self.directory)
+            wrapper::read_exit_file(&self.directory)
         } else {
             None
         }

@@ -10,14 +10,14 @@ use std::{
 
 use rustix::process::Signal;
 
-use crate::{error::StartError, group::ProcessGroup, launch::Launch, store::Directory};
+use crate::{error::StartError, group::ProcessGroup, launch::Launch, store::TaskDirectory};
 
 /// Returns the wrapper's script. `$1` is the task's directory, and the other arguments are the
 /// command.
 ///
 /// The script needs no other program, and sets no variable, because the task might have a variable
 /// of the same name. `exec` keeps the command from resolving to a shell builtin. The trap lets the
-/// wrapper survive a signal to the whole group, and the subshell does not inherit it.
+/// wrapper survive a signal to the whole group, and the task's subshell does not inherit the trap.
 fn script(redirections: &str) -> String {
     // Signals are given by number, because shells name the higher ones differently. The C library
     // reserves 32 and 33.
@@ -56,7 +56,7 @@ impl StartPipe {
 /// Starts a wrapper. The caller must reap it along with its other children.
 pub(crate) fn spawn(
     launch: Launch,
-    directory: &Directory,
+    directory: &TaskDirectory,
 ) -> Result<(ProcessGroup, StartPipe), StartError> {
     let mut shell = Command::new("/bin/sh");
     shell
@@ -82,7 +82,7 @@ pub(crate) fn spawn(
 }
 
 /// Reads the task's exit code from the `exit` file, and the time at which it was written.
-pub(crate) fn exit(directory: &Directory) -> Option<(i32, SystemTime)> {
+pub(crate) fn read_exit_file(directory: &TaskDirectory) -> Option<(i32, SystemTime)> {
     let (text, written) = directory.read_untrusted("exit")?;
     // A shell has no builtin to rename a file, so the trailing newline shows that the file is
     // complete.

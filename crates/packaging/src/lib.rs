@@ -119,7 +119,7 @@ impl Image {
     /// and a `ca.crt` to trust.
     pub async fn push(&self, name: &str, credentials: &Path, insecure: bool) -> Result<(), Error> {
         let blobs = [&self.layer, &self.config].map(|blob| (digest(blob), blob.clone()));
-        Ok(drover_committer::publish(
+        Ok(drover_committer::push_image(
             name,
             credentials,
             insecure,

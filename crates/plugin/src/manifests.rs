@@ -58,7 +58,8 @@ fn documents(text: &str) -> Result<(Vec<Document>, Option<ParseError>), ParseErr
             ..json_error
         });
     }
-    // If only the second attempt succeeds, the error of the first is a duplicate key.
+    // The YAML is parsed strictly, and then with duplicate keys allowed. If only the second parse
+    // succeeds, the first error is about a duplicate key.
     let duplicate_key = match parse_yaml(text, DuplicateKeyPolicy::Error) {
         Ok(documents) => return Ok((documents, None)),
         Err(error) => error,
@@ -156,8 +157,8 @@ fn parse_yaml(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Docu
         .collect())
 }
 
-/// Rejects a misspelt kind. It would be assessed as a custom kind, which could report a failing
-/// object as healthy.
+/// Rejects a misspelt kind. The object would otherwise be assessed as a custom resource, and could
+/// be reported as healthy while it is failing.
 fn check_spelling(version: &str, kind: &str) -> Result<(), String> {
     const BUILT_IN: [&str; 12] = [
         "APIService",

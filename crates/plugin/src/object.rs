@@ -148,7 +148,7 @@ impl Object {
     }
 
     /// Whether the status describes an earlier generation of the spec.
-    pub(crate) fn is_stale(&self) -> bool {
+    pub(crate) fn has_stale_status(&self) -> bool {
         let observed = self.at("/status/observedGeneration").as_i64();
         observed.is_some() && observed < self.at("/metadata/generation").as_i64()
     }

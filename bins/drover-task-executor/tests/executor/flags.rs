@@ -30,7 +30,7 @@ fn the_executor_is_static() {
         .collect();
     assert!(
         !kinds.is_empty() && !kinds.contains(&PT_INTERP),
-        "it asks for a dynamic loader"
+        "the executor must not need a dynamic loader"
     );
 }
 

@@ -86,7 +86,7 @@ pub fn can_unshare() -> bool {
     succeeded
 }
 
-/// The working directory of a test's processes. Dropping it kills them.
+/// The working directory of a test's processes. Dropping this value kills the processes.
 pub struct Scratch(TempDir);
 
 impl Scratch {
@@ -194,7 +194,7 @@ impl Executor {
     }
 
     #[track_caller]
-    pub fn exit(&mut self) -> ExitStatus {
+    pub fn wait_for_exit(&mut self) -> ExitStatus {
         wait_for("the executor to exit", || self.child.try_wait().unwrap())
     }
 

@@ -32,7 +32,7 @@ fn read_until_closed(mut stream: TcpStream) -> String {
     let mut reply = String::new();
     match stream.read_to_string(&mut reply) {
         Err(error) if error.kind() != ErrorKind::ConnectionReset => {
-            panic!("it is still open: {error}")
+            panic!("the executor did not close the connection: {error}")
         }
         _ => reply,
     }
@@ -80,7 +80,7 @@ fn probes_and_the_controller_are_served_while_another_client_holds_connections()
         .map(|_| send_part(&executor, b"GET /health HT"))
         .collect();
     assert_eq!(executor.get("/health").0, 200);
-    assert_eq!(send(&executor, LIST, &sign(&executor, LIST)).0, 200);
+    assert_eq!(send(&executor, GET_TASKS, &sign(&executor, GET_TASKS)).0, 200);
     early.write_all(b"GET /health HTTP/1.0\r\n\r\n").unwrap();
     assert!(read_until_closed(early).contains("healthy"));
 }
@@ -101,7 +101,7 @@ fn stalled_bodies_take_little_memory_with_or_without_a_key() {
             .collect();
         assert_ne!(executor.post("/setTasks", &json!([])).0, 408);
         let grown = executor.peak_mib() - before;
-        assert!(grown < 16, "it grew by {grown} MiB");
+        assert!(grown < 16, "the executor's peak memory grew by {grown} MiB");
     }
 }
 
@@ -118,7 +118,7 @@ fn a_body_of_many_small_values_takes_little_memory() {
     let replies = [empty_objects(340_000), variables, empty_objects(16_000)]
         .map(|body| executor.request("POST", "/setTasks", &body));
     let grown = executor.peak_mib() - before;
-    assert!(grown < 16, "it grew by {grown} MiB");
+    assert!(grown < 16, "the executor's peak memory grew by {grown} MiB");
     let [tasks, variables, within_the_limit] = replies;
     assert_error(tasks, 400, "more than 16384 values");
     assert_error(variables, 400, "more than 16384 values");

@@ -101,7 +101,7 @@ fn an_exit_is_recorded_without_a_request_and_the_executor_then_idles() {
 }
 
 #[test]
-fn as_pid_1_it_reaps_orphans_and_obeys_signals() {
+fn as_pid_1_the_executor_reaps_orphans_and_obeys_signals() {
     if !can_unshare() {
         return;
     }
@@ -131,7 +131,7 @@ fn as_pid_1_it_reaps_orphans_and_obeys_signals() {
                 .unwrap(),
             signal,
         );
-        assert!(executor.exit().success());
+        assert!(executor.wait_for_exit().success());
     }
 }
 
@@ -190,7 +190,8 @@ fn a_task_cannot_write_its_own_outcome() {
     ));
     scratch.wait_for_pid("task");
     assert!(executor.status("b")["running"].is_object());
-    // A restarted executor has only the `exit` file, and does not read it while the wrapper runs.
+    // A restarted executor can get the exit code only from the `exit` file, and does not read that
+    // file while the wrapper runs.
     drop(executor);
     let executor = scratch.start();
     assert!(executor.status("b")["running"].is_object());

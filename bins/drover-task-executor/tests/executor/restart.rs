@@ -41,7 +41,7 @@ fn a_running_task_is_adopted() {
     ));
     let before = executor.get("/getTasks");
     kill(executor.pid(), Signal::TERM);
-    assert!(executor.exit().success());
+    assert!(executor.wait_for_exit().success());
 
     let executor = scratch.start();
     assert_eq!(executor.get("/getTasks"), before);
@@ -115,7 +115,7 @@ fn a_corrupt_record_affects_only_its_task() {
     executor.create(&shell_task("bad", BLOCK));
     assert!(
         executor.status("bad")["running"].is_object(),
-        "the old exit code was taken for the new task's"
+        "the new task must not get the old task's exit code"
     );
 }
 

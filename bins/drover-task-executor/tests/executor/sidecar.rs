@@ -1,6 +1,6 @@
 //! Tests of sidecar mode, in which the executor runs its commands, called tasks, in another
-//! container of its pod. That main container is simulated with `unshare`. The executor finds it by
-//! the variable `SANDBOX_MAIN_CONTAINER` in its process's environment.
+//! container of its pod. That main container is simulated with `unshare`. The executor finds the
+//! container by looking for a process with the environment variable `SANDBOX_MAIN_CONTAINER`.
 
 use std::{
     env, fs,
@@ -14,8 +14,8 @@ use serde_json::json;
 
 use crate::harness::*;
 
-/// The script of the main container. The files in `inside` are visible only in that container. Its
-/// PID 1 never reaps, so its orphans stay zombies.
+/// The script of the main container. The files in `inside` are visible only in that container. The
+/// container's PID 1 never reaps children, so orphans stay zombies.
 const MAIN_SCRIPT: &str = r#"set -e
 mount -t tmpfs none inside
 mkdir inside/bin inside/work

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 const POD: &str = "this-pod";
-pub const LIST: Call<'_> = Call {
+pub const GET_TASKS: Call<'_> = Call {
     pod: POD,
     method: "GET",
     path: "/getTasks",
@@ -79,7 +79,7 @@ fn only_health_is_served_without_a_signature() {
         assert_error(executor.request(method, path, &body), 401, "not signed");
     }
     assert_eq!(
-        send(&executor, LIST, &sign(&executor, LIST)),
+        send(&executor, GET_TASKS, &sign(&executor, GET_TASKS)),
         (200, json!([]))
     );
 }
@@ -93,7 +93,7 @@ fn a_signature_is_valid_for_one_request_to_one_pod() {
         method: "POST",
         path: "/setTasks",
         body: body.as_bytes(),
-        ..LIST
+        ..GET_TASKS
     };
     for (signed, cause) in [
         (
@@ -167,7 +167,7 @@ fn clocks_may_differ_by_five_minutes() {
     let executor = start(&scratch);
     let signed_in = |minutes| {
         let time = Timestamp::now() + SignedDuration::from_mins(minutes);
-        send(&executor, LIST, &sign_at(&executor, &key(), LIST, time))
+        send(&executor, GET_TASKS, &sign_at(&executor, &key(), GET_TASKS, time))
     };
     assert_eq!([signed_in(-4).0, signed_in(4).0], [200, 200]);
     assert_error(signed_in(-6), 401, "s ago by this node's clock");

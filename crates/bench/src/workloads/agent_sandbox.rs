@@ -30,7 +30,7 @@ const fn extension(name: &'static str, plural: &'static str) -> Kind {
     }
 }
 
-/// Whether the `--before` command has installed this API.
+/// Whether the `--before` command has installed agent-sandbox's CRDs.
 pub(super) async fn is_installed(trial: &Trial) -> Result<bool> {
     let crds = Api::<DynamicObject>::all_with(trial.env.cluster.client(), &CRD.resource());
     Ok(crds

@@ -54,7 +54,7 @@ pub(super) async fn complete(trial: &Trial, size: usize) -> Result<Sample> {
             };
             let entries = for_each_concurrently(&jobs, run_job).await?;
             floor
-                .status(
+                .patch_status(
                     BATCH,
                     name,
                     json!({"condition": {"type": "Completed"}, "jobStatuses": entries}),

@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 use super::{for_each_concurrently, is_ready, names};
 use crate::{Sample, trial::Trial, writer::Writer};
 
-const PHASE: &str = "pool.matrixorigin.io/phase";
-const SET: &str = "s";
+const PHASE_LABEL: &str = "pool.matrixorigin.io/phase";
+const SET_NAME: &str = "s";
 
 pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> {
     let (sets, pods) = (trial.cache(CLAIM_SET).await?, trial.cache(POD).await?);
@@ -49,18 +49,18 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
     }
 
     let work = async {
-        trial.user.create(CLAIM_SET, SET, set(SET, size)).await?;
+        trial.user.create(CLAIM_SET, SET_NAME, set(SET_NAME, size)).await?;
         if let Some(floor) = &trial.floor {
             for_each_concurrently(&old, async |pod| bind(floor, pod).await).await?;
             floor
-                .status(
+                .patch_status(
                     CLAIM_SET,
-                    SET,
+                    SET_NAME,
                     json!({"replicas": size, "readyReplicas": size}),
                 )
                 .await?;
         }
-        sets.until(SET, has_all_claims).await?;
+        sets.until(SET_NAME, has_all_claims).await?;
 
         for_each_concurrently(&new, async |pod| {
             trial
@@ -84,11 +84,11 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
             }
             drain(floor, released).await?;
         }
-        pods.until_each(&old, |pod| pod.label(PHASE) != "Bound")
+        pods.until_each(&old, |pod| pod.label(PHASE_LABEL) != "Bound")
             .await?;
-        pods.until_each(&new, |pod| pod.label(PHASE) == "Bound")
+        pods.until_each(&new, |pod| pod.label(PHASE_LABEL) == "Bound")
             .await?;
-        sets.until(SET, has_all_claims).await
+        sets.until(SET_NAME, has_all_claims).await
     };
     Ok(trial.measure(work).await?.0)
 }
@@ -109,19 +109,19 @@ async fn bind(floor: &Writer, pod: &str) -> Result<()> {
         .patch(
             POD,
             pod,
-            labels(json!({PHASE: "Bound", "pool.matrixorigin.io/claimed-by": pod})),
+            labels(json!({PHASE_LABEL: "Bound", "pool.matrixorigin.io/claimed-by": pod})),
         )
         .await?;
     floor
         .patch(CLAIM, pod, spec(json!({"podName": pod})))
         .await?;
-    floor.status(CLAIM, pod, json!({"phase": "Bound"})).await
+    floor.patch_status(CLAIM, pod, json!({"phase": "Bound"})).await
 }
 
 async fn drain(floor: &Writer, pod: Option<&String>) -> Result<()> {
     let Some(pod) = pod else { return Ok(()) };
     floor
-        .patch(POD, pod, labels(json!({PHASE: "Draining"})))
+        .patch(POD, pod, labels(json!({PHASE_LABEL: "Draining"})))
         .await
 }
 

@@ -105,7 +105,7 @@ impl Workload {
     ) -> Result<Option<Sample>> {
         let run = async {
             let trial = Trial::new(env.clone(), contender, self.binary).await?;
-            trial.start()?;
+            trial.start_controller()?;
             tokio::select! {
                 sample = tokio::time::timeout(limit, (self.body)(&trial, size)) => sample.ok().transpose(),
                 error = trial.until_controller_exits() => Err(error),

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use super::{Readiness, for_each_concurrently, names, pod_with_readiness_gate};
 use crate::{Sample, trial::Trial, writer::Writer};
 
-const SET: &str = "s";
+const SET_NAME: &str = "s";
 
 pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
     let sets = trial.cache(COLLASET).await?;
@@ -28,18 +28,18 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
     };
     let edit = trial.user.patch(
         COLLASET,
-        SET,
+        SET_NAME,
         spec(json!({"template": {"spec": {"containers": idle_containers(OLD)}}})),
     );
     let mut set = collaset(size, idle_containers(NEW));
     // KusionStack's own controller always updates all pods at once, and its CRD prunes this field.
     set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxUnavailable": "100%"}});
-    trial.create_when_admitted(COLLASET, SET, set).await?;
+    trial.create_when_admitted(COLLASET, SET_NAME, set).await?;
     if let Some(floor) = &trial.floor {
         return run_floor(trial, floor, size, edit).await;
     }
 
-    sets.until(SET, |set| is_done(set, 1)).await?;
+    sets.until(SET_NAME, |set| is_done(set, 1)).await?;
     let uids = |pods: &[Value]| {
         pods.iter()
             .map(|pod| pod.uid().to_owned())
@@ -48,7 +48,7 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
     let before = uids(&trial.env.api(POD).all().await?);
     let rollout = async {
         edit.await?;
-        sets.until(SET, |set| is_done(set, 2)).await
+        sets.until(SET_NAME, |set| is_done(set, 2)).await
     };
     let (sample, _) = trial.measure(rollout).await?;
     let pods = trial.env.api(POD).all().await?;
@@ -70,7 +70,7 @@ async fn run_floor(
     let (pods, names) = (trial.cache(POD).await?, names("p", size));
     let set_gate = async |pod: &str, readiness: Readiness| {
         floor
-            .status(POD, pod, readiness.status(READINESS_GATE))
+            .patch_status(POD, pod, readiness.status(READINESS_GATE))
             .await?;
         pods.until(pod, |pod| readiness.is_reported_by(pod)).await
     };
@@ -98,7 +98,7 @@ async fn run_floor(
         edit.await?;
         for_each_concurrently(&names, update).await?;
         floor
-            .status(COLLASET, SET, json!({"updatedAvailableReplicas": size}))
+            .patch_status(COLLASET, SET_NAME, json!({"updatedAvailableReplicas": size}))
             .await
     };
     Ok(trial.measure(rollout).await?.0)

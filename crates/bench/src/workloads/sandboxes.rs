@@ -1,8 +1,8 @@
 //! Creates sandboxes, and waits until each has its ready pods and their addresses.
 //!
 //! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A Pool keeps
-//! idle pods ready, and grants (allocates) them to sandboxes. The floor is a client that sends only
-//! the minimum writes, in place of a controller.
+//! idle pods ready, and grants them to sandboxes. The floor is a client that sends only the minimum
+//! writes, in place of a controller.
 
 use std::time::Instant;
 
@@ -26,8 +26,8 @@ pub(super) async fn burst_pooled(trial: &Trial, size: usize) -> Result<Sample> {
     from_pool(trial, size, 1).await
 }
 
-/// Allocates sandboxes from a pool. The pool is full and cannot grow, so that refilling it is not
-/// measured.
+/// Creates sandboxes that get their pods from a pool. The pool is full and cannot grow, so that
+/// refilling it is not measured.
 async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<Sample> {
     if agent_sandbox::is_installed(trial).await? {
         return agent_sandbox::from_pool(trial, sandboxes * replicas).await;
@@ -43,7 +43,7 @@ async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<S
             .until(POOL_NAME, |pool| pool.at("/status/available") == pods)
             .await?;
     }
-    let allocate = async |name: &str, replicas: usize| {
+    let create_sandbox = async |name: &str, replicas: usize| {
         trial
             .user
             .create(SANDBOX, name, pooled_sandbox(replicas))
@@ -55,11 +55,11 @@ async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<S
             .until(name, |sandbox| is_ready_with_addresses(sandbox, replicas))
             .await
     };
-    allocate("warm-up", 1).await?;
+    create_sandbox("warm-up", 1).await?;
     Ok(trial
         .measure(for_each_concurrently(
             &names("s", sandboxes),
-            async |name| allocate(name, replicas).await,
+            async |name| create_sandbox(name, replicas).await,
         ))
         .await?
         .0)
@@ -124,7 +124,7 @@ async fn report_ready(floor: &Writer, name: &str, replicas: usize) -> Result<Ins
         )
         .await?;
     floor
-        .timed_status(SANDBOX, name, sandbox_status(replicas))
+        .timed_patch_status(SANDBOX, name, sandbox_status(replicas))
         .await
 }
 

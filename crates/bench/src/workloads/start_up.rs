@@ -1,6 +1,6 @@
-//! Starts a controller in a cluster with many idle pods, and times it until it has handled one
-//! change. Then one pod's readiness is toggled repeatedly, and the latency is the time from each
-//! toggle to the update of the owner's status.
+//! Starts a controller in a cluster with many idle pods, and measures the time until the controller
+//! has handled one change. Then one pod's readiness is toggled repeatedly, and the latency is the
+//! time from each toggle to the update of the owner's status.
 //!
 //! The owners are BatchSandboxes or CollaSets. The floor is a client that sends only the minimum
 //! writes, in place of a controller.
@@ -26,7 +26,7 @@ use crate::{Sample, trial::Trial};
 const PODS_PER_OBJECT: usize = 100;
 const READINESS_GATE: &str = "example.com/serving";
 /// The name of the owner whose only pod is toggled.
-const PROBE: &str = "probe";
+const TOGGLED_OWNER: &str = "probe";
 /// The delay between toggles, so that the controller is idle at each one.
 const TOGGLE_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -79,7 +79,7 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
     let has_ready = |count: usize| {
         move |owner: &Value| owner["status"][owner_kind.ready].as_u64().unwrap_or(0) == count as u64
     };
-    let pod = create_probe(trial, owner_kind).await?;
+    let pod = create_toggled_owner(trial, owner_kind).await?;
 
     let idle_owners = names("r", size.div_ceil(PODS_PER_OBJECT));
     let replicas = size / idle_owners.len().max(1);
@@ -101,12 +101,12 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
         owners.until_each(&idle_owners, has_ready(replicas)).await?;
     }
     trial.until_quiet().await?;
-    trial.stop().await?;
+    trial.stop_controller().await?;
 
     let set_readiness = async |readiness: Readiness| {
         trial
             .user
-            .status(POD, &pod, readiness.status(READINESS_GATE))
+            .patch_status(POD, &pod, readiness.status(READINESS_GATE))
             .await?;
         pods.until(&pod, |pod| readiness.is_reported_by(pod))
             .await
@@ -116,17 +116,17 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
         let ready_pods = usize::from(readiness == Readiness::Ready);
         if let Some(floor) = &trial.floor {
             floor
-                .status(owner_kind.kind, PROBE, (owner_kind.status)(ready_pods))
+                .patch_status(owner_kind.kind, TOGGLED_OWNER, (owner_kind.status)(ready_pods))
                 .await?;
         }
         owners
-            .until(PROBE, has_ready(ready_pods))
+            .until(TOGGLED_OWNER, has_ready(ready_pods))
             .await
             .map(|(_, at)| at)
     };
     set_readiness(Readiness::Ready).await?;
     let start = async {
-        trial.start()?;
+        trial.start_controller()?;
         if let Some(floor) = &trial.floor {
             futures::try_join!(floor.list(POD), floor.list(owner_kind.kind))?;
         }
@@ -134,7 +134,7 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
     };
     let (sample, _) = trial.measure(start).await?;
 
-    // A workload that is too small to measure is only a smoke test.
+    // A run with only a few pods is a smoke test, so two toggles are enough.
     let toggles = if (1..PODS_PER_OBJECT).contains(&size) {
         2
     } else {
@@ -158,19 +158,19 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
     })
 }
 
-/// Creates the owner [`PROBE`], and returns the name of its pod.
-async fn create_probe(trial: &Trial, owner_kind: &OwnerKind) -> Result<String> {
-    let mut probe = (owner_kind.object)(PROBE, 1);
-    probe["spec"]["template"]["spec"] = pod_with_readiness_gate(READINESS_GATE)["spec"].take();
+/// Creates the owner [`TOGGLED_OWNER`], and returns the name of its pod.
+async fn create_toggled_owner(trial: &Trial, owner_kind: &OwnerKind) -> Result<String> {
+    let mut owner = (owner_kind.object)(TOGGLED_OWNER, 1);
+    owner["spec"]["template"]["spec"] = pod_with_readiness_gate(READINESS_GATE)["spec"].take();
     trial
-        .create_when_admitted(owner_kind.kind, PROBE, probe)
+        .create_when_admitted(owner_kind.kind, TOGGLED_OWNER, owner)
         .await?;
     let pod = match &trial.floor {
         Some(_) => trial
             .user
-            .create(POD, PROBE, pod_with_readiness_gate(READINESS_GATE))
+            .create(POD, TOGGLED_OWNER, pod_with_readiness_gate(READINESS_GATE))
             .await
-            .map(|()| PROBE.to_owned())?,
+            .map(|()| TOGGLED_OWNER.to_owned())?,
         None => trial
             .env
             .api(POD)

@@ -66,7 +66,7 @@ fn try_remove_tree(group: &Path) -> bool {
         return true;
     }
     // Thaw first: in cgroup v1 a frozen process cannot be killed, and runc freezes a container
-    // while it updates it.
+    // while it updates the container's resources.
     let freezer = group.join("freezer.state");
     if freezer.exists() {
         let _ = fs::write(freezer, "THAWED");

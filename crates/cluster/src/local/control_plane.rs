@@ -57,8 +57,8 @@ impl Ports {
     }
 }
 
-/// Finds a free port below the kernel's ephemeral range, so that no outgoing connection can take it
-/// before it is used.
+/// Finds a free port below the kernel's ephemeral range, so that no outgoing connection can take
+/// the port before a component listens on it.
 fn free_port() -> Result<u16> {
     const COUNT: u16 = 10_000;
     static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(..).into());

@@ -1,5 +1,5 @@
 //! Starts the components of a test cluster, such as etcd or the kubelet, as processes on this
-//! machine. It also detects a component that exits while another is starting.
+//! machine. This module also detects a component that exits while another is starting.
 
 use std::{fs, process::Command, time::Duration};
 

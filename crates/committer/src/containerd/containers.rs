@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tonic::Code;
 
-use super::{Containerd, Error, Method, Spec, ignore_code, proto};
+use super::{Containerd, Error, Method, OciSpec, ignore_code, proto};
 use crate::options::Pod;
 
 const LIST: Method = Method(
@@ -45,7 +45,7 @@ pub(crate) struct Container {
     pub(super) snapshot_key: String,
     /// The runtime's name and options as text, which is enough to identify the runtime.
     runtime: String,
-    pub(crate) spec: Spec,
+    pub(crate) spec: OciSpec,
 }
 
 impl Containerd {

@@ -32,7 +32,7 @@ impl Containerd {
     }
 
     /// Returns a blob's labels, or `None` if the node does not have the blob.
-    pub(crate) async fn labels(
+    pub(crate) async fn blob_labels(
         &self,
         digest: &str,
     ) -> Result<Option<HashMap<String, String>>, Error> {

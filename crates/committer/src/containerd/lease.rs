@@ -71,6 +71,6 @@ impl Containerd {
                 },
             )
             .await?;
-        Ok(self.labels(digest).await?.is_some())
+        Ok(self.blob_labels(digest).await?.is_some())
     }
 }

@@ -13,7 +13,7 @@ pub(crate) use containers::Container;
 use http::uri::PathAndQuery;
 use prost::Message;
 pub(crate) use snapshots::Filesystem;
-pub(crate) use spec::Spec;
+pub(crate) use spec::OciSpec;
 use tonic::{
     Code, Request, Status, Streaming,
     client::Grpc,
@@ -29,7 +29,8 @@ use crate::{
 
 /// The timeout for every call except `Diff`, which creates a layer.
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// This is containerd's own limit. The list of a node's images can come close to it.
+/// The maximum size of a gRPC response, which is containerd's own limit. The list of a node's
+/// images can come close to this size.
 const MAX_MESSAGE_SIZE: usize = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]

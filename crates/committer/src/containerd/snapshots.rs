@@ -43,8 +43,8 @@ pub(crate) struct Filesystem {
 }
 
 impl Containerd {
-    /// Finds a container's filesystem. It creates a view of the parent snapshot, which keeps all of
-    /// the image's snapshots even if the pod is deleted.
+    /// Finds a container's filesystem. This method creates a view of the parent snapshot, so that
+    /// containerd keeps all of the image's snapshots even if the pod is deleted.
     pub(crate) async fn filesystem(&self, container: &Container) -> Result<Filesystem, Cause> {
         let response: proto::MountsResponse = self.call(MOUNTS, snapshot_of(container)).await?;
         let mut options = response.mounts.iter().flat_map(|mount| &mount.options);
@@ -72,8 +72,8 @@ impl Containerd {
                 filesystem.container_mounts.clone(),
             )
             .await?;
-        // Check that the container's snapshot still exists. If it was removed during the diff, the
-        // layer may lack files.
+        // Check that the container's snapshot still exists. If the snapshot was removed during the
+        // diff, the layer may lack files.
         self.parent(container).await?;
         Ok(layer)
     }
@@ -143,7 +143,7 @@ impl Containerd {
             self.call_with_timeout(DIFF_TIMEOUT, DIFF, request).await?;
         let proto::Descriptor { digest, size } = response.diff.unwrap_or_default();
         let diff_id = self
-            .labels(&digest)
+            .blob_labels(&digest)
             .await?
             .unwrap_or_default()
             .remove("containerd.io/uncompressed");

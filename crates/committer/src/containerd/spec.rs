@@ -4,7 +4,7 @@ use serde::{Deserialize, de::IgnoredAny};
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Spec {
+pub(crate) struct OciSpec {
     process: Process,
     mounts: Vec<Mount>,
     linux: Linux,
@@ -37,7 +37,7 @@ struct Linux {
     uid_mappings: Vec<IgnoredAny>,
 }
 
-impl Spec {
+impl OciSpec {
     pub(crate) fn user(&self) -> User {
         self.process.user
     }
@@ -102,7 +102,7 @@ mod tests {
             mount("/k/pods/u/volumes/kubernetes.io~secret/secret", "rw"),
             mount("/k/pods/other/volumes/kubernetes.io~empty-dir/theirs", "rw"),
         ];
-        let spec: Spec = serde_json::from_value(json!({"mounts": mounts})).unwrap();
+        let spec: OciSpec = serde_json::from_value(json!({"mounts": mounts})).unwrap();
         for name in ["whole", "part"] {
             let directory = format!("/k/pods/u/volumes/kubernetes.io~empty-dir/{name}");
             assert_eq!(spec.writable_empty_dir("u", name), Some(directory));

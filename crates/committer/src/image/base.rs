@@ -77,7 +77,7 @@ impl BaseImage {
             };
             let layers = pair_with_diff_ids(document.layers.unwrap_or_default(), &config);
             if let Some(layers) = layers.filter(|layers| chain_id(layers) == parent) {
-                let labels = containerd.labels(&digest).await?.unwrap_or_default();
+                let labels = containerd.blob_labels(&digest).await?.unwrap_or_default();
                 return Ok(Self {
                     config,
                     config_type: blob.media_type,

@@ -29,13 +29,14 @@ use tokio::{sync::watch, time::timeout};
 use crate::{error::Cause, retry::retry};
 
 /// A stream of a blob's bytes, from its start.
-pub(crate) type Contents =
+pub(crate) type BlobStream =
     BoxStream<'static, Result<Bytes, Box<dyn std::error::Error + Send + Sync>>>;
 
 /// The slowest rate, in bytes per second, at which a registry is assumed to hash or copy a blob
 /// between receiving its last byte and responding.
 const MIN_FINALIZE_RATE: u64 = 5 << 20;
-/// This replaces the default request timeout, so that an upload fails only if it stalls.
+/// This long timeout replaces the default one for an upload, so that an upload fails only if it
+/// stalls.
 const UPLOAD_TIMEOUT: Duration = Duration::from_hours(24);
 
 /// A repository to which the credentials allow a push.
@@ -117,7 +118,7 @@ impl Repository {
         &self,
         digest: &str,
         size: u64,
-        contents: impl Fn() -> Contents,
+        contents: impl Fn() -> BlobStream,
     ) -> Result<(), Cause> {
         with_retries(&self.reference, || async {
             let mut url = self.begin_upload().await?;

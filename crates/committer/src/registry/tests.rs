@@ -56,7 +56,7 @@ fn upload_started(at: &str) -> Response {
     (StatusCode::ACCEPTED, [("location", at)]).into_response()
 }
 
-fn contents() -> Contents {
+fn contents() -> BlobStream {
     stream::iter([Ok(Bytes::from("ab")), Ok(Bytes::from("c"))]).boxed()
 }
 

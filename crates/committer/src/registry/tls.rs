@@ -13,7 +13,7 @@ use rustls::{
 };
 
 /// Returns a configuration that trusts the system's roots, Mozilla's roots and `ca_certificates`.
-/// Mozilla's roots are built in, because the image may have none.
+/// Mozilla's roots are built in, because the committer's image may have none.
 pub(super) fn config(ca_certificates: &[CertificateDer<'static>]) -> Result<ClientConfig, Error> {
     #[expect(
         deprecated,
@@ -38,8 +38,8 @@ pub(super) fn config(ca_certificates: &[CertificateDer<'static>]) -> Result<Clie
 }
 
 /// A verifier that also accepts a server certificate that is itself a trusted CA, as Go and
-/// containerd do. `openssl req -x509` marks a self-signed certificate as a CA, and webpki rejects
-/// that in a server certificate.
+/// containerd do. `openssl req -x509` marks a self-signed certificate as a CA, and webpki rejects a
+/// CA as a server certificate.
 #[derive(Debug)]
 struct Verifier {
     standard: rustls_platform_verifier::Verifier,

@@ -45,7 +45,8 @@ async fn apply(cluster: &Cluster, verb: &Verb, target: &Target) -> Result<(Objec
         };
         object = match (cluster.patch(target, patch).await, message) {
             (Ok(patched), Some(message)) => return Ok((patched, message)),
-            // The patch has only cleared a failed request, so the next attempt makes the new one.
+            // The patch has only cleared a failed request, so the next attempt makes the new
+            // request.
             (Ok(patched), None) => patched,
             // A failed precondition and an invalid change get the same status code, so read the
             // object again to distinguish them.

@@ -127,7 +127,7 @@ fn pause_sandbox(sandbox: &Object) -> Result<Edit, EditError> {
     }
     let has_failed = sandbox.is_condition_true("PauseFailed");
     Ok(match spec_pause(sandbox) {
-        Some(true) if has_failed && !sandbox.is_stale() => clear_spec_pause(sandbox),
+        Some(true) if has_failed && !sandbox.has_stale_status() => clear_spec_pause(sandbox),
         Some(true) => Edit::Unchanged("a pause has already been requested"),
         _ => Edit::Request(
             with_preconditions(sandbox, [add(["spec", "pause"], json!(true))]),
@@ -140,7 +140,7 @@ fn resume_sandbox(sandbox: &Object) -> Edit {
     let is_paused = is_pausing_or_paused(sandbox);
     let has_failed = sandbox.is_condition_true("ResumeFailed");
     match spec_pause(sandbox) {
-        Some(false) if has_failed && !sandbox.is_stale() => clear_spec_pause(sandbox),
+        Some(false) if has_failed && !sandbox.has_stale_status() => clear_spec_pause(sandbox),
         Some(false) if is_paused => Edit::Unchanged("a resume has already been requested"),
         Some(false) => Edit::Unchanged("it is not paused"),
         None if !is_paused && !has_failed => Edit::Unchanged("it is not paused"),

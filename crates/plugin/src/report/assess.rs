@@ -23,8 +23,8 @@ pub(crate) enum Outcome {
 /// Assesses an object with `drover-core`, or by its phase if the status lacks the conditions that
 /// `drover-core` reads.
 pub(crate) fn health(object: &Object) -> Health {
-    // A BatchSandbox is `Ready` as soon as one pod is, so `AllReady` has the usual meaning of
-    // `Ready`.
+    // A BatchSandbox's `Ready` condition is true as soon as one pod is ready. Its `AllReady`
+    // condition means what `Ready` means for the other kinds.
     let ready = if object.kind == Kind::BatchSandbox {
         "AllReady"
     } else {
@@ -44,7 +44,7 @@ pub(crate) fn health(object: &Object) -> Health {
         };
     }
     let can_use_core_rules =
-        has_conditions || is_built_in || object.is_terminating() || object.is_stale();
+        has_conditions || is_built_in || object.is_terminating() || object.has_stale_status();
     let mut health = if can_use_core_rules && let Some(health) = health::assess(&object.json) {
         health
     } else {
@@ -70,8 +70,8 @@ pub(crate) fn health(object: &Object) -> Health {
     health
 }
 
-/// Assesses an object by its phase and counts. Drover's APIs come from other projects, and it can
-/// run on those projects' own CRDs, which prune its conditions.
+/// Assesses an object by its phase and counts. Drover's APIs come from other projects, and the
+/// controllers can run on those projects' own CRDs, which prune Drover's conditions.
 fn health_from_phase(object: &Object) -> Health {
     let (phase, progress) = (object.text("/status/phase"), Progress::of(object));
     let is_incomplete = progress.is_some_and(|progress| progress.done < progress.total);

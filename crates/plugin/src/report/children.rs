@@ -1,8 +1,8 @@
 //! Finds the children of an object: the objects that it controls or uses.
 //!
 //! Most children have a controller owner reference to their parent, but three kinds use pods that
-//! they do not control. A BatchSandbox can be allocated pods from a Pool, a CNClaim binds an
-//! existing pod, and a PodDecoration adds to other owners' pods. [`Kind`] describes each kind.
+//! they do not control. A BatchSandbox can be granted pods by a Pool, a CNClaim binds an existing
+//! pod, and a PodDecoration adds to other owners' pods. [`Kind`] describes each kind.
 
 use std::collections::HashMap;
 
@@ -22,13 +22,12 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct ChildIndex<'a> {
     by_name: HashMap<(Kind, &'a str), &'a Object>,
-    /// The objects by the UID of their controller, and by the UID of the sandbox to which they are
-    /// allocated.
+    /// The objects by the UID of their controller, and pool pods also by the UID of their holder.
     by_parent: HashMap<String, Vec<&'a Object>>,
 }
 
-/// Returns the UID of the sandbox to which a pool's pod is allocated.
-pub(super) fn allocated_sandbox_uid(pod: &Object) -> Option<String> {
+/// Returns the UID of the sandbox that is marked on a pool pod as its holder.
+pub(super) fn holder_uid(pod: &Object) -> Option<String> {
     pod.json_annotation(HOLDER_ANNOTATION)["uid"]
         .as_str()
         .map(str::to_owned)
@@ -46,7 +45,7 @@ impl<'a> ChildIndex<'a> {
             for parent in controller
                 .map(|owner| owner.text("/uid").to_owned())
                 .into_iter()
-                .chain(allocated_sandbox_uid(object))
+                .chain(holder_uid(object))
             {
                 index.by_parent.entry(parent).or_default().push(object);
             }
@@ -62,21 +61,21 @@ impl<'a> ChildIndex<'a> {
             .unwrap_or_default();
         match parent.kind {
             Kind::BatchSandbox => {
-                // A pod gets the annotation that names its sandbox only some time after it is
-                // allocated, so also read the sandbox's own list of pods.
-                let allocated = parent.json_annotation(ALLOC_STATUS_ANNOTATION);
+                // The Pool marks a pod only some time after the grant, so the pods that the sandbox
+                // has published count too.
+                let published = parent.json_annotation(ALLOC_STATUS_ANNOTATION);
                 let released = parent.json_annotation(ALLOC_RELEASE_ANNOTATION);
-                let unreleased = allocated
+                let unreleased = published
                     .list("/pods")
                     .iter()
                     .filter(|name| !released.list("/pods").contains(name))
                     .filter_map(|name| name.as_str());
                 children.extend(
                     self.pods(unreleased)
-                        .filter(|pod| allocated_sandbox_uid(pod).is_none()),
+                        .filter(|pod| holder_uid(pod).is_none()),
                 );
-                // The Pool is shown only while the sandbox waits for it, because it may then be the
-                // cause.
+                // The Pool is shown only while the sandbox waits for a grant, because the Pool may
+                // then be the root cause.
                 let needs_pool = parent.is_condition_true("PoolAllocationPending")
                     || parent
                         .condition(RECONCILING)
@@ -90,7 +89,7 @@ impl<'a> ChildIndex<'a> {
             Kind::CNClaimSet => children.retain(|child| child.kind != Kind::Pod),
             Kind::CNClaim => {
                 let spec = parent.spec::<CNClaim>();
-                // A claim that is moving to another pod has both pods until the move ends.
+                // A claim holds both of its pods until its migration ends.
                 let source = spec.source_pod.map(|source| source.pod_name);
                 let named = [&spec.pod_name].into_iter().chain(&source);
                 children.extend(

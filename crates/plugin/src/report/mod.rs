@@ -88,14 +88,14 @@ impl TreeNode {
         let node = |child: &Object| match child.kind {
             Kind::Pod
                 if object.kind == Kind::Pool
-                    && children::allocated_sandbox_uid(child).is_some() =>
+                    && children::holder_uid(child).is_some() =>
             {
-                // A problem of a pod that is allocated to a sandbox is not the pool's problem.
-                let mut allocated = pod::node(child, lifetime);
-                if let Some(cause) = &mut allocated.cause {
+                // A problem of a pod that is granted to a sandbox is not the pool's problem.
+                let mut granted = pod::node(child, lifetime);
+                if let Some(cause) = &mut granted.cause {
                     cause.severity = Severity::Normal;
                 }
-                allocated
+                granted
             }
             Kind::Pod => pod::node(child, lifetime),
             _ => Self::of(child, index),
@@ -176,8 +176,8 @@ impl TreeNode {
         self
     }
 
-    /// Adds the children. The first of their most severe causes becomes the node's cause, if it
-    /// explains the node's own.
+    /// Adds the children. The most severe of their causes replaces this tree node's cause if it
+    /// [`explains`] that cause. In a tie, the first child wins.
     fn with_children(mut self, children: Vec<Self>, object: &Object) -> Self {
         let most_severe = children
             .iter()
@@ -198,7 +198,7 @@ impl TreeNode {
 fn explains(of_child: &RootCause, own: &RootCause, object: &Object) -> bool {
     match (own.severity, of_child.severity) {
         // The object is waiting for its controller, whatever the state of its pods.
-        _ if object.is_stale() => false,
+        _ if object.has_stale_status() => false,
         // A CollaSet's message says more about a pod's lifecycle than the pod itself does.
         (Severity::Normal, Severity::Normal) => {
             object.kind != Kind::CollaSet

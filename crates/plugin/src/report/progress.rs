@@ -76,8 +76,8 @@ impl Progress {
     }
 }
 
-/// Returns the number of a pool's unallocated pods, or the minimum that its spec requires if that
-/// is greater.
+/// Returns the number of a pool's idle pods, or the minimum that its spec requires if that is
+/// greater.
 fn desired_idle_pods(pool: &Object) -> u64 {
     let status = pool.status::<Pool>();
     // The bounds are read as JSON, because their API type cannot be decoded if one is missing.

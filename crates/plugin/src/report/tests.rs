@@ -181,7 +181,7 @@ fn a_pod_is_the_root_cause_only_of_conditions_that_it_explains() {
 }
 
 #[test]
-fn a_waiting_sandbox_is_explained_by_its_pools_idle_pods_and_not_by_allocated_pods() {
+fn a_waiting_sandbox_is_explained_by_its_pools_idle_pods_and_not_by_granted_pods() {
     let sandbox = object(
         Kind::BatchSandbox,
         "s",
@@ -189,11 +189,11 @@ fn a_waiting_sandbox_is_explained_by_its_pools_idle_pods_and_not_by_allocated_po
         json!({}),
         ("Reconciling", "WaitingForPool"),
     );
-    let mut allocated = owned_by("p", missing_image("web-1"));
-    allocated.json["metadata"]["annotations"] = json!({"drover.dev/holder": r#"{"uid": "t"}"#});
+    let mut granted = owned_by("p", missing_image("web-1"));
+    granted.json["metadata"]["annotations"] = json!({"drover.dev/holder": r#"{"uid": "t"}"#});
     let others = [
         with_condition(Kind::Pool, "p", STARTING),
-        allocated,
+        granted,
         owned_by("p", missing_image("web-2")),
     ];
     assert_eq!(root_cause(&sandbox, &others), NO_IMAGE);
@@ -203,7 +203,7 @@ fn a_waiting_sandbox_is_explained_by_its_pools_idle_pods_and_not_by_allocated_po
             .starts_with("pod web-1")
     );
 
-    // A pod that is allocated to another sandbox is not a child, even if this sandbox lists it.
+    // A pod that is granted to another sandbox is not a child, even if this sandbox lists it.
     let mut listing = with_condition(Kind::BatchSandbox, "u", STARTING);
     listing.json["metadata"]["annotations"] =
         json!({"sandbox.opensandbox.io/alloc-status": r#"{"pods": ["web-1", "web-2"]}"#});

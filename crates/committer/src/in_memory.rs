@@ -15,7 +15,7 @@ use crate::{
 /// is not part of the public API. `blobs` are pairs of digest and content, and `manifest` is a
 /// media type and content.
 #[doc(hidden)]
-pub async fn publish(
+pub async fn push_image(
     name: &str,
     credentials: &Path,
     insecure: bool,
