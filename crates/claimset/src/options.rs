@@ -19,13 +19,13 @@ pub struct Options {
     pub(crate) migration_delay: Duration,
 
     #[command(flatten)]
-    pub(crate) drain: Drain,
+    pub(crate) drain: DrainLimits,
 }
 
 /// The limits on a drain, in which a pod that its CNClaim has released finishes its work.
 #[derive(Args, Clone, Copy, Debug)]
 #[command(about = None, long_about = None)]
-pub(crate) struct Drain {
+pub(crate) struct DrainLimits {
     /// The minimum time for which a released pod drains
     #[arg(long = "drain-min-delay", value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
     pub(crate) min_delay: Duration,

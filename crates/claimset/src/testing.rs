@@ -105,7 +105,8 @@ impl Fixture {
         self.add("CNClaim", name, [claim, patch])
     }
 
-    /// Adds a ReplicaSet of the Deployment `warm`, which is named after the hash of its template.
+    /// Adds a ReplicaSet of the Deployment `warm`. The ReplicaSet is named after the hash of its
+    /// template.
     pub(crate) fn add_replica_set(&mut self, hash: &str, revision: u8) -> &mut Self {
         let labels = labels(json!({"pod-template-hash": hash, keys::PHASE: "Idle"}));
         let owner = controlled_by("apps/v1", "Deployment", "warm");
@@ -136,7 +137,7 @@ impl Fixture {
         self
     }
 
-    /// The objects that the reconcilers create are claims.
+    /// An object that no test has added is a claim, because the reconcilers create only claims.
     fn kind(&self, name: &str) -> &'static str {
         self.kinds.get(name).unwrap_or(&"CNClaim")
     }

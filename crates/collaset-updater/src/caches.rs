@@ -10,7 +10,7 @@ use kube::Resource;
 use crate::{
     api::{CollaSet, PodDecoration, PodTransitionRule, keys},
     model::{
-        context::Context,
+        context::ResourceContextView,
         decoration::SetWithPods,
         pod::Pod,
         pvc::Pvc,
@@ -28,7 +28,7 @@ pub(crate) struct Caches {
     pub(crate) decorations: Cache<PodDecoration>,
     pub(crate) rules: Cache<PodTransitionRule>,
     pub(crate) services: Cache<Service>,
-    pub(crate) contexts: Cache<Context>,
+    pub(crate) contexts: Cache<ResourceContextView>,
     pub(crate) pods: Cache<Pod>,
     pub(crate) pvcs: Cache<Pvc>,
     pub(crate) revisions: Cache<Revision>,

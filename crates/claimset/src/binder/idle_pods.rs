@@ -56,8 +56,8 @@ impl IdlePod {
     }
 }
 
-/// `last_owner` is the `spec.ownerName` of the pod's previous claim. Each pod is indexed without it, and again
-/// with it if the pod has had an owner.
+/// `last_owner` is the `spec.ownerName` of the pod's previous claim. Each pod is indexed once with
+/// `last_owner` unset, and a second time with it set if the pod has had an owner.
 #[derive(Default, Eq, Ord, PartialEq, PartialOrd)]
 struct IndexKey {
     last_owner: Option<String>,

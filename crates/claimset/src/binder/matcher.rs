@@ -29,8 +29,8 @@ use crate::{
 
 pub(super) struct Matcher {
     caches: Caches,
-    /// The claims that this replica reconciles, by `--watch-label-selector`. No pod is reserved for any other
-    /// claim, because its replica might never bind the pod.
+    /// The claims that this replica reconciles, by `--watch-label-selector`. No pod is reserved for
+    /// any other claim, because the replica that reconciles that claim might never bind the pod.
     shard: Selector,
     work_queue: Queue,
     state: Mutex<State>,

@@ -52,8 +52,8 @@ pub(super) fn status_change(
     StatusChange::Active(failure_readiness(state, failures).unwrap_or(progress))
 }
 
-/// What failed writes mean for the claim. The reason `BindRefused` takes a claim out of the queue of pending
-/// claims, so a transient failure must not have it.
+/// What failed writes mean for the claim. The reason `BindRefused` takes a claim out of the queue
+/// of pending claims, so a transient failure must not get that reason.
 fn failure_readiness(state: &BindingState<'_>, failures: &[Failure]) -> Option<Readiness> {
     let mut readiness = Failure::readiness(failures)?;
     if matches!(state, BindingState::Bindable(_))

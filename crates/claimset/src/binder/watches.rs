@@ -141,8 +141,9 @@ impl Handlers {
                 continue;
             }
             let mut pods = caches.pods_of(&older);
-            // With several ready pods, the older ones have normally left the matcher already. After a relist
-            // they may not have, because a relist can report several newly ready pods at once.
+            // If the newest template has several ready pods, the older templates' pods have
+            // normally left the matcher already. Some may remain, because a relist can report
+            // several newly ready pods at once.
             if caches.ready_pod_count(&newest) > 1 {
                 pods.retain(|pod| self.matcher.has_pod(pod));
             }

@@ -8,8 +8,9 @@ use drover_core::meta::MetaExt;
 
 use crate::model::PoolPod;
 
-/// Whether `pod` is part of a MatrixOne database. If Drover bound such a pod, the pod would never get any
-/// work, because that takes calls into the database.
+/// Whether `pod` is part of a MatrixOne database. If Drover bound such a pod, the pod would never
+/// get any work, because a pod gets work only through calls into the database, which Drover does
+/// not make.
 pub(crate) fn is_database_pod(pod: &PoolPod) -> bool {
     // On a pod that Drover has bound, the label comes from the claim's `additionalPodLabels`.
     pod.label("matrixorigin.io/component") == Some("CNSet") && pod.binding_record.is_none()

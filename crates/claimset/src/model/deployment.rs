@@ -12,7 +12,7 @@ use kube::ResourceExt;
 use super::{
     caches::Caches,
     pod::PoolPod,
-    replica_set::{ReplicaSetView, TEMPLATE_HASH},
+    replica_set::{ReplicaSetView, TEMPLATE_HASH_LABEL},
 };
 
 impl Caches {
@@ -54,7 +54,7 @@ impl Caches {
             Some(former) => deployment_uid == Some(&former.uid),
             None => pod.is_controlled_by(replica_set),
         };
-        let hash = replica_set.label(TEMPLATE_HASH).unwrap_or_default();
+        let hash = replica_set.label(TEMPLATE_HASH_LABEL).unwrap_or_default();
         let ready = self.ready_pods_by_template.get(replica_set, hash);
         ready.iter().filter(came_from_it).count()
     }
@@ -81,6 +81,6 @@ impl Caches {
     pub(crate) fn replica_set_to_rejoin(&self, pod: &PoolPod) -> Option<Arc<ReplicaSetView>> {
         let former = pod.former_deployment()?;
         let newest = self.newest_replica_set(pod, &former.name)?;
-        (newest.label(TEMPLATE_HASH) == Some(&former.template_hash)).then_some(newest)
+        (newest.label(TEMPLATE_HASH_LABEL) == Some(&former.template_hash)).then_some(newest)
     }
 }

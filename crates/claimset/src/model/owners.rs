@@ -17,7 +17,7 @@ use kube::{Resource, ResourceExt};
 
 use super::{
     pod::PoolPod,
-    replica_set::{DeploymentRevision, TEMPLATE_HASH},
+    replica_set::{DeploymentRevision, TEMPLATE_HASH_LABEL},
 };
 
 /// The owners that `pod` needs while `claim` holds it. Returns `None` if the pod has exactly those.
@@ -35,7 +35,7 @@ pub(super) fn changed(
     // The Deployment is added only by the write that removes the label `pod-template-hash`. The garbage
     // collector removes the reference if the Deployment is deleted, and it must not be added again.
     let (stored, reference) = (pod.owner_references(), deployment.owner_reference());
-    if pod.label(TEMPLATE_HASH).is_some() || stored.contains(&reference) {
+    if pod.label(TEMPLATE_HASH_LABEL).is_some() || stored.contains(&reference) {
         owners.push(reference);
     }
     owners.extend(unrelated(pod, Some(deployment)));

@@ -16,7 +16,7 @@ use drover_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::replica_set::{DeploymentRevision, ReplicaSetView, TEMPLATE_HASH, is_apps_kind};
+use super::replica_set::{DeploymentRevision, ReplicaSetView, TEMPLATE_HASH_LABEL, is_apps_kind};
 
 /// The values of the label [`keys::PHASE`].
 pub(crate) mod phase {
@@ -45,8 +45,9 @@ pub(crate) struct BindingRecord {
     /// For each key in `additionalPodLabels`, the value that the pod had before.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) replaced_labels: BTreeMap<String, Option<String>>,
-    /// Whether the claim also holds another pod, as in a migration. When that pod is released, this field
-    /// is cleared, and the change to this pod makes Kubernetes update the status of its PodDisruptionBudget.
+    /// Whether the claim also holds another pod, as in a migration. When the other pod is released,
+    /// this field is cleared. That change to the remaining pod makes Kubernetes update the status
+    /// of its PodDisruptionBudget.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) claim_holds_another_pod: bool,
     /// The Deployment that the pod was taken from. It stays recorded until the drain ends.
@@ -164,7 +165,7 @@ impl PoolPod {
     /// such a pod until its ReplicaSet is cached.
     pub(crate) fn expects_replica_set(&self) -> bool {
         let is_replica_set = |owner| is_apps_kind(owner, "ReplicaSet");
-        self.label(TEMPLATE_HASH).is_some() && self.controller().is_some_and(is_replica_set)
+        self.label(TEMPLATE_HASH_LABEL).is_some() && self.controller().is_some_and(is_replica_set)
     }
 
     /// The hash of the Deployment's pod template, if the pod is ready and has not been released.
@@ -174,7 +175,7 @@ impl PoolPod {
         }
         match self.former_deployment() {
             Some(deployment) => self.claim_name().and(Some(&deployment.template_hash)),
-            None => self.label(TEMPLATE_HASH),
+            None => self.label(TEMPLATE_HASH_LABEL),
         }
     }
 

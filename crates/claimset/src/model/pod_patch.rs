@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use super::{
     owners,
     pod::{BindingRecord, PoolPod, phase},
-    replica_set::{DeploymentRevision, ReplicaSetView, TEMPLATE_HASH},
+    replica_set::{DeploymentRevision, ReplicaSetView, TEMPLATE_HASH_LABEL},
 };
 
 /// New values for labels. `None` removes a label.
@@ -82,13 +82,14 @@ pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) ->
     // If the claim stayed an owner, the garbage collector would end the drain as soon as the claim is gone.
     if record.is_some() {
         metadata["ownerReferences"] = json!(owners::unrelated(pod, pod.former_deployment()));
-        metadata["labels"][TEMPLATE_HASH] = json!(null);
+        metadata["labels"][TEMPLATE_HASH_LABEL] = json!(null);
     }
     patch(pod, metadata).tagged("release")
 }
 
-/// Marks a pod that has started or drained as idle. A pod that came from a Deployment rejoins `replica_set`
-/// in the same write. If it were left to be adopted, a deletion of the Deployment could miss it.
+/// Labels a pod as idle once it has started or drained. A pod that came from a Deployment rejoins
+/// `replica_set` in the same write. If the pod waited for the ReplicaSet to adopt it, a deletion of
+/// the Deployment could miss the pod.
 pub(crate) fn make_idle(pod: &PoolPod, replica_set: Option<&ReplicaSetView>) -> Write {
     let mut metadata = json!({
         "labels": {keys::PHASE: phase::IDLE},
@@ -98,7 +99,7 @@ pub(crate) fn make_idle(pod: &PoolPod, replica_set: Option<&ReplicaSetView>) -> 
         let mut owners = vec![controlled_by(replica_set)];
         owners.extend(owners::unrelated(pod, pod.former_deployment()));
         metadata["ownerReferences"] = json!(owners);
-        metadata["labels"][TEMPLATE_HASH] = json!(replica_set.label(TEMPLATE_HASH));
+        metadata["labels"][TEMPLATE_HASH_LABEL] = json!(replica_set.label(TEMPLATE_HASH_LABEL));
     }
     patch(pod, metadata).tagged("idle")
 }
@@ -133,7 +134,7 @@ impl BindingPatch {
         ]);
         // Without this label no ReplicaSet adopts and deletes the pod, even if its selector ignores the phase.
         if deployment.is_some() {
-            reserved.insert(TEMPLATE_HASH.to_owned(), None);
+            reserved.insert(TEMPLATE_HASH_LABEL.to_owned(), None);
         }
         let (mut labels, mut replaced_labels) = (own_labels.clone(), Labels::new());
         for (key, value) in &claim.spec.additional_pod_labels {

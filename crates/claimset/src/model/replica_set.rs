@@ -10,8 +10,8 @@ use k8s_openapi::{
 use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
-pub(super) const TEMPLATE_HASH: &str = "pod-template-hash";
-const REVISION: &str = "deployment.kubernetes.io/revision";
+pub(super) const TEMPLATE_HASH_LABEL: &str = "pod-template-hash";
+const REVISION_ANNOTATION: &str = "deployment.kubernetes.io/revision";
 
 #[derive(Clone, Debug, Default, Deserialize, Resource)]
 #[resource(inherit = ReplicaSet)]
@@ -49,12 +49,12 @@ impl ReplicaSetView {
             name: deployment.name.clone(),
             uid: deployment.uid.clone(),
             revision: self.revision(),
-            template_hash: self.label(TEMPLATE_HASH).unwrap_or_default().to_owned(),
+            template_hash: self.label(TEMPLATE_HASH_LABEL).unwrap_or_default().to_owned(),
         })
     }
 
     pub(super) fn revision(&self) -> u64 {
-        let revision = self.annotation(REVISION).unwrap_or_default();
+        let revision = self.annotation(REVISION_ANNOTATION).unwrap_or_default();
         revision.parse().unwrap_or(0)
     }
 

@@ -23,10 +23,10 @@ const REPLACEMENT_DELAY: SignedDuration = SignedDuration::from_secs(30);
 
 pub(super) enum Decision<'a> {
     Nothing,
-    /// Mark the pod as idle, and return it to this ReplicaSet if it came from one.
+    /// Label the pod as idle, and return it to this ReplicaSet if it came from one.
     MakeIdle(Option<&'a ReplicaSetView>),
-    /// The pod is ready, but its ReplicaSet does not select idle pods. The ReplicaSet would replace every
-    /// pod that is marked as idle, without end.
+    /// The pod is ready, but its ReplicaSet does not select idle pods. The ReplicaSet would replace
+    /// every pod that is labelled as idle, without end.
     WarnSelectorExcludesIdle,
     /// Release the pod, because its claim is gone without having released it.
     ReleaseAbandoned {

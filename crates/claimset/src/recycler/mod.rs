@@ -1,5 +1,6 @@
-//! Reconciles the pods of a pool that no CNClaim holds. It marks started pods as idle, and deletes pods that
-//! have ended. A pod that its claim has released gets time to finish its work, and is then reused or deleted.
+//! Reconciles the pods of a pool that no CNClaim holds. It labels started pods as idle, and deletes
+//! pods that have ended. A pod that its claim has released gets time to finish its work, and is
+//! then reused or deleted.
 
 mod decide;
 mod observe;
@@ -17,10 +18,10 @@ use observe::Observed;
 
 use crate::{
     model::{Caches, PoolPod, ReplicaSetView},
-    options::Drain,
+    options::DrainLimits,
 };
 
-pub(crate) fn register(manager: &mut Manager, caches: &Caches, drain: Drain) {
+pub(crate) fn register(manager: &mut Manager, caches: &Caches, drain: DrainLimits) {
     let keys = |pods: Vec<Arc<PoolPod>>| Vec::from_iter(pods.iter().map(|pod| Key::of(&**pod)));
     let by_claim = caches.pods_by_claim.clone();
     let for_replica_sets = caches.clone();
@@ -50,7 +51,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, drain: Drain) {
 
 struct Recycler {
     caches: Caches,
-    drain: Drain,
+    drain: DrainLimits,
 }
 
 impl Controller for Recycler {

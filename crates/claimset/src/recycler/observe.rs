@@ -7,7 +7,7 @@ use drover_runtime::Key;
 
 use crate::{
     model::{Caches, PoolPod, ReplicaSetView},
-    options::Drain,
+    options::DrainLimits,
 };
 
 pub(super) struct Observed {
@@ -18,10 +18,10 @@ pub(super) struct Observed {
     pub(super) replica_set: Option<Arc<ReplicaSetView>>,
     /// The ReplicaSet that the pod can return to after a claim has released it.
     pub(super) replica_set_to_rejoin: Option<Arc<ReplicaSetView>>,
-    pub(super) drain: Drain,
+    pub(super) drain: DrainLimits,
 }
 
-pub(super) fn observe(pod: Arc<PoolPod>, caches: &Caches, drain: Drain) -> Observed {
+pub(super) fn observe(pod: Arc<PoolPod>, caches: &Caches, drain: DrainLimits) -> Observed {
     let key = pod
         .claim_name()
         .map(|name| Key::in_namespace_of(&*pod, name));

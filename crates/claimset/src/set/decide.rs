@@ -168,16 +168,18 @@ fn scale<'a>(
     changes
         .patches
         .extend(accept_outdated(observed, spec.replicas));
-    // The pod's annotation depends on the claims, so it waits for the other writes, unless they fail. Otherwise
-    // each round of a scale-out would change it.
+    // The pod annotation that refreshes a PodDisruptionBudget is a hash of the claims, so each
+    // round of a scale-out would change it. Its patch therefore waits for the other writes, unless
+    // they fail.
     let writes = changes.delete.len() + changes.creates.len() + changes.patches.len();
     if writes == 0 || !failures.is_empty() {
         changes.pod_patch = disruption_budget::update_annotation(observed);
     }
 }
 
-/// Annotates as many pending claims to accept an outdated pod as the set lacks pods, and removes the annotation
-/// from the rest. One more would only replace an outdated claim with another outdated claim, again and again.
+/// Annotates as many pending claims to accept an outdated pod as the set lacks pods, and removes
+/// the annotation from the rest. With one more annotated claim, the set would replace an outdated
+/// claim with another outdated claim, again and again.
 fn accept_outdated(observed: &Observed, replicas: usize) -> Vec<Write> {
     let mut pending = Vec::from_iter(observed.active_claims().filter(|claim| !claim.is_ready()));
     pending.sort_by_cached_key(|claim| claim.annotation(keys::ACCEPTS_OUTDATED) != Some("true"));
@@ -231,7 +233,8 @@ fn new_claims(
     replicas: usize,
 ) -> Vec<Write> {
     let set = &*observed.set;
-    // The claims that the set's deletion has orphaned can reach the cache before that deletion does.
+    // If the set is deleted with orphaning, the cache can show the orphaned claims before it shows
+    // the deletion. The creates are then guarded by a live read of the set.
     let was_ours = |orphan: &Arc<CNClaim>| orphan.label(keys::SET_NAME) == Some(set.name());
     let may_be_deleted = observed.orphans.iter().any(was_ours);
     zip(ids, observed.active.len()..)

@@ -44,7 +44,8 @@ fn bindings(observed: &Observed, room: usize) -> Vec<Binding> {
     for claim in observed.active_claims() {
         let status = claim.status.as_ref();
         let binding = status.map_or(&empty, |status| &status.binding);
-        // Pending claims have equal entries, so consecutive ones are measured only once.
+        // All pending claims have the same `Binding`, so a binding that equals the previous one is
+        // not measured again.
         if bindings.last() != Some(binding) {
             size = json_size(binding) + ",".len();
         }

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use crate::api::{DecorationTemplate, PodDecoration};
 
 pub(crate) const INJECT_POLICY: &str = "injectPolicy";
-pub(crate) const BEFORE: &str = "BeforePrimaryContainer";
-pub(crate) const AFTER: &str = "AfterPrimaryContainer";
+pub(crate) const INJECT_BEFORE: &str = "BeforePrimaryContainer";
+pub(crate) const INJECT_AFTER: &str = "AfterPrimaryContainer";
 
 /// Fills in the default policies, as KusionStack's webhook does. They are part of a revision's
 /// hash.
@@ -28,7 +28,7 @@ pub(crate) fn with_defaults(mut template: DecorationTemplate) -> DecorationTempl
     for container in &mut template.containers {
         let mut fields = container.to_map();
         if text(&fields, INJECT_POLICY).is_empty() {
-            fields.insert(INJECT_POLICY.into(), BEFORE.into());
+            fields.insert(INJECT_POLICY.into(), INJECT_BEFORE.into());
             *container = RawObject::from(&Value::from(fields));
         }
     }

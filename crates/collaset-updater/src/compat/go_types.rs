@@ -158,7 +158,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_empty_value_goes_or_stays_by_where_it_stands() {
+    fn an_empty_value_is_omitted_or_kept_depending_on_its_parent_field() {
         let mut spec = json!({
             "tolerations": [{"key": "", "operator": "Exists", "value": ""}],
             "httpGet": {"port": 80, "path": "", "host": "", "httpHeaders": [{"name": "A"}]},

@@ -115,7 +115,8 @@ pub(super) fn readiness(
     }
 }
 
-/// A phrase which says that `pod` is in `state`, and why its set does not change that.
+/// A phrase which says that `pod` is in `state`, and why its set makes no progress, if the set is
+/// paused or stalled.
 pub(super) fn describe(set: &CollaSet, pod: &Pod, state: &str) -> String {
     let (pod, blocker) = (pod.name(), set_blocker(set));
     format!("pod {pod} of CollaSet {} {state}{blocker}", set.name())

@@ -115,7 +115,8 @@ fn store_revision(
     let collisions = status.map_or(0, |status| status.collision_count);
     let fields = spec.fields.clone();
     let mut create = history.create(decoration, selector, fields, collisions, failures);
-    // A revision that the API server refuses in a pod would keep lost pods from being recreated.
+    // The revision is created only if the API server accepts a decorated pod in a dry run.
+    // Otherwise the revision could keep lost pods from being recreated.
     for SetWithPods { set, .. } in observed.sets.iter().filter(|set| rollout.affects(set)) {
         if let Some(rendered) = render_draft(observed, spec, set) {
             create = rendered.guard(set, create, FieldValidation::Strict);

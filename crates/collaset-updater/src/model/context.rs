@@ -49,7 +49,7 @@ type Data = BTreeMap<String, String>;
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = ResourceContext)]
 #[serde(from = "Stored")]
-pub(crate) struct Context {
+pub(crate) struct ResourceContextView {
     metadata: ObjectMeta,
     /// The parsed and the stored form of each entry.
     entries: BTreeMap<i64, (Entry, Data)>,
@@ -74,7 +74,7 @@ pub(crate) struct Entry {
     pub(crate) variant: Variant,
     /// The instance has not had a pod yet.
     pub(crate) is_new: bool,
-    /// The pod is deleted for an update.
+    /// An update deletes the pod and creates another.
     pub(crate) is_recreating: bool,
     /// Once the pod is gone, the retention policy is applied to the PVCs and the entry is removed.
     pub(crate) is_scaling_in: bool,
@@ -90,9 +90,9 @@ pub(crate) struct Entry {
 }
 
 /// The new entries by id. `None` removes an entry.
-pub(crate) type Changes = BTreeMap<i64, Option<Entry>>;
+pub(crate) type EntryChanges = BTreeMap<i64, Option<Entry>>;
 
-impl From<Stored> for Context {
+impl From<Stored> for ResourceContextView {
     fn from(Stored { metadata, spec }: Stored) -> Self {
         let parse = |InstanceContext { id, data }| (id, (Entry::parse(&data), data));
         Self {
@@ -156,7 +156,7 @@ impl Entry {
     }
 }
 
-impl Context {
+impl ResourceContextView {
     pub(crate) fn entries(&self) -> impl Iterator<Item = (i64, &Entry)> {
         self.entries.iter().map(|(id, (entry, _))| (*id, entry))
     }
@@ -172,7 +172,7 @@ impl Context {
 }
 
 /// The write that makes `changes` to the context called `name`. An empty context is deleted.
-pub(crate) fn write(stored: Option<&Context>, name: &str, changes: &Changes) -> Option<Write> {
+pub(crate) fn write(stored: Option<&ResourceContextView>, name: &str, changes: &EntryChanges) -> Option<Write> {
     if changes.is_empty() {
         return None;
     }
@@ -190,12 +190,12 @@ pub(crate) fn write(stored: Option<&Context>, name: &str, changes: &Changes) -> 
     let body = Value::from_iter([("spec", Value::from_iter([("contexts", contexts)]))]);
     Some(match stored {
         Some(context) => Write::patch(context, body),
-        None => Write::create::<Context>(name, body),
+        None => Write::create::<ResourceContextView>(name, body),
     })
 }
 
 /// The size of the whole context after `changes`, in bytes. It includes the entries of all sets.
-pub(crate) fn size_after(stored: Option<&Context>, changes: &Changes) -> usize {
+pub(crate) fn size_after(stored: Option<&ResourceContextView>, changes: &EntryChanges) -> usize {
     let mut size = stored.map_or(EMPTY_SIZE, |context| context.size);
     for (id, entry) in changes {
         size = size.saturating_add_signed(growth(stored, *id, entry.as_ref()));
@@ -204,7 +204,7 @@ pub(crate) fn size_after(stored: Option<&Context>, changes: &Changes) -> usize {
 }
 
 /// The `changes` for which the context has room. The others have to wait until entries shrink.
-pub(crate) fn changes_that_fit(stored: Option<&Context>, changes: &Changes) -> Changes {
+pub(crate) fn changes_that_fit(stored: Option<&ResourceContextView>, changes: &EntryChanges) -> EntryChanges {
     let is_stored = |id: i64| stored.is_some_and(|context| context.get(id).is_some());
     let may_use_reserve = |id: i64| match changes.get(&id) {
         Some(Some(new)) if is_stored(id) => {
@@ -212,9 +212,10 @@ pub(crate) fn changes_that_fit(stored: Option<&Context>, changes: &Changes) -> C
         }
         _ => false,
     };
-    // The entry of a new replacement is stored together with the change to the entry that it replaces.
-    // Otherwise many of the latter changes could take all the room, and no replacement could start.
-    let mut groups = BTreeMap::<i64, (isize, Changes)>::new();
+    // The entry of a new replacement is stored together with the change to its origin's entry.
+    // Otherwise the changes to many origins could take all the room, and no replacement could
+    // start.
+    let mut groups = BTreeMap::<i64, (isize, EntryChanges)>::new();
     for (&id, entry) in changes {
         let group_id = match entry.as_ref().and_then(|entry| entry.origin) {
             Some(origin) if !is_stored(id) && !may_use_reserve(origin) => origin,
@@ -228,7 +229,7 @@ pub(crate) fn changes_that_fit(stored: Option<&Context>, changes: &Changes) -> C
     // Changes that free room go first, and then those that may use the reserve.
     groups.sort_by_key(|(id, (bytes, _))| (*bytes > 0, !may_use_reserve(*id)));
     let mut size = stored.map_or(EMPTY_SIZE, |context| context.size);
-    let mut fitting = Changes::new();
+    let mut fitting = EntryChanges::new();
     for (id, (bytes, group)) in groups {
         let limit = if may_use_reserve(id) {
             OBJECT_SIZE_LIMIT
@@ -244,7 +245,7 @@ pub(crate) fn changes_that_fit(stored: Option<&Context>, changes: &Changes) -> C
 }
 
 /// The number of bytes by which the context grows if `id` gets the entry `new`.
-fn growth(stored: Option<&Context>, id: i64, new: Option<&Entry>) -> isize {
+fn growth(stored: Option<&ResourceContextView>, id: i64, new: Option<&Entry>) -> isize {
     let size = |data: &Data| r#"{"id":,"data":},"#.len() + json_size(&id) + json_size(data);
     let old = stored.and_then(|context| Some(&context.entries.get(&id)?.1));
     let new = new.map(|entry| entry.merged_into(old.cloned().unwrap_or_default()));

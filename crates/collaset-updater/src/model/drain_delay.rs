@@ -16,7 +16,7 @@ pub(crate) struct DrainDelays {
 
 /// Why a pod is out of service.
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose {
+pub(crate) enum DrainPurpose {
     Update,
     ScaleIn,
     /// The pod has the label `to-delete`, because a user has asked for its deletion, because it has
@@ -38,16 +38,16 @@ impl DrainDelays {
     }
 
     /// `has_service` says whether a Service selects the pod.
-    pub(crate) fn get(self, purpose: Purpose, has_service: bool) -> SignedDuration {
+    pub(crate) fn get(self, purpose: DrainPurpose, has_service: bool) -> SignedDuration {
         let default = if has_service {
             self.default
         } else {
             SignedDuration::ZERO
         };
         match purpose {
-            Purpose::Update => self.update.unwrap_or(default),
-            Purpose::ScaleIn => self.scale_in.unwrap_or(default),
-            Purpose::Deletion => self.scale_in.map_or(default, |delay| delay.min(default)),
+            DrainPurpose::Update => self.update.unwrap_or(default),
+            DrainPurpose::ScaleIn => self.scale_in.unwrap_or(default),
+            DrainPurpose::Deletion => self.scale_in.map_or(default, |delay| delay.min(default)),
         }
     }
 }

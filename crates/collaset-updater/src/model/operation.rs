@@ -2,9 +2,8 @@
 //!
 //! An operation is an update or a deletion for which a pod is first drained, that is, taken out of
 //! service until its traffic has ended. The pod's labels record each step of an operation, as
-//! [`Lifecycle`] describes. Given what the controller wants to do ([`Intent`]), this module begins
-//! or ends the operation, takes the steps that are due, and updates or deletes the pod once that is
-//! allowed.
+//! [`Lifecycle`] describes. Given a [`DesiredOperation`], this module begins or ends the operation,
+//! takes the steps that are due, and updates or deletes the pod once that is allowed.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,7 +16,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{
-    drain_delay::{DrainDelays, Purpose},
+    drain_delay::{DrainDelays, DrainPurpose},
     in_place::{self, InPlaceChange, Progress},
     lifecycle::{
         self, DELETE_OPERATION, Lifecycle, PodState, SCALE_IN, SET_OPERATION, Stage, UPDATE,
@@ -33,9 +32,9 @@ use crate::{
     reasons,
 };
 
-/// What the controller wants to do to a pod.
+/// The update or deletion that a pod's controller wants to carry out on the pod.
 #[derive(Clone, Copy, Default)]
-pub(crate) enum Intent<'a> {
+pub(crate) enum DesiredOperation<'a> {
     /// The controller wants nothing new. It finishes an update that has been written to the pod, and
     /// undoes any other operation of the pod's CollaSet.
     #[default]
@@ -51,7 +50,7 @@ pub(crate) enum Intent<'a> {
     ScaleIn {
         is_recorded: bool,
     },
-    /// The pod has the label `to-delete`, which overrides any other intent.
+    /// The pod has the label `to-delete`, which overrides any other desired operation.
     Delete,
 }
 
@@ -97,11 +96,11 @@ impl<'a> Operations<'a> {
         &self,
         pod: &Pod,
         lifecycle: &Lifecycle,
-        purpose: Purpose,
+        purpose: DrainPurpose,
     ) -> Option<Timestamp> {
         let since = lifecycle.allowed_since(match purpose {
-            Purpose::Deletion => DELETE_OPERATION,
-            Purpose::Update | Purpose::ScaleIn => SET_OPERATION,
+            DrainPurpose::Deletion => DELETE_OPERATION,
+            DrainPurpose::Update | DrainPurpose::ScaleIn => SET_OPERATION,
         })?;
         let selects_pod = |service: &Arc<Service>| service.selects(&pod.view);
         let has_service = self.services.iter().any(selects_pod);
@@ -127,7 +126,7 @@ impl<'a> Operations<'a> {
     pub(crate) fn next_step(
         &self,
         pod: &Pod,
-        mut intent: Intent<'_>,
+        mut desired_operation: DesiredOperation<'_>,
         mut labels: LabelChanges,
     ) -> NextStep {
         let now = self.now;
@@ -135,9 +134,9 @@ impl<'a> Operations<'a> {
             return NextStep::default();
         }
         if pod.has_label(keys::TO_DELETE) || labels.contains_key(keys::TO_DELETE) {
-            intent = Intent::Delete;
+            desired_operation = DesiredOperation::Delete;
         }
-        let mut lifecycle = lifecycle_for(pod, intent, now);
+        let mut lifecycle = lifecycle_for(pod, desired_operation, now);
 
         let is_drained = (lifecycle.is_out_of_service() || lifecycle.has_running_operation())
             && traffic::drain_blocker(&pod.view, now).is_none();
@@ -151,15 +150,15 @@ impl<'a> Operations<'a> {
         };
         lifecycle.advance(&state, &lifecycle::timestamp(now));
 
-        let purpose = match intent {
-            Intent::Delete => Some(Purpose::Deletion),
-            Intent::InPlace { .. } | Intent::Recreate { .. } => Some(Purpose::Update),
-            Intent::ScaleIn { .. } => Some(Purpose::ScaleIn),
-            Intent::None => None,
+        let purpose = match desired_operation {
+            DesiredOperation::Delete => Some(DrainPurpose::Deletion),
+            DesiredOperation::InPlace { .. } | DesiredOperation::Recreate { .. } => Some(DrainPurpose::Update),
+            DesiredOperation::ScaleIn { .. } => Some(DrainPurpose::ScaleIn),
+            DesiredOperation::None => None,
         };
         let due = purpose.and_then(|purpose| self.delay_end(pod, &lifecycle, purpose));
         let may_act = is_drained && due.is_some_and(|due| due <= now);
-        if may_act && let Some(deletion) = deletion(pod, intent) {
+        if may_act && let Some(deletion) = deletion(pod, desired_operation) {
             return NextStep {
                 write: Some(deletion),
                 ..NextStep::default()
@@ -167,11 +166,11 @@ impl<'a> Operations<'a> {
         }
 
         labels.extend(lifecycle.changes_from(&pod.lifecycle));
-        let (write, is_update) = match intent {
-            Intent::InPlace { change, to } if may_act || !change.restarts() => {
+        let (write, is_update) = match desired_operation {
+            DesiredOperation::InPlace { change, to } if may_act || !change.restarts() => {
                 (Some(in_place_update(pod, change, to, labels)), true)
             }
-            _ => (self.lifecycle_write(pod, &lifecycle, intent, labels), false),
+            _ => (self.lifecycle_write(pod, &lifecycle, desired_operation, labels), false),
         };
         let resize_deadline = pod.progress.as_deref().and_then(Progress::deadline);
         let deadlines = [due, traffic::unready_deadline(&pod.view), resize_deadline];
@@ -187,13 +186,13 @@ impl<'a> Operations<'a> {
         &self,
         pod: &Pod,
         lifecycle: &Lifecycle,
-        intent: Intent<'_>,
+        desired_operation: DesiredOperation<'_>,
         mut labels: LabelChanges,
     ) -> Option<Write> {
         let gate = gate_patch(pod, lifecycle, self.now);
         let has_stale_owners = !owner_reference_removals(pod).is_empty();
         let mut body = json!({});
-        if matches!(intent, Intent::None | Intent::Delete)
+        if matches!(desired_operation, DesiredOperation::None | DesiredOperation::Delete)
             && pod.progress.as_deref().is_some_and(Progress::is_complete)
         {
             labels.insert(keys::UPDATE_INCLUDED.into(), None);
@@ -245,7 +244,8 @@ impl<'a> Operations<'a> {
         if is_draining && let Some(why) = traffic::drain_blocker(&pod.view, self.now) {
             return Some(why);
         }
-        // Any other operation explains more than that of the pod's set.
+        // The set's own operation is reported last, because any other operation explains the wait
+        // better.
         let running = lifecycle
             .all_running()
             .min_by_key(|id| *id == SET_OPERATION);
@@ -273,19 +273,19 @@ impl<'a> Operations<'a> {
     }
 }
 
-/// The lifecycle of `pod` after the controller has begun, finished or undone its operations, as `intent`
-/// requires.
-fn lifecycle_for(pod: &Pod, intent: Intent<'_>, now: Timestamp) -> Lifecycle {
+/// The lifecycle of `pod` after the controller has begun, finished or undone its operations, as
+/// `desired_operation` requires.
+fn lifecycle_for(pod: &Pod, desired_operation: DesiredOperation<'_>, now: Timestamp) -> Lifecycle {
     let timestamp = &lifecycle::timestamp(now);
     let was_running = |id| pod.lifecycle.running(id).is_some();
     let mut lifecycle = pod.lifecycle.clone();
     let is_update_allowed = lifecycle.allowed_since(SET_OPERATION).is_some();
-    match intent {
-        Intent::InPlace { change, .. } if change.restarts() => {
+    match desired_operation {
+        DesiredOperation::InPlace { change, .. } if change.restarts() => {
             lifecycle.begin(SET_OPERATION, UPDATE, timestamp)
         }
-        Intent::Recreate { .. } => lifecycle.begin(SET_OPERATION, UPDATE, timestamp),
-        Intent::ScaleIn { .. } => lifecycle.begin(SET_OPERATION, SCALE_IN, timestamp),
+        DesiredOperation::Recreate { .. } => lifecycle.begin(SET_OPERATION, UPDATE, timestamp),
+        DesiredOperation::ScaleIn { .. } => lifecycle.begin(SET_OPERATION, SCALE_IN, timestamp),
         _ if !was_running(SET_OPERATION) => {}
         _ => match &pod.progress {
             Some(progress) if is_update_allowed && progress.are_restarts_done(now) => {
@@ -295,14 +295,14 @@ fn lifecycle_for(pod: &Pod, intent: Intent<'_>, now: Timestamp) -> Lifecycle {
             _ => lifecycle.undo(SET_OPERATION),
         },
     }
-    if matches!(intent, Intent::Delete) {
+    if matches!(desired_operation, DesiredOperation::Delete) {
         lifecycle.begin(DELETE_OPERATION, "delete", timestamp);
     } else if was_running(DELETE_OPERATION) {
         lifecycle.undo(DELETE_OPERATION);
     }
 
     let had_operation = was_running(SET_OPERATION) || was_running(DELETE_OPERATION);
-    if let Intent::Delete | Intent::Recreate { .. } | Intent::ScaleIn { .. } = intent {
+    if let DesiredOperation::Delete | DesiredOperation::Recreate { .. } | DesiredOperation::ScaleIn { .. } = desired_operation {
         lifecycle.set_preparing_to_delete(Some(timestamp));
     } else if had_operation && lifecycle.all_running().all(|id| id == SET_OPERATION) {
         lifecycle.set_preparing_to_delete(None);
@@ -320,15 +320,15 @@ fn in_place_update(pod: &Pod, change: &InPlaceChange, to: &Variant, labels: Labe
     patch(pod, update, labels).with_event(reasons::UPDATE_TARGET, message)
 }
 
-fn deletion(pod: &Pod, intent: Intent<'_>) -> Option<Write> {
+fn deletion(pod: &Pod, desired_operation: DesiredOperation<'_>) -> Option<Write> {
     let name = pod.name();
-    let (reason, message) = match intent {
-        Intent::Delete => (reasons::POD_DELETED, format!("Deleted pod {name}")),
-        Intent::Recreate { why } => (
+    let (reason, message) = match desired_operation {
+        DesiredOperation::Delete => (reasons::POD_DELETED, format!("Deleted pod {name}")),
+        DesiredOperation::Recreate { why } => (
             reasons::UPDATE_TARGET,
             format!("Deleted pod {name} to update it: {why}"),
         ),
-        Intent::ScaleIn { is_recorded: true } => {
+        DesiredOperation::ScaleIn { is_recorded: true } => {
             (reasons::SCALE_IN, format!("Deleted pod {name} to scale in"))
         }
         _ => return None,

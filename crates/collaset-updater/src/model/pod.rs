@@ -14,7 +14,7 @@ use crate::api::{CollaSet, keys};
 #[serde(from = "PodView")]
 pub(crate) struct Pod {
     pub(crate) view: Arc<PodView>,
-    /// The number of the replica of a CollaSet that the pod runs.
+    /// The id of the CollaSet's instance to which the pod belongs.
     pub(crate) instance_id: Option<i64>,
     /// The revisions from which the pod was rendered.
     pub(crate) variant: Variant,
@@ -60,7 +60,7 @@ impl Pod {
     }
 }
 
-/// The number of the replica to which a pod or a PVC belongs.
+/// The id of the instance to which a pod or a PVC belongs.
 pub(crate) fn instance_id(object: &impl Resource) -> Option<i64> {
     let id: i64 = object.label(keys::INSTANCE_ID)?.parse().ok()?;
     (id >= 0).then_some(id)

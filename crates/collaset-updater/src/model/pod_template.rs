@@ -97,8 +97,7 @@ impl RenderedTemplate {
         })
     }
 
-    /// The pod of the replica with the number `id`. `pvcs` has the name of one PVC for each PVC
-    /// template.
+    /// The pod of the instance `id`. `pvcs` has the name of one PVC for each PVC template.
     pub(crate) fn pod(
         &self,
         set: &CollaSet,
@@ -110,7 +109,7 @@ impl RenderedTemplate {
         let labels = labels.iter().copied().chain([(keys::INSTANCE_ID, &*id)]);
         let mut template = self.template.clone().with_labels(labels);
         let spec = &mut template.spec;
-        let gate = json!({"conditionType": traffic::GATE});
+        let gate = json!({"conditionType": traffic::READINESS_GATE});
         decoration::upsert(spec, "readinessGates", gate, &["conditionType"]);
         for (PvcTemplate { name, .. }, pvc) in self.source.pvcs.iter().zip(pvcs) {
             let volume = json!({"name": name, "persistentVolumeClaim": {"claimName": pvc}});

@@ -12,16 +12,16 @@ use serde_json::Value;
 
 use super::revision::{History, PvcTemplate};
 
-pub(crate) const TEMPLATE_NAME: &str = "collaset.kusionstack.io/pvc-template-name";
-pub(crate) const TEMPLATE_HASH: &str = "collaset.kusionstack.io/pvc-template-hash";
+pub(crate) const TEMPLATE_NAME_LABEL: &str = "collaset.kusionstack.io/pvc-template-name";
+pub(crate) const TEMPLATE_HASH_LABEL: &str = "collaset.kusionstack.io/pvc-template-hash";
 /// An annotation with the UID of a set that retains its PVCs. It replaces the owner reference,
 /// because a foreground deletion of the set would delete the PVC before the controller could remove
 /// the reference.
-pub(crate) const KEPT_BY: &str = "drover.dev/kept-by";
+pub(crate) const KEPT_BY_ANNOTATION: &str = "drover.dev/kept-by";
 /// An annotation on a retained PVC whose pod now mounts another PVC of the same template.
-pub(crate) const SUPERSEDED: &str = "drover.dev/superseded";
+pub(crate) const SUPERSEDED_ANNOTATION: &str = "drover.dev/superseded";
 /// An annotation with the hash of a template whose size the API server has refused for this PVC.
-pub(crate) const EXPANSION_REFUSED: &str = "drover.dev/expansion-refused";
+pub(crate) const EXPANSION_REFUSED_ANNOTATION: &str = "drover.dev/expansion-refused";
 
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = PersistentVolumeClaim)]
@@ -61,13 +61,13 @@ impl Pvc {
     /// The UID of the set that owns the PVC, or that owned it until the set was deleted.
     pub(crate) fn owner_uid(&self) -> Option<&str> {
         let controller = self.controller().map(|owner| &*owner.uid);
-        controller.or_else(|| self.annotation(KEPT_BY))
+        controller.or_else(|| self.annotation(KEPT_BY_ANNOTATION))
     }
 
-    /// The name of the PVC's template. Older PVCs have it only in their name,
-    /// `<set>-<template>-<suffix>`.
+    /// The name of the PVC's template. An older PVC lacks the label, and has the template's name
+    /// only in its own name, `<set>-<template>-<suffix>`.
     pub(crate) fn template_name(&self, set: &str) -> Option<&str> {
-        self.label(TEMPLATE_NAME).or_else(|| {
+        self.label(TEMPLATE_NAME_LABEL).or_else(|| {
             let rest = self.name().strip_prefix(set)?.strip_prefix('-')?;
             rest.rsplit_once('-').map(|(template, _suffix)| template)
         })
@@ -78,14 +78,14 @@ impl Pvc {
     }
 
     pub(crate) fn is_superseded(&self) -> bool {
-        self.annotation(SUPERSEDED).is_some()
+        self.annotation(SUPERSEDED_ANNOTATION).is_some()
     }
 
     /// The template from which the PVC was last created or patched. Returns `None` if no revision
     /// has a template with the PVC's hash: the revision may be gone, or another controller may hash
     /// differently.
     pub(crate) fn source<'a>(&self, history: &History<'a>) -> Option<&'a PvcTemplate> {
-        let hash = self.label(TEMPLATE_HASH)?;
+        let hash = self.label(TEMPLATE_HASH_LABEL)?;
         history
             .newest_first()
             .filter_map(|revision| revision.set_templates())

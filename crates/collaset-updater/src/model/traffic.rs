@@ -17,11 +17,11 @@ use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-pub(crate) const GATE: &str = "pod.kusionstack.io/service-ready";
+pub(crate) const READINESS_GATE: &str = "pod.kusionstack.io/service-ready";
 /// The prefix of the finalizers of traffic controllers.
 const PROTECTION_PREFIX: &str = "prot.podopslifecycle.kusionstack.io";
 /// An annotation with the finalizers that a pod must have before it counts as available.
-pub(crate) const AVAILABLE_CONDITIONS: &str = "pod.kusionstack.io/available-conditions";
+pub(crate) const AVAILABLE_CONDITIONS_ANNOTATION: &str = "pod.kusionstack.io/available-conditions";
 
 /// How long a node may take to report that a pod with a closed gate is unready. By then, Kubernetes
 /// considers the node unreachable too.
@@ -59,14 +59,14 @@ struct AvailableConditions {
 /// Returns `None` for a pod that was created without the gate, which cannot be added later.
 pub(crate) fn is_gate_open(pod: &PodView) -> Option<bool> {
     let gates = &pod.spec.readiness_gates;
-    let has_gate = gates.iter().any(|gate| gate.condition_type == GATE);
-    has_gate.then(|| conditions::is_true(&pod.status.conditions, GATE))
+    let has_gate = gates.iter().any(|gate| gate.condition_type == READINESS_GATE);
+    has_gate.then(|| conditions::is_true(&pod.status.conditions, READINESS_GATE))
 }
 
 /// A strategic merge patch of the status that leaves all other conditions alone.
 pub(crate) fn gate_patch(open: bool, now: Timestamp) -> Value {
     let status = if open { "True" } else { "False" };
-    json!({"conditions": [{"type": GATE, "status": status, "lastTransitionTime": stored_time(now)}]})
+    json!({"conditions": [{"type": READINESS_GATE, "status": status, "lastTransitionTime": stored_time(now)}]})
 }
 
 /// When to stop waiting for a pod whose gate is closed to turn unready.
@@ -74,7 +74,7 @@ pub(crate) fn unready_deadline(pod: &PodView) -> Option<Timestamp> {
     if is_gate_open(pod) != Some(false) || !pod.is_ready() {
         return None;
     }
-    let closed_at = match &conditions::find(&pod.status.conditions, GATE)?.last_transition_time {
+    let closed_at = match &conditions::find(&pod.status.conditions, READINESS_GATE)?.last_transition_time {
         Some(time) => time.0,
         None => Timestamp::UNIX_EPOCH,
     };
@@ -96,13 +96,13 @@ pub(crate) fn drain_blocker(pod: &PodView, now: Timestamp) -> Option<String> {
 
 /// Describes a finalizer that the pod expects from a traffic controller and does not have yet.
 pub(crate) fn missing_finalizer(pod: &PodView, services: &[Arc<Service>]) -> Option<String> {
-    let text = pod.annotation(AVAILABLE_CONDITIONS)?;
+    let text = pod.annotation(AVAILABLE_CONDITIONS_ANNOTATION)?;
     let expected = match serde_json::from_str::<AvailableConditions>(text) {
         Ok(conditions) => conditions.expected_finalizers?,
         Err(_) if text.is_empty() => return None,
         Err(_) => {
             return Some(format!(
-                "its annotation {AVAILABLE_CONDITIONS} cannot be read"
+                "its annotation {AVAILABLE_CONDITIONS_ANNOTATION} cannot be read"
             ));
         }
     };

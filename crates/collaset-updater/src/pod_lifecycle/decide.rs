@@ -9,7 +9,7 @@ use crate::{
     api::keys,
     model::{
         drain_delay::DrainDelays,
-        operation::{Intent, LabelChanges, NextStep, Operations},
+        operation::{DesiredOperation, LabelChanges, NextStep, Operations},
     },
 };
 
@@ -23,7 +23,8 @@ pub(super) fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) 
     }
     let delays = DrainDelays::default();
     let operations = Operations::new(&observed.rules, &observed.services, delays, failures, now);
-    // If a CollaSet began an operation, such as an update, before it released the pod, that operation
-    // is ended.
-    operations.next_step(pod, Intent::None, LabelChanges::new())
+    // A pod that has left its CollaSet may still be in an update or a scale-in that the set began.
+    // `DesiredOperation::None` finishes an update that is already written to the pod, and undoes
+    // any other operation of the set.
+    operations.next_step(pod, DesiredOperation::None, LabelChanges::new())
 }

@@ -1,8 +1,9 @@
 //! The controller for pods that have the label `kusionstack.io/control` but belong to no CollaSet.
-//! These are the pods of other operators, and the pods that a CollaSet has released.
+//! These are the pods of other operators, and the pods that a CollaSet has excluded or no longer
+//! selects.
 //!
-//! It takes such a pod out of service and puts it back when the pod's labels ask for that, as
-//! [`Lifecycle`](crate::model::lifecycle::Lifecycle) describes.
+//! The controller takes such a pod out of service and puts it back when the pod's labels ask for
+//! that, as [`Lifecycle`](crate::model::lifecycle::Lifecycle) describes.
 
 mod decide;
 mod observe;

@@ -16,7 +16,7 @@ use super::{
     inputs::{Desired, Inputs},
     instances::{Action, Instance, Instances},
     pvc_template, pvc_update,
-    pvcs::claims,
+    pvcs::pvc_volumes,
 };
 use crate::{
     api::keys,
@@ -76,7 +76,7 @@ fn wait_for_pvcs_in_use(instances: &mut Instances, desired: &Desired<'_>) {
         } else {
             "ownerless"
         };
-        for pvc in claims(pod).map(|volume| &*volume.claim_name) {
+        for pvc in pvc_volumes(pod).map(|volume| &*volume.claim_name) {
             if let Some(instance) = needed_by.get(pvc).and_then(|id| instances.get_mut(*id)) {
                 let message = format!("the {state} pod {} still uses its PVC {pvc}", pod.name());
                 instance.action = Action::wait(reasons::PVC_IN_USE, message);
@@ -226,7 +226,8 @@ fn create_pod(
     if let Some(replaced) = &instance.replaced_pod_name {
         labels.push((keys::PAIR_ORIGIN_NAME, replaced));
     }
-    // A revision that was stored without strict validation must still be able to replace lost pods.
+    // Unknown fields give only a warning, because the set must be able to replace lost pods from a
+    // revision that was stored without strict validation.
     Write::create::<Pod>(&name, rendered.pod(set, instance.id, &labels, pvc_names))
         .with_field_validation(FieldValidation::Warn)
 }

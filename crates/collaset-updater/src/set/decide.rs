@@ -150,7 +150,8 @@ fn for_valid_set<'a>(
         return for_unprepared_set(inputs, writes);
     }
     writes.revisions = history.adoptions(set, set.spec.selector.as_ref());
-    // A revision cannot be read before it is adopted, so its pods could only be recreated.
+    // Updates wait for the adoptions. A revision's data is not cached until the revision is
+    // adopted, and without that data its pods could only be recreated.
     let is_adopting = !writes.revisions.is_empty();
     if stored.is_none() && !is_adopting {
         writes.revisions.extend(create_revision(inputs, &spec));

@@ -15,7 +15,7 @@ use super::{inputs::Desired, pvc_update::PvcPatch, pvcs::Pvcs, update_checks::Up
 use crate::{
     api::keys,
     model::{
-        context::{Changes, Context, Entry},
+        context::{EntryChanges, ResourceContextView, Entry},
         in_place::InPlaceChange,
         lifecycle::SET_OPERATION,
         operation::LabelChanges,
@@ -37,7 +37,7 @@ pub(super) struct Instances {
     pub(super) scaled_out: usize,
     pub(super) warnings: Vec<Cause>,
     set_name: Arc<str>,
-    context: Option<Arc<Context>>,
+    context: Option<Arc<ResourceContextView>>,
     /// No id below this one is free.
     next_id: i64,
 }
@@ -85,7 +85,7 @@ pub(super) enum Action {
     Create(Arc<RenderedTemplate>),
     /// Make the set the pod's controller, and label the pod with the instance id.
     Adopt,
-    /// Release the pod and its PVCs from the set, and leave the pod running.
+    /// Give up the set's ownership of the pod and its PVCs, and leave the pod running.
     Exclude,
     ScaleIn,
     /// Patch the PVCs before the pod is updated.
@@ -278,8 +278,8 @@ impl Instances {
 
     /// The entries that differ from the stored ones. The id of a scaled-in instance is freed once
     /// it has no pod, and no PVC left to delete.
-    pub(super) fn changes(&self, pvcs: &Pvcs<'_>) -> Changes {
-        let mut changes = Changes::new();
+    pub(super) fn changes(&self, pvcs: &Pvcs<'_>) -> EntryChanges {
+        let mut changes = EntryChanges::new();
         for (&id, instance) in &self.by_id {
             let is_freed = instance.entry.is_scaling_in
                 && instance.pod.is_none()

@@ -13,7 +13,7 @@ use super::{
     inputs::{Desired, Inputs},
     instances::{Action, Instance, Instances, Unassigned},
     ownership,
-    pvcs::claims,
+    pvcs::pvc_volumes,
 };
 use crate::{
     api::{CollaSet, keys},
@@ -28,7 +28,7 @@ pub(super) fn sync_membership(instances: &mut Instances, desired: &Desired<'_>) 
         .unassigned
         .extract_if(.., |(pod, why)| *why == Unassigned::NoId && pod.is_active());
     let mut joining: Vec<_> = without_id.map(|(pod, _)| pod).collect();
-    if !inputs.set.spec.paused && desired.spec.has_valid_lists {
+    if !inputs.set.spec.paused && desired.spec.has_valid_pod_lists {
         exclude(instances, inputs);
         joining.extend(pods_to_include(desired, &mut instances.warnings));
     }
@@ -37,7 +37,7 @@ pub(super) fn sync_membership(instances: &mut Instances, desired: &Desired<'_>) 
     }
     let ids_with_pvcs = inputs.pvcs.ids_except_mounted_by(&joining);
     // A new id is stored before the pod gets it as a label. The next decision therefore finds an
-    // instance without a pod, and gives it to the pod.
+    // instance without a pod, and assigns the pod to that instance.
     let is_vacant = |instance: &&Instance| {
         instance.pod.is_none()
             && !instance.is_in_replacement()
@@ -100,7 +100,7 @@ fn exclusion_error(pod: &Pod, inputs: &Inputs<'_>) -> Option<Cause> {
 }
 
 fn pvc_names(pod: &Pod) -> impl Iterator<Item = &str> {
-    claims(pod).map(|volume| &*volume.claim_name)
+    pvc_volumes(pod).map(|volume| &*volume.claim_name)
 }
 
 fn cannot_exclude(pod: &Pod, why: &str) -> Cause {
@@ -156,7 +156,7 @@ pub(super) fn adopt(pod: &Pod, set: &CollaSet, id: i64) -> Write {
     ownership::add_reference(pod, set, metadata).with_event(reasons::INCLUDE_TARGET, message)
 }
 
-/// The next writes of an exclusion. The PVCs are released first, because the next pod of the
+/// The next writes of an exclusion. The set gives up the PVCs first, because the next pod of the
 /// instance would otherwise mount them.
 pub(super) fn exclusion(pod: &Pod, inputs: &Inputs<'_>) -> Vec<Write> {
     let pvcs = &inputs.pvcs;

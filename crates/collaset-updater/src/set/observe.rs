@@ -13,7 +13,7 @@ use crate::{
     api::{CollaSet, PodDecoration, PodTransitionRule},
     caches::{Caches, NO_CONTROLLER},
     model::{
-        context::{Context, Entry},
+        context::{ResourceContextView, Entry},
         decoration::{SetWithPods, has_partition},
         pod::Pod,
         pvc::Pvc,
@@ -33,7 +33,7 @@ pub(super) struct Observed {
     /// The pods that `podToInclude` names, by name.
     pub(super) pods_to_include: HashMap<String, Arc<Pod>>,
     /// The ResourceContext, which has an entry with the id and the state of each replica.
-    pub(super) context: Option<Arc<Context>>,
+    pub(super) context: Option<Arc<ResourceContextView>>,
     /// The ids of the replicas whose next pod would get the name of an existing pod.
     pub(super) ids_with_used_suffix: HashSet<i64>,
     /// The PVCs that belong to this set or to no existing set.

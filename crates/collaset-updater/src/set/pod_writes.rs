@@ -16,11 +16,11 @@ use super::{
 use crate::{
     api::{UpgradePolicy, keys},
     model::{
-        context::Changes,
+        context::EntryChanges,
         failures::refusal,
         in_place::InPlaceChange,
         lifecycle::UPDATE,
-        operation::{Intent, LabelChanges, NextStep},
+        operation::{DesiredOperation, LabelChanges, NextStep},
         pod::Pod,
         pod_template::RenderedTemplate,
     },
@@ -58,11 +58,12 @@ impl<'a> PodWrites<'a> {
     pub(super) fn add_instances(
         &mut self,
         instances: &'a Instances,
-        changes: &Changes,
-        fitting: &Changes,
+        changes: &EntryChanges,
+        fitting: &EntryChanges,
     ) {
         for instance in instances.iter() {
-            // An action is skipped until its entry is stored, or a crash could lose its reason.
+            // An action waits until the instance's entry is stored. Otherwise the controller could
+            // not tell after a crash why the action was taken.
             if !changes.contains_key(&instance.id) {
                 self.add_action(instance);
             } else if let Some(pod) = instance.active_pod()
@@ -83,7 +84,8 @@ impl<'a> PodWrites<'a> {
                 .record_refusal(from, to, message, now);
             self.writes.revisions.push(record);
         }
-        // One refusal delays the start of all updates, so those pods must stay in service.
+        // One refusal delays the start of all updates, so the pods in `starting` must stay in
+        // service.
         if self.is_update_start_refused {
             for instance in std::mem::take(&mut self.starting) {
                 if let Some(pod) = instance.active_pod() {
@@ -93,23 +95,23 @@ impl<'a> PodWrites<'a> {
         }
     }
 
-    fn next_step(&mut self, pod: &Pod, intent: Intent<'_>, labels: LabelChanges) -> NextStep {
-        let step = self.inputs.operations.next_step(pod, intent, labels);
+    fn next_step(&mut self, pod: &Pod, desired_operation: DesiredOperation<'_>, labels: LabelChanges) -> NextStep {
+        let step = self.inputs.operations.next_step(pod, desired_operation, labels);
         self.writes.requeue_by(step.requeue_at);
         step
     }
 
-    fn add_step(&mut self, pod: &Pod, intent: Intent<'_>, labels: LabelChanges) {
+    fn add_step(&mut self, pod: &Pod, desired_operation: DesiredOperation<'_>, labels: LabelChanges) {
         // The plan would drop a write beyond the budget, and another reconcile follows at once.
         if self.writes.pods.len() < self.budget {
-            let write = self.next_step(pod, intent, labels).write;
+            let write = self.next_step(pod, desired_operation, labels).write;
             self.writes.pods.extend(write);
         }
     }
 
     /// Finishes or undoes the set's update or scale-in of `pod`, so that the pod serves traffic.
     pub(super) fn keep_in_service(&mut self, pod: &Pod, labels: LabelChanges) {
-        self.add_step(pod, Intent::None, labels);
+        self.add_step(pod, DesiredOperation::None, labels);
     }
 
     /// Deletes `pod`. An active pod is drained first.
@@ -119,7 +121,7 @@ impl<'a> PodWrites<'a> {
             if !pod.has_label(keys::TO_DELETE) {
                 labels.insert(keys::TO_DELETE.into(), Some(self.inputs.timestamp()));
             }
-            self.add_step(pod, Intent::None, labels);
+            self.add_step(pod, DesiredOperation::None, labels);
         } else if !pod.is_terminating() {
             self.writes.pods.push(Write::delete(pod));
         }
@@ -151,10 +153,10 @@ impl<'a> PodWrites<'a> {
             Action::Exclude => writes.extend(membership::exclusion(pod, inputs)),
             Action::ScaleIn => {
                 let is_recorded = instance.entry.is_scaling_in;
-                self.add_step(pod, Intent::ScaleIn { is_recorded }, labels);
+                self.add_step(pod, DesiredOperation::ScaleIn { is_recorded }, labels);
             }
             Action::InPlace(change, None) if !change.restarts() => {
-                self.add_step(pod, Intent::InPlace { change, to }, labels);
+                self.add_step(pod, DesiredOperation::InPlace { change, to }, labels);
             }
             Action::InPlace(..) | Action::Recreate(..)
                 if self.starting.len() >= self.budget && instance.operation().is_none() => {}
@@ -193,7 +195,7 @@ impl<'a> PodWrites<'a> {
         dry_run: Option<&RenderedTemplate>,
     ) {
         let (set, to) = (self.inputs.set, &instance.target);
-        let step = self.next_step(pod, Intent::InPlace { change, to }, instance.labels.clone());
+        let step = self.next_step(pod, DesiredOperation::InPlace { change, to }, instance.labels.clone());
         let Some(mut write) = step.write else { return };
         if instance.operation() == Some(UPDATE) && change.restarts() {
             if step.is_update {
@@ -223,7 +225,7 @@ impl<'a> PodWrites<'a> {
     /// No pod is drained or deleted if the API server refuses its deletion, or the `new` pod, in a
     /// dry run.
     fn recreate(&mut self, instance: &'a Instance, pod: &Pod, why: &str, new: &RenderedTemplate) {
-        let step = self.next_step(pod, Intent::Recreate { why }, instance.labels.clone());
+        let step = self.next_step(pod, DesiredOperation::Recreate { why }, instance.labels.clone());
         let Some(write) = step.write else { return };
         let set = self.inputs.set;
         let with_dry_run = |write| new.guard(set, write, FieldValidation::Ignore);

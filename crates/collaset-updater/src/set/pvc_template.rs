@@ -10,7 +10,7 @@ use crate::{
     api::{CollaSet, keys},
     model::{
         pvc::{
-            EXPANSION_REFUSED, KEPT_BY, Pvc, SUPERSEDED, TEMPLATE_HASH, TEMPLATE_NAME,
+            EXPANSION_REFUSED_ANNOTATION, KEPT_BY_ANNOTATION, Pvc, SUPERSEDED_ANNOTATION, TEMPLATE_HASH_LABEL, TEMPLATE_NAME_LABEL,
             requested_size,
         },
         revision::PvcTemplate,
@@ -72,15 +72,15 @@ pub(super) fn render(
     let managed = [
         (keys::CONTROL, "true"),
         (keys::INSTANCE_ID, &id.to_string()),
-        (TEMPLATE_NAME, &template.name),
-        (TEMPLATE_HASH, &template.hash),
+        (TEMPLATE_NAME_LABEL, &template.name),
+        (TEMPLATE_HASH_LABEL, &template.hash),
     ];
     labels.extend(managed.map(|(key, value)| (key.to_owned(), json!(value))));
-    annotations.retain(|key, _| ![KEPT_BY, SUPERSEDED, EXPANSION_REFUSED].contains(&&**key));
+    annotations.retain(|key, _| ![KEPT_BY_ANNOTATION, SUPERSEDED_ANNOTATION, EXPANSION_REFUSED_ANNOTATION].contains(&&**key));
     let mut owners = Vec::new();
     if set.retains_pvcs_when_deleted() {
         annotations.extend(argo_cd_annotations(|key| annotations.get(key)?.as_str()));
-        annotations.insert(KEPT_BY.into(), set.uid_str().into());
+        annotations.insert(KEPT_BY_ANNOTATION.into(), set.uid_str().into());
     } else {
         owners.push(controlled_by(set));
     }
@@ -102,7 +102,7 @@ pub(super) fn patch(pvc: &Pvc, old: Option<&Value>, new: &Value) -> Option<Value
         for key in metadata_map(new, part).keys().chain(old_entries.keys()) {
             let is_changed = match old {
                 Some(old) => old["metadata"][part][key] != desired[key],
-                None => key != TEMPLATE_HASH && !is_set_by_retention_policy(key),
+                None => key != TEMPLATE_HASH_LABEL && !is_set_by_retention_policy(key),
             };
             let actual = if part == "labels" {
                 pvc.label(key)
@@ -126,11 +126,11 @@ pub(super) fn patch(pvc: &Pvc, old: Option<&Value>, new: &Value) -> Option<Value
     if patch == json!({}) {
         return None;
     }
-    patch["metadata"]["labels"][TEMPLATE_HASH] = new["metadata"]["labels"][TEMPLATE_HASH].clone();
+    patch["metadata"]["labels"][TEMPLATE_HASH_LABEL] = new["metadata"]["labels"][TEMPLATE_HASH_LABEL].clone();
     Some(patch)
 }
 
 /// Whether the retention policy governs this annotation, and not the template.
 fn is_set_by_retention_policy(key: &str) -> bool {
-    key == KEPT_BY || ARGO_CD_OPTIONS.iter().any(|(options, _)| *options == key)
+    key == KEPT_BY_ANNOTATION || ARGO_CD_OPTIONS.iter().any(|(options, _)| *options == key)
 }

@@ -8,11 +8,11 @@ use drover_core::{conditions::Cause, meta::MetaExt, pod::PvcVolume};
 use drover_runtime::{Write, template::PodTemplate};
 use serde_json::Value;
 
-use super::{inputs::Desired, pvc_template, pvcs::claims};
+use super::{inputs::Desired, pvc_template, pvcs::pvc_volumes};
 use crate::{
     model::{
         pod::Pod,
-        pvc::{EXPANSION_REFUSED, Pvc, TemplateMatch},
+        pvc::{EXPANSION_REFUSED_ANNOTATION, Pvc, TemplateMatch},
         revision::{PvcTemplate, Variant},
     },
     reasons,
@@ -58,7 +58,7 @@ fn volumes(template: &PodTemplate) -> impl Iterator<Item = &Value> {
 
 fn compare(desired: &Desired<'_>, pvc: &Pvc, template: &PvcTemplate) -> TemplateMatch {
     let inputs = desired.inputs;
-    if inputs.pvcs.may_recreate && pvc.annotation(EXPANSION_REFUSED) == Some(&template.hash) {
+    if inputs.pvcs.may_recreate && pvc.annotation(EXPANSION_REFUSED_ANNOTATION) == Some(&template.hash) {
         return TemplateMatch::Incompatible("cannot be expanded".into());
     }
     pvc.compare(template, &inputs.history, desired.updated_is_current)
@@ -110,7 +110,7 @@ fn patch(desired: &Desired<'_>, id: i64, pvc: &Pvc, template: &PvcTemplate) -> O
     Some(PvcPatch {
         write: write.with_event(reasons::UPDATED_PVC, message),
         fallback: has_fallback
-            .then(|| Write::annotate(pvc, EXPANSION_REFUSED, Some(&template.hash))),
+            .then(|| Write::annotate(pvc, EXPANSION_REFUSED_ANNOTATION, Some(&template.hash))),
     })
 }
 
@@ -165,5 +165,5 @@ pub(super) fn lost_pvc<'p>(
             && !volumes(&new.template)
                 .any(|other| other["persistentVolumeClaim"]["claimName"] == volume.claim_name)
     };
-    Some(&claims(pod).find(is_lost)?.claim_name)
+    Some(&pvc_volumes(pod).find(is_lost)?.claim_name)
 }

@@ -9,12 +9,12 @@ use drover_runtime::Write;
 use super::{
     inputs::{Desired, Inputs},
     instances::{Action, Instance, Instances},
-    pvcs::{claims, is_exact_match},
+    pvcs::{pvc_volumes, is_exact_match},
     writes::Writes,
 };
 use crate::{
     api::keys,
-    model::{context::Changes, failures::refusal, pod::instance_id, pvc::Pvc},
+    model::{context::EntryChanges, failures::refusal, pod::instance_id, pvc::Pvc},
 };
 
 /// The number of the set's pods that mount each PVC, by the PVC's name.
@@ -25,13 +25,13 @@ pub(super) fn add_instances(
     writes: &mut Writes,
     desired: &Desired<'_>,
     instances: &Instances,
-    unstored: &Changes,
+    unstored: &EntryChanges,
 ) {
     let inputs = desired.inputs;
     let mut mounts = MountCounts::new();
     let pods = inputs.observed.pods.iter();
     for pod in pods.filter(|pod| !pod.is_terminating()) {
-        for volume in claims(pod) {
+        for volume in pvc_volumes(pod) {
             *mounts.entry(&volume.claim_name).or_default() += 1;
         }
     }

@@ -20,14 +20,14 @@ use crate::{
     api::{CollaSet, keys},
     model::{
         pod::{Pod, instance_id},
-        pvc::{KEPT_BY, Pvc, SUPERSEDED, TEMPLATE_HASH, TemplateMatch},
+        pvc::{KEPT_BY_ANNOTATION, Pvc, SUPERSEDED_ANNOTATION, TEMPLATE_HASH_LABEL, TemplateMatch},
         revision::{History, PvcTemplate},
     },
     reasons,
 };
 
 /// The volumes of `pod` that refer to a PVC.
-pub(super) fn claims(pod: &Pod) -> impl Iterator<Item = &PvcVolume> {
+pub(super) fn pvc_volumes(pod: &Pod) -> impl Iterator<Item = &PvcVolume> {
     pod.view.spec.claims.iter()
 }
 
@@ -65,7 +65,7 @@ impl<'a> Pvcs<'a> {
         let by_name = BTreeMap::from_iter(observed.pvcs.iter().map(|pvc| (pvc.name(), &**pvc)));
         let mut by_id = BTreeMap::<_, Vec<_>>::new();
         for &pvc in by_name.values() {
-            let is_adoptable = pvc.label(TEMPLATE_HASH).is_some()
+            let is_adoptable = pvc.label(TEMPLATE_HASH_LABEL).is_some()
                 && selector.is_some_and(|selector| selector.matches(pvc.labels()));
             if (pvc.owner_uid() == Some(set.uid_str()) || is_adoptable)
                 && !pvc.is_terminating()
@@ -104,7 +104,7 @@ impl<'a> Pvcs<'a> {
 
     /// The ids that have PVCs which none of `pods` mounts.
     pub(super) fn ids_except_mounted_by(&self, pods: &[Arc<Pod>]) -> HashSet<i64> {
-        let volumes = pods.iter().flat_map(|pod| claims(pod));
+        let volumes = pods.iter().flat_map(|pod| pvc_volumes(pod));
         let mounted: HashSet<_> = volumes.map(|volume| &*volume.claim_name).collect();
         let mut ids = self.ids();
         ids.retain(|id| self.of_id(*id).any(|pvc| !mounted.contains(pvc.name())));
@@ -117,12 +117,12 @@ impl<'a> Pvcs<'a> {
 
     /// The volumes of `pod` whose PVC belongs to this set or to no set, each with that PVC.
     pub(super) fn mounted_by(&self, pod: &'a Pod) -> impl Iterator<Item = (&PvcVolume, &Pvc)> {
-        claims(pod).filter_map(|volume| Some((volume, self.get(&volume.claim_name)?)))
+        pvc_volumes(pod).filter_map(|volume| Some((volume, self.get(&volume.claim_name)?)))
     }
 
     /// The set's PVC for `id` and `template`, if `pod` mounts it as the volume of that name.
     pub(super) fn mounted_as(&self, id: i64, pod: &Pod, template: &str) -> Option<&'a Pvc> {
-        let volume = claims(pod).find(|volume| volume.name == template)?;
+        let volume = pvc_volumes(pod).find(|volume| volume.name == template)?;
         let pvc = self.of_id(id).find(|pvc| pvc.name() == volume.claim_name);
         pvc.filter(|pvc| self.is_owned(pvc) && self.is_from_template(pvc, template))
     }
@@ -195,10 +195,10 @@ impl<'a> Pvcs<'a> {
         }
         if self.set.retains_pvcs_when_deleted() {
             metadata["annotations"] = argo_cd_annotations(|key| pvc.annotation(key)).into();
-            metadata["annotations"][KEPT_BY] = self.set.uid_str().into();
+            metadata["annotations"][KEPT_BY_ANNOTATION] = self.set.uid_str().into();
             ownership::remove_reference(pvc, self.set, metadata)
         } else {
-            metadata["annotations"] = json!({KEPT_BY: null});
+            metadata["annotations"] = json!({KEPT_BY_ANNOTATION: null});
             ownership::add_reference(pvc, self.set, metadata)
         }
     }
@@ -226,14 +226,14 @@ impl<'a> Pvcs<'a> {
             let mounted = self.mounted_as(id, pod, pvc.template_name(self.set.name())?)?;
             let is_superseded = mounted.name() != pvc.name();
             let value = is_superseded.then_some("true");
-            (is_superseded != pvc.is_superseded()).then(|| Write::annotate(pvc, SUPERSEDED, value))
+            (is_superseded != pvc.is_superseded()).then(|| Write::annotate(pvc, SUPERSEDED_ANNOTATION, value))
         })
     }
 
     /// Gives up the ownership of `pvc`, whose pod is being excluded from the set.
     pub(super) fn release(&self, pvc: &Pvc) -> Write {
         let mut annotations = argo_cd_annotations(|key| pvc.annotation(key));
-        annotations.insert(KEPT_BY.into(), json!(null));
+        annotations.insert(KEPT_BY_ANNOTATION.into(), json!(null));
         let metadata = json!({"labels": {keys::ORPHANED: "true"}, "annotations": annotations});
         ownership::remove_reference(pvc, self.set, metadata)
     }

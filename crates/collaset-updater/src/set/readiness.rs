@@ -133,8 +133,8 @@ fn subject(instance: &Instance) -> String {
     }
 }
 
-/// The state of an instance that is not ready. The first of these states is reported, because the
-/// instances in later states are likely to be waiting for that instance.
+/// The state of an instance that is not ready. The instance with the lowest rank is reported,
+/// because the other instances are likely to be waiting for it.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 enum Rank {
     InProgress,

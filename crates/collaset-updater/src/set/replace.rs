@@ -4,7 +4,7 @@
 //! The new pod belongs to a new [`Instance`] (a replica with an id and PVCs of its own), which is
 //! called the replacement. The old instance is called the origin. The replacement's entry in the
 //! ResourceContext names the origin, and is stored before anything else is done. The origin's entry
-//! and the labels of both pods are derived from it.
+//! and the labels of both pods are derived from the replacement's entry.
 
 use drover_core::meta::MetaExt;
 
@@ -45,7 +45,8 @@ pub(super) fn sync_replacements(instances: &mut Instances, inputs: &Inputs<'_>) 
         })
         .map(|instance| (instance.id, instance.target.clone()))
         .collect();
-    // A pod with one of these ids would mount another pod's data.
+    // A replacement must not get an id that has PVCs, because its pod would mount another pod's
+    // data.
     let ids_with_pvcs = inputs.pvcs.ids();
     for (origin_id, target) in to_replace {
         let new = instances.allocate(&target, |id| !ids_with_pvcs.contains(&id));

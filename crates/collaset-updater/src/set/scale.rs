@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     api::{CollaSet, keys},
-    model::{drain_delay::Purpose, lifecycle::SCALE_IN, revision::Variant},
+    model::{drain_delay::DrainPurpose, lifecycle::SCALE_IN, revision::Variant},
     reasons,
 };
 
@@ -33,7 +33,7 @@ const POD_ORDER: [Criterion; 3] = [
 
 pub(super) fn scale(instances: &mut Instances, desired: &Desired<'_>) {
     let (inputs, set) = (desired.inputs, desired.inputs.set);
-    let listed = if desired.spec.has_valid_lists {
+    let listed = if desired.spec.has_valid_pod_lists {
         listed_for_deletion(instances, set)
     } else {
         HashSet::new()
@@ -73,7 +73,7 @@ fn scale_in(instance: &mut Instance, desired: &Desired<'_>) {
     } else {
         instance.action = Action::ScaleIn;
         instance.entry.is_scaling_in = instance.active_pod().is_none_or(|pod| {
-            let delay_end = operations.delay_end(pod, &pod.lifecycle, Purpose::ScaleIn);
+            let delay_end = operations.delay_end(pod, &pod.lifecycle, DrainPurpose::ScaleIn);
             has_begun && delay_end.is_some_and(|end| end <= inputs.now)
         });
     }
@@ -130,7 +130,8 @@ fn surplus(instances: &Instances, desired: &Desired<'_>, listed: &HashSet<i64>) 
     // As in a StatefulSet, the highest id is removed, whatever state the pods are in. The same ids,
     // and so the same PVCs, then come back when the set grows or is created again.
     let is_by_ordinal = set.has_sequence_names() || !set.spec.volume_claim_templates.is_empty();
-    // The instance with the first `true` in this list is scaled in first.
+    // The criteria are in order of importance. An instance that meets one is scaled in before an
+    // instance that does not.
     let priority = |instance: &Instance| {
         // An instance and its replacement count as one, so a request for either applies to both.
         let replacement = instances.replacement_of(instance);

@@ -38,7 +38,7 @@ pub(super) struct ValidatedSpec {
     pub(super) may_update: bool,
     pub(super) may_scale_in: bool,
     /// Whether `podToDelete`, `podToExclude` and `podToInclude` can be followed.
-    pub(super) has_valid_lists: bool,
+    pub(super) has_valid_pod_lists: bool,
 }
 
 pub(super) struct ValidatedTemplates {
@@ -72,8 +72,9 @@ impl ValidatedSpec {
         let max_unavailable = errors.check(max_unavailable(set, options, replicas.unwrap_or(size)));
         let update_strategy = errors.check(check_update_strategy(set));
         let scale_delay = errors.check(check_delay("scaleStrategy", scale.operation_delay_seconds));
-        let has_valid_lists = errors.check(check_lists(set)).is_some();
-        // An invalid policy counts as the one that keeps the data, so nothing has to stop.
+        let has_valid_pod_lists = errors.check(check_pod_lists(set)).is_some();
+        // An invalid PVC policy is treated as the policy that keeps the data, so this error stops
+        // no work.
         errors.check(check_pvc_policies(set));
 
         Ok(Self {
@@ -88,8 +89,8 @@ impl ValidatedSpec {
             errors: errors.0,
             may_update: partition.and(max_unavailable).is_some() && update_strategy.is_some(),
             // A pod that was meant to be excluded must not be deleted instead.
-            may_scale_in: replicas.and(scale_delay).is_some() && has_valid_lists,
-            has_valid_lists,
+            may_scale_in: replicas.and(scale_delay).is_some() && has_valid_pod_lists,
+            has_valid_pod_lists,
         })
     }
 
@@ -117,7 +118,8 @@ fn selector(set: &CollaSet) -> Result<Selector, Cause> {
     if selector.selects_all() {
         return Err(invalid(FIELD, "is required"));
     }
-    // The set would release a pod as soon as the controller changed such a label.
+    // A pod would stop matching the selector, and leave the set, as soon as the controller changed
+    // such a label.
     let is_managed = |key: &String| key != keys::CONTROL && is_managed_label(key);
     if let Some(key) = label_keys(&selector).find(is_managed) {
         let error = format!("cannot go by {key}, which the controller writes");
@@ -211,7 +213,7 @@ fn check_pvc_policies(set: &CollaSet) -> Result<(), Cause> {
 }
 
 /// A pod may be in only one of `podToDelete`, `podToExclude` and `podToInclude`.
-fn check_lists(set: &CollaSet) -> Result<(), Cause> {
+fn check_pod_lists(set: &CollaSet) -> Result<(), Cause> {
     let scale = &set.spec.scale_strategy;
     let mut listed: HashSet<_> = scale.pod_to_delete.iter().collect();
     for (field, names) in [

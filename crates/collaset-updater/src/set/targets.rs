@@ -23,7 +23,8 @@ use crate::{
     model::{decoration::InstanceRef, lifecycle::UPDATE, pod::Pod, revision::Variant},
 };
 
-/// A decoration may select a label that another one adds. Such chains are followed this far.
+/// A decoration may select a label that another one adds. Such a chain is followed through at most
+/// this many decorations.
 const DECORATION_DEPTH: usize = 3;
 
 /// Among pods of equal priority, these criteria choose the pod that is updated first.
@@ -32,7 +33,8 @@ const POD_ORDER: [Criterion; 2] = [Criterion::RecentlyReady, Criterion::Newer];
 /// The ids of the replicas that are not going to be scaled in, in the order of their updates.
 pub(super) fn update_order(instances: &Instances, desired: &Desired<'_>) -> Vec<i64> {
     let is_updated = |variant: &Variant| variant.revision == desired.updated;
-    // The instance with the first `true` in this list is updated first.
+    // The criteria are in order of importance. An instance that meets one is updated before an
+    // instance that does not.
     let priority = |instance: &Instance| {
         let (pod, replacement) = (instance.active_pod(), instances.replacement_of(instance));
         [

@@ -11,7 +11,7 @@ use super::{
     inputs::Desired,
     instances::{Action, Instance, Instances},
     pvc_update::{self, PvcUpdate, data_loss_cause},
-    pvcs::claims,
+    pvcs::pvc_volumes,
     targets,
     update_checks::UpdateChecks,
 };
@@ -163,7 +163,7 @@ impl ActionChooser<'_> {
         // A replacement that is under way has PVCs of its own.
         let updates_pvcs = desired.may_start_updates
             && to.revision == desired.updated
-            && claims(pod).next().is_some()
+            && pvc_volumes(pod).next().is_some()
             && instance.entry.replacement.is_none();
         if !updates_pvcs {
             return self.update_pod(pod, to);
@@ -208,7 +208,8 @@ impl ActionChooser<'_> {
         Some(data_loss_cause(&why))
     }
 
-    /// The cause that blocks `action`, if the API server has recently refused its last write.
+    /// The cause that blocks `action`, if the API server has recently refused the patch or the
+    /// deletion of a drained pod for the same update.
     fn recent_refusal(&mut self, action: &Action, instance: &Instance, pod: &Pod) -> Option<Cause> {
         let (from, to, now) = (&pod.variant, &instance.target, self.desired.inputs.now);
         match action {

@@ -17,7 +17,7 @@ use crate::{
     model::{
         in_place::{Admission, InPlaceChange},
         pod_template::RenderedTemplate,
-        revision::{Revision, UPDATE_CHECKS, Variant},
+        revision::{Revision, UPDATE_CHECKS_ANNOTATION, Variant},
     },
     reasons,
 };
@@ -73,7 +73,7 @@ fn key(from: &Variant, to: &Variant) -> String {
 }
 
 fn annotations(checks: &Checks) -> Value {
-    json!({UPDATE_CHECKS: json!(checks).to_string()})
+    json!({UPDATE_CHECKS_ANNOTATION: json!(checks).to_string()})
 }
 
 impl UpdateChecks {
@@ -81,7 +81,7 @@ impl UpdateChecks {
         let stored = if is_outdated {
             None
         } else {
-            revision.json_annotation(UPDATE_CHECKS)
+            revision.json_annotation(UPDATE_CHECKS_ANNOTATION)
         };
         Self {
             revision,

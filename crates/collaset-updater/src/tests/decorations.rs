@@ -56,7 +56,7 @@ fn a_first_pod_waits_for_its_decoration_and_the_status_counts_it() {
     assert_eq!(
         (
             world.writes_like("create Pod"),
-            pod.tag("poddecoration.kusionstack.io/pd-d")
+            pod.label_value("poddecoration.kusionstack.io/pd-d")
         ),
         (1, revision)
     );
@@ -66,7 +66,7 @@ fn a_first_pod_waits_for_its_decoration_and_the_status_counts_it() {
     );
     assert_eq!(
         status["details"],
-        json!([{"collaSet": "s", "affectedReplicas": 1, "pods": [{"name": pod.named(), "revision": revision}]}])
+        json!([{"collaSet": "s", "affectedReplicas": 1, "pods": [{"name": pod.object_name(), "revision": revision}]}])
     );
     assert_eq!(
         json!([
@@ -89,7 +89,7 @@ fn metadata_is_retained_overwritten_or_merged() {
     ]}));
     let annotations = ["kept", "added", "json"].map(|key| &pod["metadata"]["annotations"][key]);
     assert_eq!(
-        (json!(annotations), pod.tag("tier")),
+        (json!(annotations), pod.label_value("tier")),
         (json!(["own", "theirs", r#"{"a":1,"c":2}"#]), "2")
     );
 }
@@ -223,7 +223,7 @@ fn a_deleted_decoration_stays_until_no_pod_has_it_and_says_which_does() {
         .settle();
     let message = world.get(KIND, "d").condition("Ready").text("/message");
     assert!(
-        message.contains(world.pod(0).named()) && message.contains("InPlaceOnly"),
+        message.contains(world.pod(0).object_name()) && message.contains("InPlaceOnly"),
         "{message}"
     );
     world.edit(POLICY, Value::Null).settle().assert_clean();
@@ -237,7 +237,7 @@ fn a_missing_revision_is_named_and_one_that_a_pod_has_is_not_pruned() {
     change(change(&mut world, by_id("1")), sidecar("2")).settle();
     let held = world
         .pod(1)
-        .tag("poddecoration.kusionstack.io/pd-d")
+        .label_value("poddecoration.kusionstack.io/pd-d")
         .to_owned();
     change(&mut world, by_id("none"));
     ["3", "4", "5"]
@@ -248,7 +248,7 @@ fn a_missing_revision_is_named_and_one_that_a_pod_has_is_not_pruned() {
         .delete("ControllerRevision", &held)
         .image("b")
         .settle()
-        .assert_says(&held);
+        .assert_ready_condition_contains(&held);
 }
 
 #[test]
@@ -294,7 +294,7 @@ fn an_invalid_decoration_changes_no_pod_and_names_its_field() {
 }
 
 #[test]
-fn a_decoration_for_a_label_that_admission_adds_costs_each_pod_once() {
+fn a_decoration_for_a_label_that_admission_adds_recreates_each_pod_only_once() {
     let mut world = World::settled(1);
     let mut spec = sidecar("1");
     spec["selector"] = json!({"matchLabels": {"admitted": "yes"}});

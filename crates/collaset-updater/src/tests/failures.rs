@@ -14,7 +14,7 @@ fn a_refused_dry_run_keeps_all_pods_in_service() {
         .edit(MAX_UNAVAILABLE, json!("100%"))
         .image("b")
         .settle()
-        .assert_says("not this image");
+        .assert_ready_condition_contains("not this image");
     assert!(world.members().iter().all(|pod| pod.is_clean()));
 
     // The readiness gate of this pod has to become true although its update cannot start.
@@ -37,7 +37,7 @@ fn a_pod_whose_update_is_refused_after_the_drain_returns_to_service_until_the_re
             .edit(POLICY, json!(policy))
             .image("b")
             .settle()
-            .assert_says("not now; the next attempt is at");
+            .assert_ready_condition_contains("not now; the next attempt is at");
         assert!(world.set().is("Stalled") && world.pod(0).is_clean());
         assert_eq!(world.admit_all().wait(25).settle().images(), ["a"]);
         world.wait(5).settle().assert_clean();
@@ -96,14 +96,14 @@ fn a_taken_pod_name_gets_another_suffix() {
     let name = format!("s-{}", world.entries()[0].text("/data/drover.dev~1suffix"));
     world.has_node = false;
     world.create("Pod", &name, json!({})).settle();
-    assert_ne!(world.pod(0).named(), name);
+    assert_ne!(world.pod(0).object_name(), name);
     assert_eq!(world.warnings(), "");
 }
 
 #[test]
 fn a_revision_name_that_a_foreign_object_has_raises_the_collision_count() {
     let name = World::settled(0).all("ControllerRevision")[0]
-        .named()
+        .object_name()
         .to_owned();
     let mut world = World::new(1);
     world.is_stepwise = false;
@@ -136,7 +136,7 @@ fn a_refused_revision_does_not_delay_a_lost_pod_of_another_revision() {
     world
         .edit("replicas", json!(2))
         .settle()
-        .assert_says("not this image");
+        .assert_ready_condition_contains("not this image");
     assert_eq!(world.set().condition("Scale")["reason"], "ScaleOutFailed");
     assert_eq!(world.lose_pod(0).settle().images(), ["a"]);
 }

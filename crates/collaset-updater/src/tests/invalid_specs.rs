@@ -29,7 +29,7 @@ fn a_spec_from_which_no_pod_can_be_made_touches_none_and_names_its_field() {
             .edit("replicas", json!(0))
             .edit(field, value)
             .settle()
-            .assert_says(part);
+            .assert_ready_condition_contains(part);
         assert!(
             world.set().is("Stalled") && world.writes.is_empty(),
             "{field}"
@@ -125,7 +125,7 @@ fn an_invalid_field_stops_only_what_it_governs() {
             .image("b")
             .edit(field, value)
             .settle()
-            .assert_says(part);
+            .assert_ready_condition_contains(part);
         assert_eq!(world.count("b"), if updates { 2 } else { 0 }, "{field}");
         assert_eq!(
             world.lose_pod(0).edit("replicas", json!(3)).settle().ids(),
@@ -157,7 +157,7 @@ fn invalid_replicas_keep_the_pods_that_the_set_has() {
             .lose_pod(0)
             .image("b")
             .settle()
-            .assert_says(part);
+            .assert_ready_condition_contains(part);
         assert_eq!(world.images(), ["b", "b"]);
     }
 }
@@ -168,7 +168,7 @@ fn a_new_set_with_an_invalid_template_is_stalled() {
     world
         .edit("template", Value::Null)
         .settle()
-        .assert_says("spec.template: is required");
+        .assert_ready_condition_contains("spec.template: is required");
     assert!(world.set().is("Stalled") && world.writes.is_empty());
 }
 
@@ -179,7 +179,7 @@ fn a_changed_selector_leaves_no_pod_behind() {
     world
         .edit("selector.matchLabels.tier", json!("1"))
         .settle()
-        .assert_says("does not match");
+        .assert_ready_condition_contains("does not match");
     world
         .edit("template.metadata.labels.tier", json!("1"))
         .settle()
@@ -188,7 +188,7 @@ fn a_changed_selector_leaves_no_pod_behind() {
         (
             world.uids(),
             world.all("Pod").len(),
-            world.pod(0).tag("tier")
+            world.pod(0).label_value("tier")
         ),
         (before, 2, "1")
     );

@@ -1,5 +1,5 @@
-//! What a node makes of a pod. The image `bad` never starts, `unready` never turns ready, and there
-//! is no room for a limit of `1Ti`.
+//! A simulated kubelet, which computes a pod's status. The image `bad` never starts, `unready`
+//! never turns ready, and there is no room for a limit of `1Ti`.
 
 use serde_json::{Value, json};
 

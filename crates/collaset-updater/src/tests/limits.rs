@@ -27,7 +27,7 @@ fn a_set_that_cannot_scale_out_still_replaces_updates_and_scales_in() {
     world
         .edit("replicas", json!(100))
         .settle()
-        .assert_says("LimitExceeded: spec.replicas is 100");
+        .assert_ready_condition_contains("LimitExceeded: spec.replicas is 100");
     assert_eq!(world.lose_pod(0).settle().ids(), ["0", "1"]);
     // The default maxUnavailable is a quarter of the pods that exist, not of the hundred.
     assert_eq!(world.image("b").settle().images(), ["b", "b"]);
@@ -43,7 +43,7 @@ fn a_full_context_keeps_room_for_lost_pods_and_for_scaling_in() {
         .edit(POLICY, json!("Replace"))
         .image("b")
         .settle()
-        .assert_says("LimitExceeded: the ResourceContext s has reached");
+        .assert_ready_condition_contains("LimitExceeded: the ResourceContext s has reached");
     assert_eq!(world.lose_pod(0).settle().ids(), ["0", "1"]);
     world.edit("replicas", json!(0)).settle().assert_clean();
 }

@@ -3,15 +3,15 @@
 use super::*;
 
 fn is_orphan(object: &Value) -> bool {
-    object.list("/metadata/ownerReferences").is_empty() && object.tag(keys::ORPHANED) == "true"
+    object.list("/metadata/ownerReferences").is_empty() && object.label_value(keys::ORPHANED) == "true"
 }
 
 #[test]
-fn a_pod_that_stops_matching_is_released_in_service_and_replaced() {
+fn a_pod_that_stops_matching_leaves_the_set_in_service_and_is_replaced() {
     let mut world = World::settled(1);
-    let name = world.pod(0).named().to_owned();
+    let name = world.pod(0).object_name().to_owned();
     world
-        .finalizers(0, &[HOLD])
+        .finalizers(0, &[TRAFFIC_FINALIZER])
         .image("b")
         .settle()
         .label(0, "app", Some("debug"))
@@ -29,7 +29,7 @@ fn a_pod_that_stops_matching_is_released_in_service_and_replaced() {
 fn an_excluded_pod_keeps_running_with_its_pvc_and_the_set_refills_unless_it_shrinks() {
     for (replicas, pvcs) in [(2, 3), (1, 2)] {
         let mut world = with_pvcs(2);
-        let name = world.settle().pod(0).named().to_owned();
+        let name = world.settle().pod(0).object_name().to_owned();
         world
             .edit("scaleStrategy.podToExclude", json!([name]))
             .edit("replicas", json!(replicas))
@@ -57,7 +57,7 @@ fn an_included_pod_and_its_pvc_get_a_free_id_and_its_updates_go_in_place() {
     let pod = world.settle().pod(0).clone();
     world.label(0, keys::TO_EXCLUDE, Some("1")).settle();
     world
-        .edit("scaleStrategy.podToInclude", json!([pod.named()]))
+        .edit("scaleStrategy.podToInclude", json!([pod.object_name()]))
         .edit("replicas", json!(3))
         .image("b")
         .settle()
@@ -72,8 +72,8 @@ fn an_included_pod_and_its_pvc_get_a_free_id_and_its_updates_go_in_place() {
     );
     assert_eq!(
         [
-            pvc.tag(keys::INSTANCE_ID),
-            pvc.tag(keys::ORPHANED),
+            pvc.label_value(keys::INSTANCE_ID),
+            pvc.label_value(keys::ORPHANED),
             pvc.text("/metadata/ownerReferences/0/name")
         ],
         ["2", "", "s"]
@@ -96,19 +96,19 @@ fn a_pod_of_another_set_brings_its_pvc_whatever_the_templates_are_called() {
     world.delete("CollaSet", "s").settle().add_set("s", 1);
     world
         .edit("updateStrategy.rollingUpdate.byLabel", json!({}))
-        .edit("scaleStrategy.podToInclude", json!([pod.named()]))
+        .edit("scaleStrategy.podToInclude", json!([pod.object_name()]))
         .settle();
     let annotations = &world.get(PVC, pvc)["metadata"]["annotations"];
     assert_eq!(
-        annotations[crate::model::pvc::KEPT_BY],
+        annotations[crate::model::pvc::KEPT_BY_ANNOTATION],
         *world.set().at("/metadata/uid")
     );
 
-    // No template asks for it, so the pod's successor would not have it.
+    // The set has no template for the PVC, so the instance's next pod would not mount the PVC.
     world
         .label(0, keys::UPDATE_INCLUDED, Some("1"))
         .settle()
-        .assert_says(&format!("would not mount PVC {pvc}"));
+        .assert_ready_condition_contains(&format!("would not mount PVC {pvc}"));
     world
         .edit(PVC_POLICY, json!("Recreate"))
         .edit(RETENTION, json!({"whenScaled": "Delete"}))
@@ -120,7 +120,7 @@ fn a_pod_of_another_set_brings_its_pvc_whatever_the_templates_are_called() {
 #[test]
 fn including_a_pod_in_a_full_set_scales_one_in() {
     let mut world = World::settled(1);
-    let name = world.pod(0).named().to_owned();
+    let name = world.pod(0).object_name().to_owned();
     world
         .label(0, keys::TO_EXCLUDE, Some("1"))
         .wait(5)
@@ -129,7 +129,7 @@ fn including_a_pod_in_a_full_set_scales_one_in() {
         .settle()
         .assert_clean();
     assert_eq!(
-        (world.all("Pod").len(), world.members()[0].named()),
+        (world.all("Pod").len(), world.members()[0].object_name()),
         (1, &*name)
     );
 }
@@ -144,7 +144,7 @@ fn an_impossible_exclusion_or_inclusion_says_why_and_changes_nothing() {
         )
         .add_set("t", 1)
         .settle();
-    let theirs = world.all("Pod").last().unwrap().named().to_owned();
+    let theirs = world.all("Pod").last().unwrap().object_name().to_owned();
     world
         .label(0, keys::TO_EXCLUDE, Some("1"))
         .edit("scaleStrategy.podToInclude", json!(["absent", theirs]))
@@ -158,7 +158,7 @@ fn an_impossible_exclusion_or_inclusion_says_why_and_changes_nothing() {
     ] {
         assert!(world.warnings().contains(part), "{}", world.warnings());
     }
-    let ours = world.pod(0).named().to_owned();
+    let ours = world.pod(0).object_name().to_owned();
     assert!(
         world
             .edit("scaleStrategy.podToInclude", json!([ours]))
@@ -172,7 +172,7 @@ fn an_impossible_exclusion_or_inclusion_says_why_and_changes_nothing() {
 #[test]
 fn another_operators_pod_goes_through_the_lifecycle_and_is_deleted_on_request() {
     let mut world = World::new(0);
-    let spec = json!({"containers": [{"name": "c", "image": "a"}], "readinessGates": [{"conditionType": crate::model::traffic::GATE}]});
+    let spec = json!({"containers": [{"name": "c", "image": "a"}], "readinessGates": [{"conditionType": crate::model::traffic::READINESS_GATE}]});
     world
         .create(
             "Pod",
@@ -221,25 +221,25 @@ fn a_pod_that_cannot_be_excluded_is_not_scaled_in_instead() {
         .label(0, keys::TO_EXCLUDE, Some("1"))
         .edit("replicas", json!(0))
         .settle()
-        .assert_says("cannot be excluded");
+        .assert_ready_condition_contains("cannot be excluded");
     assert!(world.pod(0).is_clean());
 }
 
 #[test]
 fn a_pod_that_is_being_replaced_is_excluded_when_the_set_shrinks() {
     let mut world = World::settled(1);
-    let name = world.pod(0).named().to_owned();
+    let name = world.pod(0).object_name().to_owned();
     world
         .edit(POLICY, json!("Replace"))
         .image("unready")
         .settle()
-        .finalizers(1, &[HOLD]);
+        .finalizers(1, &[TRAFFIC_FINALIZER]);
     world
         .edit("scaleStrategy.podToExclude", json!([name]))
         .edit("replicas", json!(0))
         .settle();
     world.finalizers(1, &[]).settle().assert_clean();
-    assert!(world.all("Pod").into_iter().map(Object::named).eq([&*name]));
+    assert!(world.all("Pod").into_iter().map(Object::object_name).eq([&*name]));
 }
 
 #[test]
@@ -247,13 +247,13 @@ fn shrinking_by_the_new_pod_of_a_replacement_spares_the_other_pods() {
     for (list, left) in [("podToExclude", 2), ("podToDelete", 1)] {
         for origin in [0, 1] {
             let mut world = World::settled(2);
-            let bystander = world.pod(1 - origin).named().to_owned();
+            let bystander = world.pod(1 - origin).object_name().to_owned();
             world.has_node = false;
             let new = world
                 .label(origin, keys::TO_REPLACE, Some("1"))
                 .settle()
                 .pod(2)
-                .named()
+                .object_name()
                 .to_owned();
             world
                 .edit(&format!("scaleStrategy.{list}"), json!([new]))
@@ -262,7 +262,7 @@ fn shrinking_by_the_new_pod_of_a_replacement_spares_the_other_pods() {
             world.has_node = true;
             world.settle().assert_clean();
             assert_eq!(
-                (world.members()[0].named(), world.all("Pod").len()),
+                (world.members()[0].object_name(), world.all("Pod").len()),
                 (&*bystander, left),
                 "{list}"
             );

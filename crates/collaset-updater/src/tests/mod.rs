@@ -22,7 +22,7 @@ use world::{Object, World};
 
 use crate::api::keys;
 
-const HOLD: &str = "prot.podopslifecycle.kusionstack.io/test";
+const TRAFFIC_FINALIZER: &str = "prot.podopslifecycle.kusionstack.io/test";
 const RETENTION: &str = "scaleStrategy.persistentVolumeClaimRetentionPolicy";
 const PVC: &str = "PersistentVolumeClaim";
 const PVC_POLICY: &str = "claimUpdatePolicy";

@@ -38,7 +38,7 @@ fn a_larger_size_is_patched_before_the_pod_is_updated_and_only_for_pods_in_the_r
         (1, before, 2)
     );
 
-    // The rollback cannot shrink the PVC, and must not be blocked by that.
+    // The rollback must go ahead although it cannot shrink the PVC.
     world
         .image("a")
         .edit(TEMPLATES, pvc_template("1Gi"))
@@ -86,9 +86,9 @@ fn a_change_that_needs_a_new_pvc_is_blocked_even_for_a_lost_pod_until_the_policy
             .image("b")
             .edit(field, value)
             .settle()
-            .assert_says(why);
+            .assert_ready_condition_contains(why);
         assert!(world.set().is("Stalled") && world.pod(0).is_clean());
-        world.lose_pod(0).settle().assert_says(why);
+        world.lose_pod(0).settle().assert_ready_condition_contains(why);
         assert_eq!(
             (mounted(&world, 0), world.images()),
             (pvc.clone(), vec!["a"])
@@ -99,7 +99,7 @@ fn a_change_that_needs_a_new_pvc_is_blocked_even_for_a_lost_pod_until_the_policy
             .settle()
             .assert_clean();
         assert_eq!(
-            (world.images(), world.find(PVC, pvc.named())),
+            (world.images(), world.find(PVC, pvc.object_name())),
             (vec!["b"], None),
             "{why}"
         );
@@ -126,7 +126,7 @@ fn a_flag_allows_new_pvcs_where_the_crd_lacks_the_field() {
 #[test]
 fn a_further_template_and_a_default_that_is_spelled_out_keep_the_data() {
     let mut world = with_pvcs(1);
-    let name = mounted(world.settle(), 0).named().to_owned();
+    let name = mounted(world.settle(), 0).object_name().to_owned();
     world.patch(
         PVC,
         &name,
@@ -140,7 +140,7 @@ fn a_further_template_and_a_default_that_is_spelled_out_keep_the_data() {
         .assert_clean();
     assert_eq!(
         (
-            mounted(&world, 0).named(),
+            mounted(&world, 0).object_name(),
             world.pod(0).list("/spec/volumes").len()
         ),
         (&*name, 2)
@@ -158,7 +158,7 @@ fn a_template_does_not_displace_a_pvc_that_the_pod_mounts_by_name() {
     world
         .edit(TEMPLATES, pvc_template("1Gi"))
         .settle()
-        .assert_says("would not mount PVC mine");
+        .assert_ready_condition_contains("would not mount PVC mine");
     world
         .lose_pod(0)
         .run_until(|world| !world.members().is_empty());
@@ -173,7 +173,7 @@ fn a_template_does_not_displace_a_pvc_that_the_pod_mounts_by_name() {
 #[test]
 fn a_retained_pvc_is_reused_and_patched_whatever_template_it_came_from() {
     let mut world = with_pvcs(1);
-    let name = mounted(world.settle(), 0).named().to_owned();
+    let name = mounted(world.settle(), 0).object_name().to_owned();
     world
         .edit("replicas", json!(0))
         .settle()
@@ -181,7 +181,7 @@ fn a_retained_pvc_is_reused_and_patched_whatever_template_it_came_from() {
         .settle();
     world.edit("replicas", json!(1)).settle().assert_clean();
     assert_eq!(
-        (mounted(&world, 0).named(), mounted(&world, 0).text(SIZE)),
+        (mounted(&world, 0).object_name(), mounted(&world, 0).text(SIZE)),
         (&*name, "2Gi")
     );
 }
@@ -204,7 +204,7 @@ fn of_two_pvcs_for_one_template_the_next_pod_gets_the_one_that_was_in_use() {
         .lose_pod(0)
         .settle()
         .assert_clean();
-    assert_eq!(mounted(&world, 0).named(), in_use.named());
+    assert_eq!(mounted(&world, 0).object_name(), in_use.object_name());
 }
 
 #[test]
@@ -214,7 +214,7 @@ fn an_expansion_that_the_storage_driver_gives_up_on_stalls_the_set() {
         world.settle().edit(TEMPLATES, pvc_template("2Gi")).settle(),
         0,
     )
-    .named()
+    .object_name()
     .to_owned();
     let states = json!({"storage": "ControllerResizeInfeasible"});
     world.patch(
@@ -224,7 +224,7 @@ fn an_expansion_that_the_storage_driver_gives_up_on_stalls_the_set() {
     );
     world
         .settle()
-        .assert_says("cannot be expanded by its storage driver");
+        .assert_ready_condition_contains("cannot be expanded by its storage driver");
     assert!(world.set().is("Stalled"));
     world
         .edit(TEMPLATES, pvc_template("1Gi"))
@@ -235,14 +235,14 @@ fn an_expansion_that_the_storage_driver_gives_up_on_stalls_the_set() {
 #[test]
 fn a_refused_expansion_gives_a_new_pvc_only_under_recreate() {
     let mut world = with_pvcs(1);
-    let name = mounted(world.settle(), 0).named().to_owned();
+    let name = mounted(world.settle(), 0).object_name().to_owned();
     world.refuse(403, "cannot resize", |write| {
         write.kind == PVC && write.verb == Verb::Update && write.old["spec"] != write.object["spec"]
     });
     world
         .edit(TEMPLATES, pvc_template("2Gi"))
         .settle()
-        .assert_says("cannot resize");
+        .assert_ready_condition_contains("cannot resize");
     assert_eq!(
         world.set().condition("Stalled")["reason"],
         "ClaimUpdateHeld"
@@ -307,7 +307,7 @@ fn a_requested_replacement_that_would_lose_data_is_blocked_too() {
         .settle()
         .label(0, keys::TO_REPLACE, Some("1"))
         .settle()
-        .assert_says("would not mount PVC");
+        .assert_ready_condition_contains("would not mount PVC");
     assert_eq!(world.all(PVC).len(), 1);
 }
 
@@ -318,7 +318,7 @@ fn an_infeasible_expansion_can_be_corrected_to_a_smaller_one() {
         world.settle().edit(TEMPLATES, pvc_template("9Ti")).settle(),
         0,
     )
-    .named()
+    .object_name()
     .to_owned();
     let states = json!({"storage": "ControllerResizeInfeasible"});
     world.patch(

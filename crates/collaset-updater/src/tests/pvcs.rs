@@ -1,7 +1,7 @@
 //! How a CollaSet creates, reuses, retains and deletes the PVCs of its replicas.
 
 use super::*;
-use crate::model::pvc::TEMPLATE_HASH;
+use crate::model::pvc::TEMPLATE_HASH_LABEL;
 
 #[test]
 fn a_pvc_has_kusionstacks_labels_and_displaces_a_volume_of_its_name() {
@@ -15,12 +15,12 @@ fn a_pvc_has_kusionstacks_labels_and_displaces_a_volume_of_its_name() {
     let pvc = mounted(&world, 0);
     assert_eq!(
         world.pod(0).list("/spec/volumes"),
-        [json!({"name": "www", "persistentVolumeClaim": {"claimName": pvc.named()}})]
+        [json!({"name": "www", "persistentVolumeClaim": {"claimName": pvc.object_name()}})]
     );
-    assert!(pvc.named().starts_with("s-www-"));
+    assert!(pvc.object_name().starts_with("s-www-"));
     let labels = json!({
         "app": "s", keys::CONTROL: "true", keys::INSTANCE_ID: "0",
-        "collaset.kusionstack.io/pvc-template-name": "www", TEMPLATE_HASH: "6997d7f946",
+        "collaset.kusionstack.io/pvc-template-name": "www", TEMPLATE_HASH_LABEL: "6997d7f946",
     });
     assert_eq!(pvc["metadata"]["labels"], labels);
 }
@@ -41,11 +41,11 @@ fn a_pvc_stays_with_its_id_through_a_loss_and_a_recreate() {
 #[test]
 fn an_equivalent_template_or_another_controllers_hash_keeps_the_pvc() {
     let mut world = with_pvcs(1);
-    let name = mounted(world.settle(), 0).named().to_owned();
+    let name = mounted(world.settle(), 0).object_name().to_owned();
     world.patch(
         PVC,
         &name,
-        json!({"metadata": {"labels": {TEMPLATE_HASH: "other"}}}),
+        json!({"metadata": {"labels": {TEMPLATE_HASH_LABEL: "other"}}}),
     );
     assert!(
         world
@@ -54,7 +54,7 @@ fn an_equivalent_template_or_another_controllers_hash_keeps_the_pvc() {
             .writes
             .is_empty()
     );
-    assert_eq!(mounted(world.lose_pod(0).settle(), 0).named(), name);
+    assert_eq!(mounted(world.lose_pod(0).settle(), 0).object_name(), name);
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn pvcs_that_outlive_a_set_go_to_the_next_with_its_selector_of_any_form() {
         .create("CollaSet", "s", json!({"spec": spec}))
         .settle()
         .assert_clean();
-    assert_eq!(mounted(&world, 0).named(), pvc.named());
+    assert_eq!(mounted(&world, 0).object_name(), pvc.object_name());
     assert_eq!(
         mounted(&world, 0).at("/metadata/ownerReferences/0/uid"),
         world.set().at("/metadata/uid")
@@ -134,14 +134,14 @@ fn a_pvc_that_a_template_only_mounts_by_name_is_left_alone() {
     world.delete("CollaSet", "s").settle().add_set("s", 1);
     world.edit(
         "template.spec.volumes",
-        json!([{"name": "www", "persistentVolumeClaim": {"claimName": pvc.named()}}]),
+        json!([{"name": "www", "persistentVolumeClaim": {"claimName": pvc.object_name()}}]),
     );
     for replicas in [1, 2, 0] {
         assert_eq!(
             world
                 .edit("replicas", json!(replicas))
                 .settle()
-                .get(PVC, pvc.named()),
+                .get(PVC, pvc.object_name()),
             &pvc
         );
     }
@@ -197,7 +197,7 @@ fn a_foreground_deletion_reports_the_pvcs_that_the_garbage_collector_deletes() {
         world
             .settle()
             .warnings()
-            .contains(&format!("DeletedPVC: Deleted PVC {}", pvc.named()))
+            .contains(&format!("DeletedPVC: Deleted PVC {}", pvc.object_name()))
     );
 }
 
@@ -205,7 +205,7 @@ fn a_foreground_deletion_reports_the_pvcs_that_the_garbage_collector_deletes() {
 fn a_pvc_without_an_owner_tells_argo_cd_to_leave_it_and_keeps_the_users_options() {
     const OPTIONS: &str = "argocd.argoproj.io/sync-options";
     let mut world = with_disposable_pvcs(1);
-    let name = mounted(world.settle(), 0).named().to_owned();
+    let name = mounted(world.settle(), 0).object_name().to_owned();
     world.patch(
         PVC,
         &name,
@@ -232,9 +232,9 @@ fn a_new_pod_waits_for_any_pod_that_still_uses_its_pvc() {
     ];
     for leave in leavings {
         let mut world = with_pvcs(1);
-        let (old, pvc) = (world.settle().pod(0).named().to_owned(), mounted(&world, 0));
+        let (old, pvc) = (world.settle().pod(0).object_name().to_owned(), mounted(&world, 0));
         leave(world.finalizers(0, &["example.com/slow"])).settle();
-        world.assert_says(&format!("pod {old} still uses its PVC {}", pvc.named()));
+        world.assert_ready_condition_contains(&format!("pod {old} still uses its PVC {}", pvc.object_name()));
         assert_eq!(world.all("Pod").len(), 1);
         world
             .patch("Pod", &old, json!({"status": {"phase": "Failed"}}))
@@ -251,14 +251,14 @@ fn the_pvcs_that_were_in_use_come_back_after_a_scale_to_zero() {
     assert_eq!(world.edit("replicas", json!(2)).settle().ids(), ["0", "1"]);
 
     // `podToDelete` scales in id 0, and its PVC is deleted too.
-    let name = world.pod(0).named().to_owned();
+    let name = world.pod(0).object_name().to_owned();
     let pvc = mounted(&world, 0);
     world
         .edit("scaleStrategy.podToDelete", json!([name]))
         .edit("replicas", json!(1))
         .settle();
     world
-        .delete(PVC, pvc.named())
+        .delete(PVC, pvc.object_name())
         .edit("replicas", json!(0))
         .settle();
     assert_eq!(world.edit("replicas", json!(1)).settle().ids(), ["1"]);

@@ -25,7 +25,7 @@ fn assert_no_pair(world: &World) {
 #[test]
 fn the_replacement_is_stored_first_and_the_origin_serves_until_the_new_pod_does() {
     let mut world = replacing(1);
-    let origin = world.pod(0).named().to_owned();
+    let origin = world.pod(0).object_name().to_owned();
     world
         .image("b")
         .run_until(|world| world.entries().len() == 2);
@@ -40,14 +40,14 @@ fn the_replacement_is_stored_first_and_the_origin_serves_until_the_new_pod_does(
     world.run_until(|world| world.members().len() == 2);
     assert_eq!(
         [
-            world.pod(0).tag(keys::PAIR_NEW_ID),
-            world.pod(1).tag(keys::PAIR_ORIGIN_NAME)
+            world.pod(0).label_value(keys::PAIR_NEW_ID),
+            world.pod(1).label_value(keys::PAIR_ORIGIN_NAME)
         ],
         ["1", &origin]
     );
     assert_eq!(
-        world.pod(0).tag(keys::REPLACED_BY_UPDATE),
-        world.pod(1).tag(keys::REVISION)
+        world.pod(0).label_value(keys::REPLACED_BY_UPDATE),
+        world.pod(1).label_value(keys::REVISION)
     );
     assert_no_pair(world.settle());
     assert_eq!(
@@ -97,7 +97,7 @@ fn a_replacement_that_is_not_available_is_cancelled() {
         let mut world = replacing(1);
         let before = world.uids();
         world.image("unready").settle();
-        world.assert_says(&format!("pod {}", world.pod(1).named()));
+        world.assert_ready_condition_contains(&format!("pod {}", world.pod(1).object_name()));
         assert_no_pair(cancel(&mut world).settle());
         assert_eq!(world.uids(), before);
     }

@@ -13,7 +13,7 @@ fn restore(world: &mut World, kinds: &[&str]) {
         let names: Vec<_> = world
             .all(kind)
             .iter()
-            .map(|object| object.named().to_owned())
+            .map(|object| object.object_name().to_owned())
             .collect();
         for name in names {
             world.patch(kind, &name, json!({"metadata": {"ownerReferences": []}}));
@@ -53,7 +53,7 @@ fn a_restored_set_adopts_its_pods_and_leaves_a_canary_as_it_was() {
         );
         for pvc in world.all(PVC) {
             assert_eq!(
-                pvc["metadata"]["annotations"][crate::model::pvc::KEPT_BY],
+                pvc["metadata"]["annotations"][crate::model::pvc::KEPT_BY_ANNOTATION],
                 *world.set().at("/metadata/uid")
             );
         }

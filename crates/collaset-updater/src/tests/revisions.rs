@@ -34,7 +34,7 @@ fn a_stored_revision_that_means_the_same_keeps_its_name_and_its_pods() {
     let mut theirs = world.all(REVISION)[0].clone();
     theirs["data"]["spec"]["template"]["spec"]["dnsPolicy"] = json!("ClusterFirst");
     world
-        .delete(REVISION, theirs.named())
+        .delete(REVISION, theirs.object_name())
         .create(REVISION, "s-theirs", theirs)
         .label(0, keys::REVISION, Some("s-theirs"));
     world.edit("replicas", json!(1)).settle().assert_clean();
@@ -88,7 +88,7 @@ fn twenty_unused_revisions_are_kept_by_default_and_any_that_an_id_names() {
         .image("b")
         .label(0, keys::UPDATE_INCLUDED, Some("1"))
         .settle();
-    let name = world.pod(0).named().to_owned();
+    let name = world.pod(0).object_name().to_owned();
     world
         .label(0, keys::REVISION, None)
         .finalizers(0, &["example.com/slow"])
@@ -102,7 +102,7 @@ fn twenty_unused_revisions_are_kept_by_default_and_any_that_an_id_names() {
 #[test]
 fn a_taken_name_raises_the_collision_count() {
     let mut world = World::settled(0);
-    let name = world.all(REVISION)[0].named().to_owned();
+    let name = world.all(REVISION)[0].object_name().to_owned();
     world
         .patch(REVISION, &name, json!({"data": {"spec": null}}))
         .settle();
@@ -113,7 +113,7 @@ fn a_taken_name_raises_the_collision_count() {
 #[test]
 fn an_ownerless_revision_of_a_set_of_the_same_name_is_adopted() {
     let mut world = World::settled(0);
-    let name = world.all(REVISION)[0].named().to_owned();
+    let name = world.all(REVISION)[0].object_name().to_owned();
     world
         .patch(
             REVISION,

@@ -74,7 +74,7 @@ fn a_label_check_holds_until_the_label_is_there_at_either_stage() {
         rule(&mut world, "p", check)
             .image("b")
             .settle()
-            .assert_says("PodTransitionRule p holds it: its labels do not match approved=yes");
+            .assert_ready_condition_contains("PodTransitionRule p holds it: its labels do not match approved=yes");
         assert_eq!(
             (world.pod(0).image(), world.pod(0).is("Ready")),
             (image, image == "a")
@@ -87,7 +87,7 @@ fn a_label_check_holds_until_the_label_is_there_at_either_stage() {
 }
 
 #[test]
-fn a_rule_passes_what_it_is_not_for() {
+fn a_rule_does_not_block_a_pod_or_an_operation_that_it_does_not_apply_to() {
     let skip =
         json!({"podtransitionrule.kusionstack.io/skip-rule-conditions": r#"{"skipRules":["r"]}"#});
     let cases = [
@@ -128,7 +128,7 @@ fn a_rule_that_cannot_be_evaluated_holds_the_pod_and_says_so() {
         rule(&mut world, "p", check)
             .image("b")
             .settle()
-            .assert_says(part);
+            .assert_ready_condition_contains(part);
         assert!(
             world.get(KIND, "p").is("Stalled")
                 && world.pod(0).is("Ready")
@@ -139,7 +139,7 @@ fn a_rule_that_cannot_be_evaluated_holds_the_pod_and_says_so() {
 }
 
 #[test]
-fn a_pod_that_another_object_holds_takes_no_place() {
+fn a_pod_that_another_rule_blocks_does_not_count_against_an_availability_limit() {
     let mut world = World::settled(3);
     rule(
         rule(rule(&mut world, "a", one_at_a_time()), "b", approval()),

@@ -22,11 +22,11 @@ fn ids_are_stored_before_their_pods_and_the_lowest_free_is_taken() {
     world.settle().assert_clean();
     assert_eq!(
         world.entries()[0],
-        json!({"id": 0, "data": {"Owner": "s", "Revision": world.pod(0).tag(keys::REVISION)}})
+        json!({"id": 0, "data": {"Owner": "s", "Revision": world.pod(0).label_value(keys::REVISION)}})
     );
     assert_eq!(world.set()["status"]["selector"], "app=s");
 
-    let name = world.pod(1).named().to_owned();
+    let name = world.pod(1).object_name().to_owned();
     world
         .edit("scaleStrategy.podToDelete", json!([name]))
         .edit("replicas", json!(2))
@@ -53,7 +53,7 @@ fn a_lost_pod_is_recreated_at_once_under_a_name_that_was_stored_first() {
         .lose_pod(0)
         .run_until(|world| world.all("Pod").len() == 2);
     assert!(
-        world.pod(0).named().ends_with(
+        world.pod(0).object_name().ends_with(
             world.entries()[0]["data"]["drover.dev/suffix"]
                 .as_str()
                 .unwrap()
@@ -68,7 +68,7 @@ fn a_lost_pod_is_recreated_at_once_under_a_name_that_was_stored_first() {
 fn a_pod_named_by_its_id_is_recreated_only_after_the_old_pod_is_gone() {
     let mut world = in_sequence(2);
     assert_eq!(
-        [world.pod(1).named(), world.pod(1).text("/spec/hostname")],
+        [world.pod(1).object_name(), world.pod(1).text("/spec/hostname")],
         ["s-1"; 2]
     );
     assert_eq!(
@@ -83,7 +83,7 @@ fn a_pod_named_by_its_id_is_recreated_only_after_the_old_pod_is_gone() {
         .patch("Pod", "s-1", json!({"metadata": {"finalizers": []}}))
         .settle()
         .assert_clean();
-    assert_eq!(world.pod(1).named(), "s-1");
+    assert_eq!(world.pod(1).object_name(), "s-1");
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn scaling_in_drains_and_waits_for_its_own_delay() {
         .edit("scaleStrategy.operationDelaySeconds", json!(10));
     world.edit("replicas", json!(0)).settle().wait(9).settle();
     assert!(!world.pod(0).is("Ready") && world.pod(0).steps().contains(&"preparing-to-delete"));
-    world.assert_says("operationDelaySeconds");
+    world.assert_ready_condition_contains("operationDelaySeconds");
     world.wait(1).run_until(|world| world.members().is_empty());
     assert_eq!(world.entries()[0]["data"]["ScaleIn"], "true");
 }
@@ -140,7 +140,7 @@ fn a_finished_pod_is_reported_and_replaced_once_it_is_old_enough() {
                 json!({"status": {"phase": "Failed", "message": "no room", "conditions": []}}),
             )
             .settle();
-        world.assert_says("no room");
+        world.assert_ready_condition_contains("no room");
         assert_eq!(world.uids(), before);
         world.wait(10);
         world.settle().assert_clean();
@@ -151,12 +151,12 @@ fn a_finished_pod_is_reported_and_replaced_once_it_is_old_enough() {
 #[test]
 fn a_listed_or_labelled_pod_is_drained_and_deleted_once() {
     for mut world in [World::settled(2), in_sequence(2)] {
-        let name = world.pod(0).named().to_owned();
+        let name = world.pod(0).object_name().to_owned();
         world
-            .finalizers(0, &[HOLD])
+            .finalizers(0, &[TRAFFIC_FINALIZER])
             .edit("scaleStrategy.podToDelete", json!([name]))
             .settle();
-        world.assert_says(HOLD);
+        world.assert_ready_condition_contains(TRAFFIC_FINALIZER);
         world
             .finalizers(0, &[])
             .settle()
@@ -244,7 +244,7 @@ fn a_paused_set_starts_nothing_but_finishes_running_operations_and_recreates_a_l
 fn a_deleted_set_drains_its_pods_frees_its_ids_and_reports_that_before_it_is_removed() {
     let mut world = World::settled(2);
     world
-        .finalizers(0, &[HOLD])
+        .finalizers(0, &[TRAFFIC_FINALIZER])
         .delete("CollaSet", "s")
         .settle();
     assert_eq!((world.ids(), world.entries().len()), (vec!["0"], 2));
@@ -252,7 +252,7 @@ fn a_deleted_set_drains_its_pods_frees_its_ids_and_reports_that_before_it_is_rem
         world.set().condition("Terminating")["reason"],
         "ReclaimingTargetsDeletion"
     );
-    world.assert_says(HOLD);
+    world.assert_ready_condition_contains(TRAFFIC_FINALIZER);
     world
         .finalizers(0, &[])
         .run_until(|world| world.set().is("Terminating"));
@@ -311,7 +311,7 @@ fn a_set_without_replicas_has_one_pod() {
 }
 
 #[test]
-fn requests_that_were_copied_into_a_template_reach_no_pod() {
+fn managed_labels_that_were_copied_into_a_template_reach_no_pod() {
     let mut world = World::new(1);
     world.edit(
         "template.metadata.labels",

@@ -4,7 +4,7 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::model::traffic::{AVAILABLE_CONDITIONS, GATE};
+use crate::model::traffic::{AVAILABLE_CONDITIONS_ANNOTATION, READINESS_GATE};
 
 fn is_allowed(world: &World) -> bool {
     world
@@ -25,7 +25,7 @@ fn an_image_changes_in_four_writes_and_only_once_the_pod_is_unready() {
         .map(|pods| &pods[0])
         .find(|pod| pod.image() == "b")
         .unwrap();
-    assert!(!written.is("Ready") && !written.is(GATE));
+    assert!(!written.is("Ready") && !written.is(READINESS_GATE));
 }
 
 #[test]
@@ -40,7 +40,7 @@ fn a_change_of_metadata_is_one_write_with_no_drain_and_no_limit() {
         (
             world.writes_like("update Pod"),
             world.fewest_ready(),
-            world.pod(2).tag("tier")
+            world.pod(2).label_value("tier")
         ),
         (3, 3, "1")
     );
@@ -78,7 +78,7 @@ fn in_place_only_leaves_the_pod_and_names_the_field() {
         .edit(POLICY, json!("InPlaceOnly"))
         .container(json!({"image": "b", "command": ["x"]}))
         .settle();
-    world.assert_says("spec.containers[0].command cannot change in place");
+    world.assert_ready_condition_contains("spec.containers[0].command cannot change in place");
     assert!(
         world.set().is("Stalled")
             && world.writes_like("update Pod") == 0
@@ -222,9 +222,9 @@ fn a_bad_image_stops_at_the_limit_stalls_at_the_deadline_and_is_rolled_back() {
         .into_iter()
         .find(|pod| pod.image() == "bad")
         .unwrap()
-        .named()
+        .object_name()
         .to_owned();
-    world.assert_says(&format!(
+    world.assert_ready_condition_contains(&format!(
         "ImagePullBackOff: 2 of 3 pods are available, 0 updated; pod {stuck}"
     ));
     let status = &world.set()["status"];
@@ -262,7 +262,7 @@ fn a_pod_is_not_counted_as_running_a_revision_before_its_node_does() {
     world
         .image("b")
         .settle()
-        .assert_says("container \"c\" has not started on its new image");
+        .assert_ready_condition_contains("container \"c\" has not started on its new image");
     let status = &world.set()["status"];
     assert_eq!(
         json!([
@@ -307,7 +307,7 @@ fn the_update_of_a_pod_that_leaves_the_rollout_is_finished_if_written_and_else_u
         world.edit(PARTITION, json!(1)).settle().assert_clean();
         assert_eq!(
             (world.images(), world.entries()[0].text("/data/Revision")),
-            (vec![image], world.pod(0).tag(keys::REVISION))
+            (vec![image], world.pod(0).label_value(keys::REVISION))
         );
     }
 }
@@ -326,7 +326,7 @@ fn a_delay_costs_no_write_and_counts_from_its_timestamp() {
 #[test]
 fn a_silent_node_is_waited_for_a_minute_and_a_traffic_controller_for_ever() {
     let mut world = World::settled(1);
-    world.finalizers(0, &[HOLD]).has_node = false;
+    world.finalizers(0, &[TRAFFIC_FINALIZER]).has_node = false;
     assert_eq!(
         world
             .image("b")
@@ -337,13 +337,13 @@ fn a_silent_node_is_waited_for_a_minute_and_a_traffic_controller_for_ever() {
             .images(),
         ["a"]
     );
-    world.assert_says("it has yet to turn unready");
+    world.assert_ready_condition_contains("it has yet to turn unready");
     world.wait(2);
     assert_eq!(world.settle().images(), ["b"]);
 
     let mut ungated = World::settled(1);
     ungated
-        .finalizers(0, &[HOLD])
+        .finalizers(0, &[TRAFFIC_FINALIZER])
         .patch_pod(0, json!({"spec": {"readinessGates": null}}));
     assert_eq!(
         ungated.image("b").settle().wait(3600).settle().images(),
@@ -355,7 +355,7 @@ fn a_silent_node_is_waited_for_a_minute_and_a_traffic_controller_for_ever() {
 #[test]
 fn an_expected_finalizer_is_waited_for_unless_its_service_does_not_select_the_pod() {
     let mut world = World::new(1);
-    let expected = json!({"expectedFinalizers": {"Service/ns/web": HOLD}}).to_string();
+    let expected = json!({"expectedFinalizers": {"Service/ns/web": TRAFFIC_FINALIZER}}).to_string();
     world.create(
         "Service",
         "web",
@@ -364,10 +364,10 @@ fn an_expected_finalizer_is_waited_for_unless_its_service_does_not_select_the_po
     world
         .edit(
             "template.metadata.annotations",
-            json!({AVAILABLE_CONDITIONS: expected}),
+            json!({AVAILABLE_CONDITIONS_ANNOTATION: expected}),
         )
         .settle()
-        .assert_says("has yet to add the finalizer");
+        .assert_ready_condition_contains("has yet to add the finalizer");
     world
         .patch(
             "Service",
@@ -437,7 +437,7 @@ fn by_label_updates_the_labelled_pods_and_removes_the_label() {
             .settle()
             .assert_clean();
         assert_eq!(
-            (world.images(), world.pod(1).tag(keys::UPDATE_INCLUDED)),
+            (world.images(), world.pod(1).label_value(keys::UPDATE_INCLUDED)),
             (vec!["a", "b", "a"], "")
         );
     }
@@ -464,7 +464,7 @@ fn a_resize_that_the_node_refuses_falls_back_by_policy() {
         .edit(MAX_UNAVAILABLE, json!(1))
         .container(memory("1Ti"))
         .settle();
-    world.assert_says("(Infeasible): no room, and the policy is InPlaceOnly");
+    world.assert_ready_condition_contains("(Infeasible): no room, and the policy is InPlaceOnly");
     assert_eq!((world.writes_like("delete"), world.fewest_ready()), (0, 2));
     world.container(memory("1Gi")).settle().assert_clean();
     assert_eq!(world.uids(), before);
@@ -522,7 +522,7 @@ proptest! {
         world.edit("namingStrategy.podNamingSuffixPolicy", json!(if in_sequence { "PersistentSequence" } else { "Random" }));
         world.edit(MAX_UNAVAILABLE, json!(1)).settle();
         for (act, steps) in acts {
-            let pod = |position: usize| world.members().get(position).map(|pod| pod.named().to_owned());
+            let pod = |position: usize| world.members().get(position).map(|pod| pod.object_name().to_owned());
             match act {
                 Act::Edit(path, value) => _ = world.edit(path, value),
                 Act::Image(image) => _ = world.image(image),
@@ -539,7 +539,7 @@ proptest! {
 }
 
 #[test]
-fn a_first_request_that_was_refused_can_be_rolled_back_in_place() {
+fn a_refused_resize_that_adds_a_limit_can_be_rolled_back_in_place() {
     let mut world = World::settled(1);
     world
         .refuse(422, "no", |write| {
@@ -548,7 +548,7 @@ fn a_first_request_that_was_refused_can_be_rolled_back_in_place() {
         .edit(POLICY, json!("InPlaceOnly"))
         .container(memory("1Gi"))
         .settle();
-    world.assert_says("no, and the policy is InPlaceOnly");
+    world.assert_ready_condition_contains("no, and the policy is InPlaceOnly");
     world.admit_all().image("a").settle().assert_clean();
 
     world
@@ -556,5 +556,5 @@ fn a_first_request_that_was_refused_can_be_rolled_back_in_place() {
         .settle()
         .image("a")
         .settle()
-        .assert_says("resources.limits.memory cannot change in place");
+        .assert_ready_condition_contains("resources.limits.memory cannot change in place");
 }

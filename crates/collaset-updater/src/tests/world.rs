@@ -37,11 +37,11 @@ pub(super) trait Object {
         self.at(pointer).as_array().map_or(&[], Vec::as_slice)
     }
 
-    fn named(&self) -> &str {
+    fn object_name(&self) -> &str {
         self.text("/metadata/name")
     }
 
-    fn tag(&self, key: &str) -> &str {
+    fn label_value(&self, key: &str) -> &str {
         self.at("/metadata/labels")[key]
             .as_str()
             .unwrap_or_default()
@@ -108,8 +108,8 @@ pub(super) struct World {
     /// The pods after each of those writes.
     pub(super) pod_history: Vec<Vec<Value>>,
     pub(super) has_node: bool,
-    /// If false, a reconcile runs to its end. Only then does it find that a name is taken, or that
-    /// a write has no effect.
+    /// If false, a reconcile runs to its end. Only a whole reconcile finds that a name is taken, or
+    /// that a write has no effect.
     pub(super) is_stepwise: bool,
 }
 
@@ -222,7 +222,7 @@ impl World {
     }
 
     pub(super) fn patch_pod(&mut self, id: usize, patch: Value) -> &mut Self {
-        let name = self.pod(id).named().to_owned();
+        let name = self.pod(id).object_name().to_owned();
         self.patch("Pod", &name, patch)
     }
 
@@ -235,7 +235,7 @@ impl World {
     }
 
     pub(super) fn lose_pod(&mut self, id: usize) -> &mut Self {
-        let name = self.pod(id).named().to_owned();
+        let name = self.pod(id).object_name().to_owned();
         self.delete("Pod", &name)
     }
 
@@ -247,7 +247,7 @@ impl World {
     pub(super) fn find(&self, kind: &str, name: &str) -> Option<&Value> {
         self.objects[kind]
             .iter()
-            .find(|object| object.named() == name)
+            .find(|object| object.object_name() == name)
     }
 
     pub(super) fn get(&self, kind: &str, name: &str) -> &Value {
@@ -269,21 +269,21 @@ impl World {
             pod.text("/metadata/ownerReferences/0/name") == "s"
                 && pod.at("/metadata/deletionTimestamp").is_null()
         });
-        pods.sort_by_key(|pod| pod.tag(keys::INSTANCE_ID).parse::<i64>().ok());
+        pods.sort_by_key(|pod| pod.label_value(keys::INSTANCE_ID).parse::<i64>().ok());
         pods
     }
 
     pub(super) fn pod(&self, id: usize) -> &Value {
         self.members()
             .into_iter()
-            .find(|pod| pod.tag(keys::INSTANCE_ID) == id.to_string())
+            .find(|pod| pod.label_value(keys::INSTANCE_ID) == id.to_string())
             .unwrap()
     }
 
     pub(super) fn ids(&self) -> Vec<&str> {
         self.members()
             .into_iter()
-            .map(|pod| pod.tag(keys::INSTANCE_ID))
+            .map(|pod| pod.label_value(keys::INSTANCE_ID))
             .collect()
     }
 
@@ -322,7 +322,7 @@ impl World {
             .iter()
             .map(|pods| {
                 pods.iter()
-                    .filter(|pod| pod.is("Ready") && pod.is(traffic::GATE))
+                    .filter(|pod| pod.is("Ready") && pod.is(traffic::READINESS_GATE))
                     .count()
             })
             .min()
@@ -330,7 +330,7 @@ impl World {
     }
 
     /// The reason and message of the set's `Ready`.
-    pub(super) fn says(&self) -> String {
+    pub(super) fn ready_condition_text(&self) -> String {
         format!(
             "{}: {}",
             self.set().condition("Ready").text("/reason"),
@@ -339,13 +339,13 @@ impl World {
     }
 
     #[track_caller]
-    pub(super) fn assert_says(&self, part: &str) {
-        assert!(self.says().contains(part), "{}", self.says());
+    pub(super) fn assert_ready_condition_contains(&self, part: &str) {
+        assert!(self.ready_condition_text().contains(part), "{}", self.ready_condition_text());
     }
 
     #[track_caller]
     pub(super) fn assert_clean(&self) {
-        assert!(self.set().is("Ready"), "{}", self.says());
+        assert!(self.set().is("Ready"), "{}", self.ready_condition_text());
         assert_eq!(self.set()["spec"]["replicas"], self.members().len());
         for pod in self.members() {
             assert!(pod.is_clean(), "{pod:#}");
@@ -418,7 +418,7 @@ impl World {
             return false;
         };
         self.cluster
-            .edit("Pod", pod.named(), |pod| pod["status"] = status);
+            .edit("Pod", pod.object_name(), |pod| pod["status"] = status);
         self.refresh();
         true
     }

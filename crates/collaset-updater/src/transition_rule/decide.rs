@@ -1,7 +1,8 @@
 //! Evaluates one PodTransitionRule for the pods that wait for it.
 //!
 //! A pod must pass the object's rules before it is taken out of service for an operation such as an
-//! update, and again before it is put back. The pod's labels ask for that with a [`Request`].
+//! update, and again before it is put back. The pod's labels ask for the evaluation with a
+//! [`RuleRequest`].
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -17,7 +18,7 @@ use crate::{
     api::{CollaSet, PodVerdict, Rejection},
     model::{
         decoration::SetWithPods,
-        lifecycle::{Request, Stage},
+        lifecycle::{RuleRequest, Stage},
         pod::Pod,
         rules::{NamespaceRules, Rule, RuleSet},
     },
@@ -155,7 +156,7 @@ impl<'a> Evaluator<'a> {
             && !self.leaving.contains(pod.name())
     }
 
-    fn evaluate(&mut self, pod: &'a Pod, request: Request<'_>) -> PodVerdict {
+    fn evaluate(&mut self, pod: &'a Pod, request: RuleRequest<'_>) -> PodVerdict {
         let mut result = PodVerdict {
             name: pod.name().into(),
             stage: request.stage.name().into(),
@@ -164,8 +165,8 @@ impl<'a> Evaluator<'a> {
         };
         for (position, rule) in self.rule_set.applicable(pod, request) {
             let mut reason = rule.rejection(pod);
-            // A pod that is already out of service reduces no availability, and its update may be the
-            // fix.
+            // Availability limits do not apply to a pod that is already out of service, because its
+            // update costs no availability and may repair the pod.
             if reason.is_none() && rule.limits_availability() && self.is_serving(pod) {
                 let (available, total) = self.counts[position];
                 let violation = rule.availability_violation(available, total);
@@ -189,10 +190,11 @@ impl<'a> Evaluator<'a> {
         result
     }
 
-    /// Names another object that the pod has to pass first. A pod counts against an availability limit
-    /// only once no other rule rejects it, and it passes objects in order of name. Two objects that
-    /// each let a different pod through would otherwise deadlock.
-    fn prior_blocker(&self, pod: &Pod, request: Request<'_>) -> Option<String> {
+    /// Names another PodTransitionRule that the pod has to pass first. A pod counts against an
+    /// availability limit only once no other rule rejects it, and it passes PodTransitionRules in
+    /// order of name. Two PodTransitionRules that each let a different pod through would otherwise
+    /// deadlock.
+    fn prior_blocker(&self, pod: &Pod, request: RuleRequest<'_>) -> Option<String> {
         let own_name = self.rule_set.object.name();
         self.all.0.iter().find_map(|other| {
             let name = other.object.name();

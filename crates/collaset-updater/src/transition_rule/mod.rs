@@ -1,6 +1,6 @@
 //! The controller for PodTransitionRules, which hold checks that a pod must pass before it is taken
 //! out of service, or put back. The controller stores in their status which pods have passed, and
-//! the controller of each pod reads that.
+//! the controller of each pod reads that status.
 
 mod decide;
 mod observe;

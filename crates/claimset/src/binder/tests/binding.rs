@@ -246,7 +246,7 @@ fn a_database_pod_and_its_claim_are_left_alone() {
         assert_eq!(test.add_patched_claim(name, claim.clone()).settle(), "");
     }
     assert_eq!(test.delete("a").settle(), "");
-    assert_eq!(test.delete("b").settle(), "b", "it only names the pod");
+    assert_eq!(test.delete("b").settle(), "b", "claim b kept its finalizer although it does not hold the pod");
 }
 
 #[test]

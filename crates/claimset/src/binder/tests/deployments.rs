@@ -86,7 +86,7 @@ fn a_pod_of_an_older_replica_set_is_bound_only_while_the_newest_template_has_no_
     assert_eq!(
         test.add_claim("b", json!({})).settled("b"),
         "Pending - NoIdlePod",
-        "the bound pod shows that the rollout goes on"
+        "a claim bound an older pod although the newest template has a ready, bound pod"
     );
 
     test.patch("new", json!({"status": {"conditions": []}}));
@@ -135,7 +135,7 @@ fn a_claim_is_outdated_only_while_its_deployment_has_another_template() {
     assert_eq!(
         test.set_revision("v1", 3).settled("a"),
         current,
-        "a rollback"
+        "the claim is still outdated after a rollback"
     );
     assert_eq!(
         test.set_revision("v2", 4).delete("v1").settled("a"),
@@ -144,12 +144,12 @@ fn a_claim_is_outdated_only_while_its_deployment_has_another_template() {
     assert_eq!(
         test.delete("v2").settled("a"),
         current,
-        "there is no template to roll out"
+        "the claim is outdated although its Deployment has no ReplicaSet"
     );
     assert_eq!(
         test.add_replica_set("v0", 0).settled("a"),
         current,
-        "the last ReplicaSet of a deleted pool"
+        "an older ReplicaSet that a deleted Deployment left made the claim outdated"
     );
 
     let mut recreated = controlled_by("apps/v1", "Deployment", "warm");
@@ -160,6 +160,6 @@ fn a_claim_is_outdated_only_while_its_deployment_has_another_template() {
     assert_eq!(
         test.settled("a"),
         outdated,
-        "a later Deployment of the same name"
+        "a later Deployment of the same name did not make the claim outdated"
     );
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{AffinityPatch, DecorationTemplate, MetadataPatch, PrimaryContainerPatch},
-    compat::decorations::{AFTER, INJECT_POLICY},
+    compat::decorations::{INJECT_AFTER, INJECT_POLICY},
 };
 
 /// The error names the part of `pod` to which the decoration cannot be applied.
@@ -103,7 +103,7 @@ fn add_containers(decoration: &DecorationTemplate, containers: &mut Vec<Object>)
         let has_same_name = |other: &&mut Object| other.get("name") == container.get("name");
         match containers.iter_mut().find(has_same_name) {
             Some(existing) => *existing = container,
-            None if policy.is_some_and(|policy| policy == AFTER) => containers.push(container),
+            None if policy.is_some_and(|policy| policy == INJECT_AFTER) => containers.push(container),
             None => in_front.push(container),
         }
     }
@@ -140,8 +140,8 @@ pub(crate) fn upsert(parent: &mut Object, key: &str, item: Value, merge_keys: &[
     }
 }
 
-/// The list at `key`. A value of another type is overwritten: it is either null, or a dry run has
-/// refused it.
+/// The list at `key`. A value of another type is overwritten: such a value is either null, or
+/// invalid and already refused in a dry run.
 fn list<'a>(parent: &'a mut Object, key: &str) -> &'a mut Vec<Value> {
     fn as_list(value: &mut Value) -> &mut Vec<Value> {
         match value {

@@ -1,6 +1,6 @@
 //! How PodDecorations change pods. A PodDecoration adds containers, volumes and other parts to the
-//! pods of the CollaSets that it selects. The controller for CollaSets applies it, and the
-//! controller for PodDecorations reports on that.
+//! pods of the CollaSets that it selects. The controller for CollaSets applies the decoration, and
+//! the controller for PodDecorations reports how far its rollout has come.
 
 mod apply;
 mod rollout;

@@ -24,7 +24,7 @@ use super::strategy::{self, Strategy};
 use crate::{
     api::{CollaSet, PodDecoration},
     model::{
-        context::Context,
+        context::ResourceContextView,
         pod::Pod,
         revision::{Content, DecorationRevision, Revisions, Variant, decoration_fields},
     },
@@ -34,7 +34,7 @@ use crate::{
 /// A CollaSet with its ResourceContext and its active pods.
 pub(crate) struct SetWithPods {
     pub(crate) set: Arc<CollaSet>,
-    pub(crate) context: Option<Arc<Context>>,
+    pub(crate) context: Option<Arc<ResourceContextView>>,
     pub(crate) pods: Vec<Arc<Pod>>,
 }
 

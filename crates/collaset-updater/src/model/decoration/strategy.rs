@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::{
     api::{DecorationTemplate, LONGEST_DECORATION_NAME, PodDecoration},
-    compat::decorations::{AFTER, BEFORE, INJECT_POLICY},
+    compat::decorations::{INJECT_AFTER, INJECT_BEFORE, INJECT_POLICY},
 };
 
 /// Which of the matching pods get the updated revision.
@@ -83,9 +83,9 @@ fn check_template(template: &DecorationTemplate) -> Result<(), Cause> {
             _ => Some(("targetPolicy", "must be All, First, Last or ByName")),
         },
     )?;
-    let unknown_policy = format!("must be {BEFORE} or {AFTER}");
+    let unknown_policy = format!("must be {INJECT_BEFORE} or {INJECT_AFTER}");
     check_each("containers", &template.containers, |container| {
-        let is_known = ["", BEFORE, AFTER].contains(&text(&container.to_map(), INJECT_POLICY));
+        let is_known = ["", INJECT_BEFORE, INJECT_AFTER].contains(&text(&container.to_map(), INJECT_POLICY));
         (!is_known).then_some((INJECT_POLICY, &*unknown_policy))
     })?;
     for (list, items) in [

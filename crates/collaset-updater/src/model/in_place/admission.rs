@@ -49,7 +49,8 @@ impl Admission {
                 admission.images.insert(name.into(), image.into());
             }
         }
-        // A webhook may give a container a random name. The names then say nothing about a pod.
+        // A webhook may give a container a random name. The names are then not recorded, because no
+        // existing pod would match them.
         if container_names(&fresh) == container_names(&second) {
             admission.containers = container_names(&fresh);
         }

@@ -39,8 +39,8 @@ impl InPlaceChange {
         !self.images.is_empty() || self.resize_restarts
     }
 
-    /// The field of a request or a limit that is removed. That is possible in place only if the pod
-    /// never got the amount.
+    /// The field of a request or a limit that is removed. A removal is possible in place only if
+    /// the pod never got the amount.
     pub(crate) fn removed_amount(&self) -> Option<String> {
         self.resources.iter().find_map(|(name, amounts)| {
             let field = amounts.removed_amount()?;

@@ -1,9 +1,10 @@
 //! Tells when the kubelet has carried out an in-place update, from annotations that are written
 //! together with the update.
 //!
-//! There are two such records. That of KusionStack, the Go project that defines this API, holds
-//! image IDs, which do not change with a new tag of the same digest. Drover's record holds
-//! container IDs, which do. Both are written, so that either controller can finish the update.
+//! There are two such records. The record of KusionStack, the Go project that defines this API,
+//! holds image IDs, which stay the same for a new tag of the same digest. Drover's record holds
+//! container IDs, which change with every restart. Both are written, so that either controller can
+//! finish the update.
 
 use std::collections::BTreeMap;
 
@@ -18,18 +19,18 @@ use serde_json::{Value, json};
 
 use super::{
     change::InPlaceChange,
-    resize::{Amounts, Resize, all_containers, is_current},
+    resize::{Amounts, Resize, all_containers, is_spec_observed},
 };
 use crate::{
-    compat::last_pod_status::{self, LAST_STATUS},
+    compat::last_pod_status::{self, LAST_STATUS_ANNOTATION},
     model::lifecycle::{Lifecycle, SET_OPERATION},
 };
 
-const RECORD: &str = "drover.dev/in-place-update";
+const RECORD_ANNOTATION: &str = "drover.dev/in-place-update";
 /// An annotation with the API server's refusal of the recorded resize.
-const REFUSAL: &str = "drover.dev/resize-refused";
+const REFUSAL_ANNOTATION: &str = "drover.dev/resize-refused";
 /// All annotations that record an in-place update.
-pub(crate) const ANNOTATIONS: [&str; 3] = [LAST_STATUS, RECORD, REFUSAL];
+pub(crate) const ANNOTATIONS: [&str; 3] = [LAST_STATUS_ANNOTATION, RECORD_ANNOTATION, REFUSAL_ANNOTATION];
 
 /// Drover's record of an update. The keys of its maps are container names.
 #[derive(Default, Deserialize, Serialize)]
@@ -71,7 +72,7 @@ impl Progress {
         let record = Record::of(pod);
         // Until the kubelet has observed the update, a new container is the result of a crash or of
         // an earlier update.
-        let is_observed = is_current(pod, pod.status.observed_generation);
+        let is_observed = is_spec_observed(pod, pod.status.observed_generation);
         let is_pending = |container: &&Container| {
             let Some(before) = record.containers.get(&container.name) else {
                 return false;
@@ -87,7 +88,7 @@ impl Progress {
         let pending = all_containers(pod).find(is_pending);
         let mut resize = Resize::of(pod, &record.resources);
         let is_resize_unapplied = matches!(resize, Resize::Pending(_));
-        if is_resize_unapplied && let Some(answer) = pod.annotation(REFUSAL) {
+        if is_resize_unapplied && let Some(answer) = pod.annotation(REFUSAL_ANNOTATION) {
             resize = Resize::Refused(answer.to_owned());
         }
         Some(Self {
@@ -155,12 +156,12 @@ impl Record {
     /// Reads the record. If KusionStack has written the update, or if Drover's record is corrupt,
     /// the result is derived from KusionStack's record.
     fn of(pod: &PodView) -> Self {
-        if let Some(record) = pod.json_annotation(RECORD) {
+        if let Some(record) = pod.json_annotation(RECORD_ANNOTATION) {
             return record;
         }
         let mut record = Self::default();
-        let has_last_status = pod.annotation(LAST_STATUS).is_some_and(|text| text != "{}");
-        if !has_last_status && pod.annotation(RECORD).is_none() {
+        let has_last_status = pod.annotation(LAST_STATUS_ANNOTATION).is_some_and(|text| text != "{}");
+        if !has_last_status && pod.annotation(RECORD_ANNOTATION).is_none() {
             return record;
         }
 
@@ -168,7 +169,8 @@ impl Record {
         let allowed_since = lifecycle.allowed_since(SET_OPERATION);
         let mut old_ids = last_pod_status::old_container_ids(pod, allowed_since);
         for Container { name, .. } in &pod.spec.containers {
-            // No container has the ID `-`, so any other container only has to be running.
+            // A container without an old ID only has to be running. The placeholder `-` matches no
+            // container's ID.
             let id = old_ids.remove(name).unwrap_or_else(|| "-".into());
             let image = String::new();
             record
@@ -209,10 +211,10 @@ pub(super) fn add_records(
         recorded.overwrite(amounts);
     }
     let last_status = last_pod_status::render(pod, &change.images);
-    annotations.insert(LAST_STATUS.into(), Some(last_status));
-    annotations.insert(RECORD.into(), Some(json!(record).to_string()));
+    annotations.insert(LAST_STATUS_ANNOTATION.into(), Some(last_status));
+    annotations.insert(RECORD_ANNOTATION.into(), Some(json!(record).to_string()));
     if !change.resources.is_empty() {
-        annotations.insert(REFUSAL.into(), None);
+        annotations.insert(REFUSAL_ANNOTATION.into(), None);
     }
 }
 
@@ -223,7 +225,7 @@ pub(crate) fn cleanup_patch() -> Value {
 
 /// The patch that records the API server's refusal of a resize.
 pub(crate) fn refused_resize_patch(answer: &str) -> Value {
-    json!({"metadata": {"annotations": {REFUSAL: answer}}})
+    json!({"metadata": {"annotations": {REFUSAL_ANNOTATION: answer}}})
 }
 
 /// The patch that replaces the recorded amounts with those in the pod's spec.
@@ -234,5 +236,5 @@ pub(crate) fn adjusted_resize_patch(pod: &PodView) -> Value {
             amounts.read_from(container.resources.as_deref());
         }
     }
-    json!({"metadata": {"annotations": {RECORD: json!(record).to_string()}}})
+    json!({"metadata": {"annotations": {RECORD_ANNOTATION: json!(record).to_string()}}})
 }

@@ -166,11 +166,11 @@ impl Resize {
         };
         let condition = |type_| conditions::find_true(&pod.status.conditions, type_);
         match condition("PodResizePending").or(condition("PodResizeInProgress")) {
-            _ if !is_current(pod, pod.status.observed_generation) => in_progress,
+            _ if !is_spec_observed(pod, pod.status.observed_generation) => in_progress,
             Some(report) if !report.reason.is_empty() => {
                 let (reason, message) = (&report.reason, &report.message);
                 let why = format!("the node has not resized it ({reason}): {message}");
-                if reason == "Infeasible" && is_current(pod, report.observed_generation) {
+                if reason == "Infeasible" && is_spec_observed(pod, report.observed_generation) {
                     return Self::Refused(why);
                 }
                 let since = report.last_transition_time.as_ref();
@@ -185,7 +185,7 @@ impl Resize {
 
 /// Whether the kubelet has observed the present spec of `pod`. A kubelet that reports no
 /// `observed_generation` is assumed to have done so.
-pub(super) fn is_current(pod: &PodView, observed_generation: Option<i64>) -> bool {
+pub(super) fn is_spec_observed(pod: &PodView, observed_generation: Option<i64>) -> bool {
     observed_generation.is_none() || observed_generation >= pod.metadata.generation
 }
 

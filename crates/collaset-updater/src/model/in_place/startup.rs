@@ -77,7 +77,7 @@ fn stale_field(change: &InPlaceChange, container: &Object, source: &Value) -> Op
         other => other,
     };
     let amounts = change.resources.get(owner)?;
-    // A new image does not help: the resize is a later write.
+    // A restart for a new image does not count, because the resize is written after the image.
     let is_restarted = owner == name && amounts.restarts(container);
     (amounts.has(resource) && !is_restarted).then(|| format!("resources.{resource}"))
 }

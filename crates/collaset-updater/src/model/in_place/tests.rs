@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::{ANNOTATIONS, Admission, InPlaceChange, Progress};
 
-const LAST_STATUS: &str = ANNOTATIONS[0];
-const RECORD: &str = ANNOTATIONS[1];
+const LAST_STATUS_ANNOTATION: &str = ANNOTATIONS[0];
+const RECORD_ANNOTATION: &str = ANNOTATIONS[1];
 
 fn diff(old: Value, new: Value) -> Result<InPlaceChange, String> {
     InPlaceChange::between(
@@ -141,7 +141,7 @@ fn the_last_status_lists_every_container_and_the_image_id_of_changed_ones() {
     let pod = Pod::running_a().update("a", "b");
     assert_eq!(
         serde_json::from_str::<Value>(
-            pod.0["metadata"]["annotations"][LAST_STATUS]
+            pod.0["metadata"]["annotations"][LAST_STATUS_ANNOTATION]
                 .as_str()
                 .unwrap()
         )
@@ -199,11 +199,11 @@ fn a_rollback_that_restarts_nothing_finishes() {
 #[test]
 fn without_our_record_the_image_id_decides_and_a_corrupt_one_does_not_block() {
     let mut pod = Pod::running_a().update("a", "b").seen();
-    pod.0["metadata"]["annotations"][RECORD] = json!("{");
+    pod.0["metadata"]["annotations"][RECORD_ANNOTATION] = json!("{");
     let mut pod = pod.is(false);
     pod.0["status"]["containerStatuses"][0]["imageID"] = json!("other");
     let mut pod = pod.is(true);
-    pod.0["metadata"]["annotations"][LAST_STATUS] = json!("{");
+    pod.0["metadata"]["annotations"][LAST_STATUS_ANNOTATION] = json!("{");
     pod.is(true);
 }
 

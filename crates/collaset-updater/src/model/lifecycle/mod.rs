@@ -66,7 +66,7 @@ impl Stage {
 
 /// An operation's request to pass the transition rules of one stage.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) struct Request<'a> {
+pub(crate) struct RuleRequest<'a> {
     pub(crate) stage: Stage,
     pub(crate) id: &'a str,
     pub(crate) type_: &'a str,
@@ -82,7 +82,7 @@ pub(crate) struct PodState<'a> {
     pub(crate) is_in_service: bool,
     pub(crate) is_ready: bool,
     /// Whether the PodTransitionRules allow a request.
-    pub(crate) passes: &'a dyn Fn(Request<'_>) -> bool,
+    pub(crate) passes: &'a dyn Fn(RuleRequest<'_>) -> bool,
 }
 
 /// The operations on one pod.
@@ -139,13 +139,13 @@ impl Lifecycle {
         self.0.any(Preparing)
     }
 
-    pub(crate) fn requests(&self, stage: Stage) -> impl Iterator<Item = Request<'_>> {
+    pub(crate) fn requests(&self, stage: Stage) -> impl Iterator<Item = RuleRequest<'_>> {
         let (step, type_) = match stage {
             Stage::PreCheck => (PreCheck, Type),
             Stage::PostCheck => (PostCheck, DoneType),
         };
         let type_of = move |id| self.0.get(type_, id).unwrap_or_default();
-        self.0.at(step).map(move |(id, timestamp)| Request {
+        self.0.at(step).map(move |(id, timestamp)| RuleRequest {
             stage,
             id,
             timestamp,
@@ -283,7 +283,7 @@ impl Lifecycle {
         };
         if !self.0.has(passed, id) {
             self.0.add(waiting, id, timestamp);
-            let is_blocked = |request: Request<'_>| request.id == id && !(state.passes)(request);
+            let is_blocked = |request: RuleRequest<'_>| request.id == id && !(state.passes)(request);
             if self.requests(stage).any(is_blocked) {
                 return false;
             }

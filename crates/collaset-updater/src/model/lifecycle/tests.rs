@@ -24,7 +24,7 @@ impl Pod {
 
     fn advanced(mut self) -> Self {
         self.clock += 1;
-        let passes = |request: Request<'_>| Some(request.stage) != self.held_at;
+        let passes = |request: RuleRequest<'_>| Some(request.stage) != self.held_at;
         let state = PodState {
             is_drained: !self.is_routed,
             is_in_service: self.is_routed,
@@ -167,7 +167,7 @@ fn an_undo_leaves_nothing() {
 }
 
 #[test]
-fn a_stamp_is_never_rewritten() {
+fn a_labels_timestamp_is_never_rewritten() {
     let pod = Pod::in_service().begun("a").settled();
     assert_eq!(
         pod.clone()

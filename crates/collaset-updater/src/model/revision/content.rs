@@ -43,7 +43,7 @@ pub(crate) struct SetTemplates {
 #[derive(Clone, Debug)]
 pub(crate) struct PvcTemplate {
     pub(crate) name: String,
-    /// The template with the defaults that the user has spelled out, unlike `normalized`.
+    /// Unlike `normalized`, this form keeps the default values that the user has spelled out.
     pub(crate) written: Value,
     pub(crate) hash: String,
     normalized: Object,

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     content::{self, Content, SetTemplates},
-    view::{COLLISION_LABEL, HASH_LABEL, LazyRevision, Revision, Revisions, UPDATE_CHECKS},
+    view::{COLLISION_LABEL, HASH_LABEL, LazyRevision, Revision, Revisions, UPDATE_CHECKS_ANNOTATION},
 };
 use crate::model::failures::is_name_taken;
 
@@ -21,7 +21,8 @@ const DEFAULT_LIMIT: usize = 20;
 pub(crate) struct History<'a> {
     /// The revisions that the owner controls, oldest first.
     owned: Vec<&'a LazyRevision>,
-    /// These include the revisions without a controller, and some of other owners.
+    /// All revisions that were read: the owner's, those without a controller, and some of other
+    /// owners.
     known: &'a Revisions,
 }
 
@@ -138,7 +139,7 @@ impl<'a> History<'a> {
     ) -> Vec<Write> {
         let mut writes = Vec::new();
         if self.has_newer_than(updated) {
-            let metadata = json!({"annotations": {UPDATE_CHECKS: null}});
+            let metadata = json!({"annotations": {UPDATE_CHECKS_ANNOTATION: null}});
             let patch = json!({"revision": self.next_number(), "metadata": metadata});
             writes.push(Write::patch(updated, patch).tagged("number"));
         }
@@ -160,7 +161,8 @@ impl<'a> History<'a> {
     }
 }
 
-/// The name of a revision. It is also a label value on pods, so it is cut to that length.
+/// The name of a revision. It is also a label value on pods, so it is cut to the length of a label
+/// value.
 fn name(owner: &str, hash: &str) -> String {
     let name = names::join(&owner.replace('.', "-"), hash);
     match name.find(|c: char| c.is_ascii_alphabetic()) {

@@ -12,4 +12,4 @@ pub(crate) use content::{
 };
 pub(crate) use history::History;
 pub(crate) use variant::{DecorationRevision, Variant};
-pub(crate) use view::{HASH_LABEL, LazyRevision, Revision, Revisions, UPDATE_CHECKS};
+pub(crate) use view::{HASH_LABEL, LazyRevision, Revision, Revisions, UPDATE_CHECKS_ANNOTATION};

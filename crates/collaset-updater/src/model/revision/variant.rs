@@ -1,5 +1,5 @@
-//! The revisions from which a pod is rendered: one of its CollaSet, and one of each PodDecoration
-//! that adds to the pod.
+//! The revisions from which a pod is rendered: one revision of its CollaSet, and one of each
+//! PodDecoration that adds to the pod.
 
 use std::{fmt, sync::Arc};
 

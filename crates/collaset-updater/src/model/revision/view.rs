@@ -16,7 +16,7 @@ use super::content::{Content, DecorationContent, SetTemplates};
 pub(crate) const HASH_LABEL: &str = "controller.kubernetes.io/hash";
 /// An annotation with the API server's answers about updates to the revision: what admission
 /// changes in a new pod, and the last refusal.
-pub(crate) const UPDATE_CHECKS: &str = "drover.dev/update-checks";
+pub(crate) const UPDATE_CHECKS_ANNOTATION: &str = "drover.dev/update-checks";
 /// A label with the collision count that went into the revision's hash.
 pub(super) const COLLISION_LABEL: &str = "controller.kubernetes.io/collision";
 

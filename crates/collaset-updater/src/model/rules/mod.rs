@@ -1,8 +1,8 @@
 //! Parsed PodTransitionRules, and the results that their controller has stored in their status.
 //!
 //! A PodTransitionRule holds checks that a pod must pass before it is taken out of service, or put
-//! back. The pod's labels ask for that with a [`Request`]. A result counts only once it is stored.
-//! Otherwise a crash could let more pods leave service than a limit allows.
+//! back. The pod's labels ask for the checks with a [`RuleRequest`]. A result counts only once it
+//! is stored. Otherwise a crash could let more pods leave service than a limit allows.
 
 mod rule;
 
@@ -19,7 +19,7 @@ pub(crate) use rule::Rule;
 
 use crate::{
     api::{PodTransitionRule, PodVerdict},
-    model::{lifecycle::Request, pod::Pod},
+    model::{lifecycle::RuleRequest, pod::Pod},
 };
 
 /// The PodTransitionRules of a namespace that are not terminating, in order of name.
@@ -32,8 +32,9 @@ impl NamespaceRules {
     }
 
     /// Why the request may not pass.
-    pub(crate) fn blocker(&self, pod: &Pod, request: Request<'_>) -> Option<String> {
-        // An object that rejects the pod explains more than one that only waits for that object.
+    pub(crate) fn blocker(&self, pod: &Pod, request: RuleRequest<'_>) -> Option<String> {
+        // A PodTransitionRule that rejects the pod is reported first, because the others may only
+        // be waiting for the pod to pass that one.
         let rejects =
             |rules: &&RuleSet| rules.rejects(pod, request) && !rules.has_passed(pod, request);
         let mut in_order = self.0.iter().find(rejects).into_iter().chain(&self.0);
@@ -56,7 +57,7 @@ impl RuleSet {
         let rules = enabled.map(|(position, rule)| Rule::parse(position, rule));
         let parse_selector = |selector| spec::selector("spec.selector", selector);
         let (selector, rules) = match object.spec.selector.as_ref().map(parse_selector) {
-            // The pods that were meant are unknown, so all pods are blocked.
+            // An invalid selector could be meant for any pod, so all pods are blocked.
             Some(Err(cause)) => (Some(Selector::default()), vec![Rule::invalid(cause)]),
             Some(Ok(selector)) => (Some(selector), rules.collect()),
             None => (None, rules.collect()),
@@ -78,7 +79,7 @@ impl RuleSet {
     pub(crate) fn applicable<'a>(
         &'a self,
         pod: &'a Pod,
-        request: Request<'a>,
+        request: RuleRequest<'a>,
     ) -> impl Iterator<Item = (usize, &'a Rule)> {
         let is_selected = self.selects(pod);
         let rules = self.rules.iter().enumerate();
@@ -86,13 +87,13 @@ impl RuleSet {
     }
 
     /// Whether a rule rejects the pod, whatever other pods do.
-    pub(crate) fn rejects(&self, pod: &Pod, request: Request<'_>) -> bool {
+    pub(crate) fn rejects(&self, pod: &Pod, request: RuleRequest<'_>) -> bool {
         self.applicable(pod, request)
             .any(|(_, rule)| rule.rejection(pod).is_some())
     }
 
     /// The stored result for `request`.
-    pub(crate) fn result(&self, pod: &Pod, request: Request<'_>) -> Option<&PodVerdict> {
+    pub(crate) fn result(&self, pod: &Pod, request: RuleRequest<'_>) -> Option<&PodVerdict> {
         let results = &self.object.status.as_ref()?.details;
         // The results are stored in order of pod name.
         let first = results.partition_point(|result| *result.name < *pod.name());
@@ -105,13 +106,13 @@ impl RuleSet {
             .min_by_key(|result| result.passed)
     }
 
-    pub(crate) fn has_passed(&self, pod: &Pod, request: Request<'_>) -> bool {
+    pub(crate) fn has_passed(&self, pod: &Pod, request: RuleRequest<'_>) -> bool {
         self.result(pod, request)
             .is_some_and(|result| result.passed)
     }
 
-    /// Why this object does not let the request pass.
-    pub(crate) fn blocker(&self, pod: &Pod, request: Request<'_>) -> Option<String> {
+    /// Why this PodTransitionRule does not let the request pass.
+    pub(crate) fn blocker(&self, pod: &Pod, request: RuleRequest<'_>) -> Option<String> {
         self.applicable(pod, request).next()?;
         let name = self.object.name();
         match self.result(pod, request) {

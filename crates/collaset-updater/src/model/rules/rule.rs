@@ -13,13 +13,13 @@ use serde::Deserialize;
 use crate::{
     api::{AdaptiveLimit, TransitionRule},
     model::{
-        lifecycle::{Request, Stage},
+        lifecycle::{RuleRequest, Stage},
         pod::Pod,
     },
 };
 
 /// An annotation with the names of rules that a pod is exempt from.
-const SKIP: &str = "podtransitionrule.kusionstack.io/skip-rule-conditions";
+const SKIP_RULES_ANNOTATION: &str = "podtransitionrule.kusionstack.io/skip-rule-conditions";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -76,7 +76,7 @@ impl Rule {
         }
     }
 
-    /// The rule that replaces all rules of an object whose selector is invalid.
+    /// The rule that replaces all rules of a PodTransitionRule whose selector is invalid.
     pub(crate) fn invalid(cause: Cause) -> Self {
         Self {
             requirements: Err(cause),
@@ -84,12 +84,12 @@ impl Rule {
         }
     }
 
-    pub(crate) fn applies(&self, pod: &Pod, request: Request<'_>) -> bool {
+    pub(crate) fn applies(&self, pod: &Pod, request: RuleRequest<'_>) -> bool {
         let skips_rule = |skip: Skip| skip.skip_rules.contains(&self.name);
         self.stage == request.stage
             && (self.types.is_empty() || self.types.iter().any(|type_| type_ == request.type_))
             && self.filter.matches(pod.labels())
-            && !pod.json_annotation(SKIP).is_some_and(skips_rule)
+            && !pod.json_annotation(SKIP_RULES_ANNOTATION).is_some_and(skips_rule)
     }
 
     /// Why the pod cannot pass, whatever other pods do.
