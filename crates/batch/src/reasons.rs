@@ -57,8 +57,9 @@ pub(crate) const REJECTED_BY_KUBELET: &str = "RejectedByKubelet";
 pub(crate) const SUSPENDED: &str = "Suspended";
 pub(crate) const TERMINATION_BY_KUBELET: &str = "TerminationByKubelet";
 
-/// Whether a job or an attempt with this `reason` was disrupted. The reason is the only record of that in
-/// the status. The controller also runs on the CRD of the Radix platform, which would prune a new field.
+/// Whether a job or an attempt with this `reason` was disrupted. The status has no field for a
+/// disruption, because the controller also runs on the CRD of the Radix platform, which would prune
+/// a new field.
 pub(crate) fn is_disruption(reason: &str) -> bool {
     [
         DELETION_BY_POD_GC,

@@ -29,8 +29,8 @@ pub const RECONCILING: &str = "Reconciling";
 /// The condition type that says that the object cannot progress until a person acts.
 pub const STALLED: &str = "Stalled";
 
-/// The maximum length of a message. Messages quote pods and the API server, so they can be of any
-/// length.
+/// The maximum length of a stored message. A limit is needed because messages quote pods and the
+/// API server.
 const MESSAGE_LIMIT: usize = 1024;
 
 /// The status of a condition.

@@ -10,7 +10,8 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
-    /// The delay after this many earlier failures, less up to a fifth so that retries spread out.
+    /// The delay after this many earlier failures. Random jitter shortens the delay by up to a
+    /// fifth, so that retries spread out.
     pub(crate) fn delay(self, failures: u32) -> Duration {
         let doubled = self.first.saturating_mul(2u32.saturating_pow(failures));
         doubled

@@ -31,7 +31,7 @@ pub struct ControllerBuilder<K> {
 }
 
 impl<K: View> ControllerBuilder<K> {
-    /// Reconciles only the objects that pass `predicate`. The others count as gone.
+    /// Reconciles only the objects that pass `predicate`. The other objects are treated as deleted.
     pub fn with_predicate(
         mut self,
         predicate: impl Fn(&K) -> bool + Send + Sync + 'static,

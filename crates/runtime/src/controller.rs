@@ -9,9 +9,10 @@ use crate::{Failure, Plan, StatusUpdate, View};
 /// The logic for one kind. None of its methods does I/O.
 ///
 /// A reconcile is a series of rounds. Each round calls [`observe`](Self::observe),
-/// [`decide`](Self::decide) and [`plan`](Self::plan), and sends the planned writes. The last round is the one
-/// with nothing left to send, or the one after the reconcile's limit of writes. The runtime stores the
-/// [`status`](Self::status) of that round, so the status describes the state after the writes.
+/// [`decide`](Self::decide) and [`plan`](Self::plan), and sends the planned writes. A round is the
+/// last if it has nothing to send, or if the reconcile has reached its limit of writes or rounds.
+/// The runtime stores the [`status`](Self::status) of that round, so the status describes the state
+/// after the writes.
 pub trait Controller: Send + Sync + 'static {
     /// The kind that is reconciled.
     type Object: View;

@@ -1,4 +1,6 @@
-//! What the API server does with a write, as far as `--dry-run` and the in-memory API server need it.
+//! Emulates what the API server does with a write. Two callers need that: the client that simulates
+//! writes when a Drover controller is started with its own `--dry-run` flag, and the in-memory API
+//! server of the unit tests.
 
 use http::{Response, StatusCode, header::CONTENT_TYPE, request::Parts};
 use jiff::Timestamp;
@@ -88,8 +90,9 @@ pub(crate) fn is_apply(request: &Parts) -> bool {
         .is_some_and(|type_| type_ == "application/apply-patch+yaml")
 }
 
-/// `body`, with an entry in `managedFields` if the request is a server-side apply. An empty field set stands
-/// for the whole object.
+/// Returns `body`, with an entry in `managedFields` if the request is a server-side apply. A real
+/// API server lists the applied fields in that entry. This emulation leaves `fieldsV1` empty, which
+/// [`Write::apply`](crate::Write::apply) reads as ownership of every field.
 pub(crate) fn with_field_owner(request: &Parts, body: &Value) -> Value {
     let mut body = body.clone();
     if is_apply(request) {

@@ -32,7 +32,7 @@ pub enum Error {
     MissingCrd {
         /// The CRD's name.
         name: String,
-        /// Where the repository keeps it.
+        /// The directory of Drover's repository that has the CRD.
         directory: &'static str,
     },
     /// The API server refuses something that the controller needs.

@@ -31,7 +31,8 @@ pub struct Program {
     pub name: &'static str,
     /// The default name of its Lease.
     pub lease: &'static str,
-    /// Where the repository keeps its CRDs, for the message that they are missing.
+    /// The directory of Drover's repository that has the binary's CRDs. The error for a missing CRD
+    /// names this directory.
     pub crds: &'static str,
 }
 
@@ -54,7 +55,7 @@ struct Work {
     synced: Vec<oneshot::Receiver<()>>,
     preparations: Vec<BoxFuture<'static, Result<(), Error>>>,
     reconcilers: Vec<Arc<dyn AnyReconciler>>,
-    /// This ends after the last reconciler is dropped.
+    /// The task that sends Kubernetes events. It ends after the last reconciler is dropped.
     send_events: BoxFuture<'static, ()>,
 }
 
@@ -231,7 +232,8 @@ impl Manager {
             return work.run(&program, &flags, &servers, shutdown).await;
         };
 
-        // A standby is ready. If it were not, a rolling update could never replace the leader.
+        // A replica that waits for the Lease passes its readiness probe. Otherwise a rolling update
+        // could never replace the leader.
         servers.set_ready(true);
         let mut election =
             Election::start(connection, program, flags.clone(), host_name(), metrics);

@@ -28,7 +28,8 @@ pub fn suffix<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
         .collect()
 }
 
-/// An input to the suffixes of `owner`'s children. Only [`renew_salt`] changes it.
+/// The salt that is hashed into the name suffixes of `owner`'s children. Only [`renew_salt`]
+/// changes the salt.
 pub fn salt(owner: &impl View) -> &str {
     owner.annotation(SALT_ANNOTATION).unwrap_or_default()
 }

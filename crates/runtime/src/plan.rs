@@ -22,7 +22,7 @@ pub const WRITES_PER_RECONCILE: usize = 128;
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Plan {
-    pub(crate) groups: Vec<Group>,
+    pub(crate) groups: Vec<WriteGroup>,
     pub(crate) warnings: Vec<Cause>,
     pub(crate) requeue_at: Option<Timestamp>,
     /// The [`Inputs`] of each type of task.
@@ -32,7 +32,7 @@ pub struct Plan {
 
 /// The writes of one call to [`Plan::write`] or [`Plan::slow_start`].
 #[derive(Debug)]
-pub(crate) struct Group {
+pub(crate) struct WriteGroup {
     pub(crate) writes: Vec<Write>,
     pub(crate) is_slow_start: bool,
 }
@@ -53,7 +53,8 @@ impl Plan {
         WRITES_PER_RECONCILE.max(self.children / 8)
     }
 
-    /// Adds writes that the API server judges one by one. The refusal of one says nothing about the others.
+    /// Adds writes that the API server is likely to accept or refuse independently, so the refusal
+    /// of one write does not delay the others.
     pub fn write(self, writes: impl IntoIterator<Item = Write>) -> Self {
         self.group(writes, false)
     }
@@ -68,7 +69,7 @@ impl Plan {
     fn group(mut self, writes: impl IntoIterator<Item = Write>, is_slow_start: bool) -> Self {
         let writes: Vec<_> = writes.into_iter().take(self.write_budget()).collect();
         if !writes.is_empty() {
-            self.groups.push(Group {
+            self.groups.push(WriteGroup {
                 writes,
                 is_slow_start,
             });

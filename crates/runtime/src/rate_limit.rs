@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Allows `burst` events at once, and then one in each `interval`.
+/// Allows `burst` tokens to be taken at once, and then one in each `interval`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rate {
     pub(crate) burst: u32,

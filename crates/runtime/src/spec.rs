@@ -49,7 +49,8 @@ pub fn count(field: &str, value: i32, limit: usize) -> Result<usize, Cause> {
     )
 }
 
-/// Refuses an `amount` above `limit`. `what` is a field, or a measure of one.
+/// Refuses an `amount` above `limit`. `what` names the amount in the message, such as
+/// `spec.replicas` or "the size of spec.template in bytes".
 pub fn within(what: &str, amount: usize, limit: usize) -> Result<usize, Cause> {
     if amount > limit {
         return Err(Cause::new(

@@ -30,7 +30,8 @@ pub(crate) fn register(
     manager
         .controller("radixbatchpod", pods)
         .with_predicate(|pod| pod.has_finalizer(POD_FINALIZER))
-        // Replicas divide the batches by their labels. A batch that is gone has none, so every replica acts.
+        // A batch's labels decide which shard it belongs to. A batch that is gone has no labels, so
+        // every replica reconciles these pods.
         .unsharded()
         .watches_changes(batches, move |old, new| {
             let Some(old) = old else { return Vec::new() };

@@ -230,7 +230,8 @@ fn attempt_for(item: &Item<'_>, pod: &PodView, known: Option<&PodStatus>) -> Pod
     }
 }
 
-/// The phase of an attempt whose container is in `state`. Returns `None` if neither it nor the pod shows one.
+/// The phase of an attempt whose container is in `state`. Returns `None` if neither the container
+/// nor the pod shows a phase.
 fn phase_of(pod: &PodView, state: &ContainerState) -> Option<PodPhase> {
     Some(match (pod.status.phase, &state.terminated) {
         // A container's state may lag behind the end of its pod, or never be reported.

@@ -117,9 +117,9 @@ fn shorten_messages(entry: &mut JobStatus, limit: usize) {
     }
 }
 
-/// An unfinished job keeps its last attempt, which records how a pod has ended and that earlier pods were
-/// seen. The exception is a first attempt that is still running and not disrupted, because the pod itself
-/// shows that.
+/// An unfinished job keeps its last attempt, which records how a pod has ended and that earlier
+/// pods were seen. The exception is a first attempt that is unfinished and not disrupted, because
+/// such an attempt can be rebuilt from its pod.
 fn remove_unneeded_attempts(entry: &mut JobStatus) {
     let is_done = entry.phase.is_done();
     entry.pod_statuses.retain(|attempt| {

@@ -22,7 +22,7 @@ use super::{
     attempts::Attempts,
     finalizer::{self, FinalizerChange},
     item::{Item, OutcomeKind, has_end_condition},
-    job_state::{Context, JobState},
+    job_state::{JobContext, JobState},
     observe::Observed,
     outcome,
     refusal::{InvalidPart, invalid_part},
@@ -68,20 +68,20 @@ pub(super) struct Decision<'a> {
 pub(super) struct JobDecision<'a> {
     pub(super) item: Item<'a>,
     pub(super) state: JobState<'a>,
-    pub(super) action: Option<Action<'a>>,
+    pub(super) action: Option<JobAction<'a>>,
     pub(super) create: Option<Create>,
     /// Whether the create has failed, so that the runtime delays it.
     pub(super) is_backing_off: bool,
 }
 
 /// What happens to a job's existing Job.
-pub(super) enum Action<'a> {
+pub(super) enum JobAction<'a> {
     Delete(&'a JobView),
     /// The Job is deleted for a restart, but only if the API server accepts a dry run of its successor. The
     /// template may have been edited since the Job was created, and a mistake must not end a running job.
     DeleteIfReplaceable(&'a JobView, &'a JobTemplate),
-    /// The Job gets `ttlSecondsAfterFinished`. That waits until the result is stored, because a job whose Job
-    /// expired earlier would run again.
+    /// The Job gets `ttlSecondsAfterFinished`. The field is set only after the result is stored,
+    /// because a job would run again if its Job expired before then.
     SetTtl(&'a JobView),
 }
 
@@ -140,7 +140,7 @@ pub(super) fn decide<'a>(
         .map(|failure| (&failure.name, failure))
         .collect();
     let decide_job = |item: Item<'a>| {
-        let context = Context {
+        let context = JobContext {
             start: starts.of(&item),
             failure: failures_by_name.get(&item.child_name).copied(),
             batch_blocked: blocked.as_ref(),
@@ -212,8 +212,8 @@ fn timers(item: &Item<'_>) -> [Option<Timestamp>; 3] {
     [start, waiting::no_pod_deadline(item), earliest_rerun(item)]
 }
 
-/// Whether inputs are read again as soon as they are stale. A create that is backing off needs that too:
-/// if its retry had to wait for a read, the runtime would reset its back-off.
+/// Whether inputs are read again as soon as they are stale. A create that is backing off also needs
+/// fresh inputs: if its retry had to wait for a read, the runtime would reset the back-off.
 fn polls_inputs(items: &[Item<'_>], starts: &Starts<'_>) -> bool {
     let is_waiting = |start: &Start<'_>| {
         matches!(
@@ -249,16 +249,16 @@ fn obsolete_children<'a>(
 
 /// What happens to the job's existing Job. Only a restart needs a valid spec, so that a job can still be
 /// stopped after the RadixDeployment that defines its pods is gone.
-fn action<'a>(item: &Item<'a>, now: Timestamp) -> Option<Action<'a>> {
+fn action<'a>(item: &Item<'a>, now: Timestamp) -> Option<JobAction<'a>> {
     let job = item.live_job()?;
     let is_current = item.current_job().is_some();
     if item.due_restart().is_some() {
         let is_running = is_current && item.result().is_none() && !job.is_finished();
         return Some(match &item.observed.spec {
             Ok(ValidatedSpec::Inline(template)) if is_running => {
-                Action::DeleteIfReplaceable(job, template)
+                JobAction::DeleteIfReplaceable(job, template)
             }
-            _ => Action::Delete(job),
+            _ => JobAction::Delete(job),
         });
     }
     let should_delete = match item.result() {
@@ -272,10 +272,10 @@ fn action<'a>(item: &Item<'a>, now: Timestamp) -> Option<Action<'a>> {
         None => is_rerun_stored(item, job) && earliest_rerun(item).is_none_or(|time| time <= now),
     };
     if should_delete {
-        return Some(Action::Delete(job));
+        return Some(JobAction::Delete(job));
     }
     let lacks_ttl = job.spec.ttl_seconds_after_finished.is_none();
-    (item.result().is_some() && job.is_finished() && lacks_ttl).then_some(Action::SetTtl(job))
+    (item.result().is_some() && job.is_finished() && lacks_ttl).then_some(JobAction::SetTtl(job))
 }
 
 /// Whether a disruption, such as an eviction, has ended `job`, and the status holds everything that the
@@ -300,7 +300,7 @@ fn earliest_rerun(item: &Item<'_>) -> Option<Timestamp> {
     add_seconds(last.creation_time.as_ref()?, REJECTION_DELAY_SECONDS)
 }
 
-fn create(item: &Item<'_>, context: &Context<'_>) -> Option<Create> {
+fn create(item: &Item<'_>, context: &JobContext<'_>) -> Option<Create> {
     let may_start = matches!(context.start, Some(Start::Now | Start::BackingOff(_)));
     match item.current_job() {
         _ if context.is_past_deadline => None,
@@ -354,7 +354,8 @@ fn readiness_when_blocked(observed: &Observed, cause: Cause) -> Readiness {
     }
 }
 
-/// What the failed writes mean for the batch. One that needs an edit of the batch takes precedence.
+/// What the failed writes mean for the batch. A failure that needs an edit of the batch takes
+/// precedence.
 fn readiness_after_failures(
     items: &[Item<'_>],
     starts: &Starts<'_>,

@@ -74,7 +74,7 @@ pub(super) enum OutcomeKind {
     Unconfirmed,
     Succeeded,
     Failed,
-    /// A disruption has ended the Job, and another Job replaces it.
+    /// A disruption has ended the Job, and another Job replaces it within the same run.
     Rerun,
     /// The job takes its retry settings from a RadixDeployment that is missing, so it may or may not run again.
     RetriesUnknown,
@@ -245,7 +245,7 @@ impl<'a> Item<'a> {
         self.outcome.as_ref().map(|outcome| outcome.kind)
     }
 
-    /// Whether `job` has ended in a way that gives the job its result, or may be about to.
+    /// Whether the Job has ended, or may be about to end, in a way that gives the job its result.
     pub(super) fn has_result_from(&self, job: &JobView) -> bool {
         if let Some(kind) = self.outcome_kind() {
             return !kind.may_run_again();
@@ -253,7 +253,8 @@ impl<'a> Item<'a> {
         let may_end_the_job = |pod: &PodView| match pod.status.phase {
             _ if pod.is_terminating() => false,
             Phase::Succeeded => true,
-            // If this was the last attempt, the Job says so before the Job controller has counted the pod.
+            // If this pod was the last attempt, the Job gets its failure condition before the Job
+            // controller removes its finalizer from the pod.
             Phase::Failed => is_uncounted(pod),
             _ => false,
         };
@@ -297,8 +298,9 @@ impl<'a> Item<'a> {
                 .is_some_and(|entry| entry.creation_time.is_some())
     }
 
-    /// Whether the job's next Job replaces one that was made from the same template. An earlier release
-    /// accepted templates with unknown fields, and the jobs that it started must survive a disruption.
+    /// Whether the job's next Job replaces one that was made from the same template. An earlier
+    /// version of Drover accepted templates with unknown fields, and the jobs that it started must
+    /// survive a disruption.
     pub(super) fn tolerates_unknown_fields(&self) -> bool {
         self.needs_replacement() && !self.observed.is_template_edited()
     }
@@ -332,9 +334,10 @@ impl<'a> Item<'a> {
 
     /// Like [`Self::was_refused`], but false for a full ResourceQuota, which refuses all jobs alike.
     ///
-    /// The runtime's `FailureReason` cannot answer this. It is dropped when the retry is due and when the
-    /// process restarts, and the order of the queue must outlast both. The entry has the reason `JobRefused`
-    /// in either case, so only its message tells the two apart.
+    /// The order of the waiting jobs depends on this answer, so the answer comes from the stored
+    /// entry. The runtime's `FailureReason` would not do, because the runtime forgets a failure
+    /// when its retry is due or the process restarts. Every refusal has the reason `JobRefused`, so
+    /// only the entry's message identifies a full quota.
     pub(super) fn has_non_quota_refusal(&self) -> bool {
         let names_quota = |entry: &JobStatus| entry.message.contains(EXCEEDED_QUOTA);
         self.was_refused() && !self.stored_entry.is_some_and(names_quota)

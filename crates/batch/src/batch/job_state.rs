@@ -28,7 +28,7 @@ pub(super) enum JobState<'a> {
 }
 
 /// What the state of a job depends on, apart from the job's own objects.
-pub(super) struct Context<'a> {
+pub(super) struct JobContext<'a> {
     /// Whether the job starts, if it needs a Job.
     pub(super) start: Option<&'a Start<'a>>,
     /// A failed write to the job's Job or Service.
@@ -41,7 +41,7 @@ pub(super) struct Context<'a> {
 }
 
 impl<'a> JobState<'a> {
-    pub(super) fn of(item: &Item<'a>, context: &Context<'_>) -> Self {
+    pub(super) fn of(item: &Item<'a>, context: &JobContext<'_>) -> Self {
         let has_job = item.live_job().is_some();
         if !has_job && let Some(run) = item.due_restart() {
             return Self::Restarted(run);
@@ -74,7 +74,7 @@ impl<'a> JobState<'a> {
 
 /// Why the controller fails a job whose Job has not ended or does not exist. Any Job is deleted once the
 /// failure is stored.
-fn reason_to_fail(item: &Item<'_>, context: &Context<'_>) -> Option<Cause> {
+fn reason_to_fail(item: &Item<'_>, context: &JobContext<'_>) -> Option<Cause> {
     let has_own_result = item
         .current_job()
         .is_some_and(|job| item.has_result_from(job));
@@ -99,7 +99,7 @@ fn reason_to_fail(item: &Item<'_>, context: &Context<'_>) -> Option<Cause> {
 fn unfinished_state(
     item: &Item<'_>,
     attempts: &Attempts<'_>,
-    context: &Context<'_>,
+    context: &JobContext<'_>,
 ) -> (JobPhase, Option<Cause>) {
     let waits_for = match (&item.outcome, item.current_job()) {
         (Some(outcome), _) => Some(outcome.cause.clone()),
@@ -128,7 +128,7 @@ fn unfinished_state(
     (phase, cause)
 }
 
-fn why_no_job(item: &Item<'_>, context: &Context<'_>) -> Cause {
+fn why_no_job(item: &Item<'_>, context: &JobContext<'_>) -> Cause {
     match (context.start, context.batch_blocked) {
         (Some(Start::AfterPreviousRun(cause) | Start::Blocked(Blocked::Waiting(cause))), _)
         | (_, Some(cause)) => cause.clone(),

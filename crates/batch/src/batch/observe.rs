@@ -39,7 +39,7 @@ impl Observer {
         let related = RelatedObjects {
             jobs: self.jobs_by_controller.get(&*batch, batch.uid_str()),
             services: self.services_by_controller.get(&*batch, batch.uid_str()),
-            foreign_jobs: self.foreign_jobs(&batch, &pods),
+            foreign_job_uids: self.foreign_job_uids(&batch, &pods),
             undisrupted_pods: self.undisrupted_pods.among(&pods),
             pods,
             deployment: deployment.and_then(|key| self.deployments.lookup(&key)),
@@ -48,7 +48,7 @@ impl Observer {
         Observed::new(batch, related, self.options.clone())
     }
 
-    fn foreign_jobs(&self, batch: &RadixBatch, pods: &[Arc<PodView>]) -> HashSet<String> {
+    fn foreign_job_uids(&self, batch: &RadixBatch, pods: &[Arc<PodView>]) -> HashSet<String> {
         pods.iter()
             .filter_map(|pod| {
                 self.jobs
@@ -70,7 +70,7 @@ pub(super) struct RelatedObjects {
     /// The pods that are labelled with the batch's name.
     pub(super) pods: Vec<Arc<PodView>>,
     /// The UIDs of the Jobs that control some of those pods, and that the batch does not control.
-    pub(super) foreign_jobs: HashSet<String>,
+    pub(super) foreign_job_uids: HashSet<String>,
     /// The UIDs of the pods that were seen to end before their deletion.
     pub(super) undisrupted_pods: HashSet<String>,
     pub(super) deployment: CachedDeployment,
@@ -185,7 +185,7 @@ fn own_pods_by_job(
     let mut pods = HashMap::<_, Vec<_>>::new();
     for pod in &related.pods {
         let job = match pod.controller() {
-            Some(owner) if owner.kind != "Job" || related.foreign_jobs.contains(&owner.uid) => None,
+            Some(owner) if owner.kind != "Job" || related.foreign_job_uids.contains(&owner.uid) => None,
             Some(owner) => Some(owner.name.clone()),
             // The pod was orphaned when its Job was deleted, and it may still be running.
             None => pod

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::{
-    decide::{Action, Create, Decision, JobDecision},
+    decide::{JobAction, Create, Decision, JobDecision},
     finalizer::FinalizerChange,
     observe::Observed,
     render,
@@ -49,14 +49,15 @@ pub(super) fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
 
 fn deletion(job: &JobDecision<'_>) -> Option<Write> {
     match job.action.as_ref()? {
-        Action::Delete(old) => Some(delete(old)),
-        Action::DeleteIfReplaceable(old, template) => {
+        JobAction::Delete(old) => Some(delete(old)),
+        JobAction::DeleteIfReplaceable(old, template) => {
             let successor = render::job(template, &job.item);
-            // With its own tag, a dry run that fails in a webhook does not delay the deletion of stopped jobs.
+            // The tag gives this deletion a back-off of its own, so that a dry run that fails in a
+            // webhook does not delay the deletion of stopped jobs' Jobs.
             let deletion = delete(old).tagged("restart");
             Some(deletion.if_valid::<JobView>(&job.item.child_name, successor))
         }
-        Action::SetTtl(_) => None,
+        JobAction::SetTtl(_) => None,
     }
 }
 
@@ -89,7 +90,7 @@ fn create(decision: &Decision<'_>, job: &JobDecision<'_>) -> Option<Write> {
 }
 
 fn set_ttl(job: &JobDecision<'_>) -> Option<Write> {
-    let Some(Action::SetTtl(finished)) = job.action else {
+    let Some(JobAction::SetTtl(finished)) = job.action else {
         return None;
     };
     let patch = json!({"spec": {"ttlSecondsAfterFinished": FINISHED_JOB_TTL_SECONDS}});

@@ -16,8 +16,9 @@ pub(super) enum InvalidPart {
     Template,
 }
 
-/// Whether `failure` gives its job the reason `JobRefused`, which can move the job to the end of the queue.
-/// An unknown field in the template does not, because it blocks all jobs alike.
+/// Whether `failure` gives its job the reason `JobRefused`, which can move the job behind the other
+/// jobs that wait for a slot. An unknown field in the template does not give that reason, because
+/// it blocks all jobs alike.
 pub(super) fn is_job_refused(failure: &Failure) -> bool {
     failure.verb == Verb::Create
         && !failure.reason.is_transient()

@@ -28,7 +28,8 @@ use crate::{
 
 /// How many refused jobs are retried after each back-off. It is low because a refusal usually lasts.
 const RETRIES_PER_BACKOFF: usize = 4;
-/// How long the same refused jobs are the first to be retried. It equals the runtime's longest back-off.
+/// Refused jobs take turns to be retried first, and each turn lasts this long. The value equals the
+/// runtime's longest back-off.
 const ROTATION_SECONDS: i64 = 60;
 
 /// Whether a job starts, or why it does not.
@@ -213,15 +214,15 @@ fn free_slots(observed: &Observed, items: &[Item<'_>]) -> usize {
     let pods = observed.pods.iter();
     let pods = pods.filter(|(_, pods)| pods.iter().any(|pod| !pod.is_finished()));
     let may_rerun = |item: &&Item<'_>| item.outcome_kind().is_some_and(|kind| !kind.is_final());
-    let mut holders: HashSet<_> = jobs.map(|(name, _)| name).collect();
-    holders.extend(pods.map(|(name, _)| name));
-    holders.extend(items.iter().filter(may_rerun).map(|item| &item.child_name));
+    let mut occupying_slots: HashSet<_> = jobs.map(|(name, _)| name).collect();
+    occupying_slots.extend(pods.map(|(name, _)| name));
+    occupying_slots.extend(items.iter().filter(may_rerun).map(|item| &item.child_name));
     let max_parallel = match observed.batch.spec.max_parallel {
         Some(limit) => limit.try_into().unwrap_or(0),
         None => observed.options.default_max_parallel.unwrap_or(usize::MAX),
     };
     let slots = max_parallel.min(observed.budget.max_running_jobs());
-    slots.saturating_sub(holders.len())
+    slots.saturating_sub(occupying_slots.len())
 }
 
 /// The failure of the create that `item` needs next.
@@ -241,7 +242,8 @@ fn failed_create<'a>(item: &Item<'_>, failures: &'a [Failure]) -> Option<&'a Fai
     create.failure(failures)
 }
 
-/// A quota's refusal of a kind that `item` needs. Quotas count Jobs and Services regardless of their content.
+/// A failed create which shows that the quota is full for a kind that `item` needs. Quotas count
+/// Jobs and Services regardless of their content.
 fn full_quota<'a>(item: &Item<'_>, failures: &'a [Failure]) -> Option<&'a Failure> {
     failures.iter().find(|failure| {
         failure.reason == FailureReason::QuotaExceeded

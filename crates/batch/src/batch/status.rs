@@ -49,8 +49,8 @@ pub(super) fn is_urgent(old: &RadixBatchStatus, new: &RadixBatchStatus) -> bool 
         let Some(&old) = old_entries.get(&new.name) else {
             return false;
         };
-        // A job that has timed out, is refused or has failed without a Job counts against `maxParallel` until
-        // that is stored.
+        // A job that has timed out, is refused or has failed without a Job counts against
+        // `maxParallel` until its entry says so.
         let gets_reason = |reason: &str| new.reason == reason && old.reason != reason;
         let has_just_failed = new.phase == JobPhase::Failed && old.phase != new.phase;
         let frees_capacity = gets_reason(reasons::START_TIMEOUT)
@@ -128,7 +128,7 @@ pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> RadixBatch
     status
 }
 
-/// Both are empty if there is no `cause`.
+/// Returns two empty strings if there is no `cause`.
 fn reason_and_message(cause: Option<&Cause>) -> (String, String) {
     let both = cause.map(|cause| (cause.reason.clone(), cause.message.clone()));
     both.unwrap_or_default()

@@ -39,7 +39,8 @@ pub(super) fn cause(
         (Some(last), Some(_)) if is_disruption(&last.reason) => {
             disruption_cause(last, "waiting for it to end")
         }
-        // The job stays Waiting until its Job has a `startTime`, so that the entry gets both in one change.
+        // The job stays Waiting until its Job has a `startTime`, so that the entry gets its new
+        // phase and its `startTime` in one write.
         (_, Some(_)) if job.status.active == 0 && job.status.start_time.is_none() => starting(),
         (_, Some(pod)) => return of_unfinished_pod(pod, job),
         (Some(last), None) if last.reason == SUSPENDED => starting(),
@@ -101,7 +102,7 @@ fn of_unfinished_pod(pod: &PodView, job: &JobView) -> Option<Cause> {
 fn why_not_started(pod: &PodView) -> Cause {
     let not_started = format!("pod {} has not started", pod.name());
     let failure = Failure::of(pod);
-    // The cached pod has this condition only while it is not true.
+    // `PodView` keeps the condition `PodScheduled` only while the condition is not true.
     let unscheduled = conditions::find(&pod.status.conditions, "PodScheduled");
     let why = failure
         .as_ref()

@@ -108,8 +108,8 @@ pub fn assess(object: &Value) -> Option<Health> {
         Err(unknown) => Some(unknown),
     };
     match (group, text("kind")) {
-        // A Job comes before the check for deletion, because its result stays valid while it is
-        // deleted.
+        // A Job is assessed before the check for deletion, because a terminating Job still has a
+        // valid result.
         ("batch", "Job") => Some(apply_rule(object, |job| of_job(&job))),
         _ if object.pointer("/metadata/deletionTimestamp").is_some() => {
             Some(Health::being_deleted())

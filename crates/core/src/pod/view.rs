@@ -110,8 +110,8 @@ pub struct Resources {
     pub limits: Compute,
 }
 
-/// CPU and memory in billionths of a unit, as [`quantity::nanos`] returns them. An unset amount is
-/// 0.
+/// Amounts of CPU and memory, in billionths of a unit, as [`quantity::nanos`] returns them. An
+/// unset amount is 0.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq)]
 #[serde(default)]
 #[non_exhaustive]

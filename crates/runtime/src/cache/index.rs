@@ -14,14 +14,14 @@ use super::{Cache, Decoded, Key, View};
 type Indexer<V> = Box<dyn Fn(&V) -> Vec<Cow<'_, str>> + Send + Sync>;
 
 /// The contents of one index.
-pub(super) struct Entries<V> {
+pub(super) struct IndexContents<V> {
     indexer: Indexer<V>,
     is_cluster_wide: bool,
     /// From a namespace and an indexed value to the objects that have the value.
     objects: HashMap<Key, BTreeMap<Key, Arc<V>>>,
 }
 
-impl<V> Entries<V> {
+impl<V> IndexContents<V> {
     pub(super) fn new(indexer: Indexer<V>, is_cluster_wide: bool) -> Self {
         Self {
             indexer,
@@ -146,7 +146,7 @@ impl<V: View> Cache<V> {
             .0
             .store
             .write()
-            .add_index(Entries::new(indexer, is_cluster_wide));
+            .add_index(IndexContents::new(indexer, is_cluster_wide));
         Index {
             cache: self.clone(),
             position,

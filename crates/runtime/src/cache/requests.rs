@@ -128,8 +128,9 @@ impl<V: View> AnyCache for Cache<V> {
 }
 
 impl<V: View> Cache<V> {
-    /// Stores `status`, which was derived from `object`. A newer spec does not stop the write, because a
-    /// status names the generation that it describes. A newer status does, and leads to another reconcile.
+    /// Stores `status`, which was derived from `object`. A newer spec does not stop the write,
+    /// because a status names the generation that it describes. A newer stored status does stop the
+    /// write, and leads to another reconcile.
     pub(crate) async fn store_status(
         &self,
         writer: &StatusWriter,
@@ -204,7 +205,8 @@ fn http_request(
                 },
                 body,
             )?;
-            // `PostParams` has no field for this. kube always ends the path with a `?`.
+            // `PostParams` cannot set `fieldValidation`. kube always puts a `?` after the path, so
+            // the parameter can be appended with `&`.
             if write.field_validation != FieldValidation::Ignore {
                 let uri = format!("{}&fieldValidation=Strict", request.uri());
                 *request.uri_mut() = uri

@@ -6,11 +6,11 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use drover_core::meta::MetaExt;
 
-use super::{Key, View, decode::Decoded, index::Entries};
+use super::{Key, View, decode::Decoded, index::IndexContents};
 
 pub(super) struct Store<V> {
     entries: HashMap<Key, Entry<V>>,
-    indexes: Vec<Entries<V>>,
+    indexes: Vec<IndexContents<V>>,
     /// The watch has delivered every change up to this version, so an older reply is ignored.
     watched_version: u64,
     /// While a list is in flight: the objects that a reply has changed since the list began.
@@ -36,7 +36,8 @@ impl<V: View> Entry<V> {
         self.gone_through_version.is_some()
     }
 
-    /// Whether this entry knows at least as much as `other`, which is another version under the same key.
+    /// Whether this entry is at least as recent as `other`, which is another version under the same
+    /// key. A tombstone also supersedes the versions that it hides.
     fn supersedes(&self, other: &Decoded<V>) -> bool {
         let is_ruled_out = self
             .gone_through_version
@@ -46,7 +47,7 @@ impl<V: View> Entry<V> {
     }
 }
 
-/// A change of what readers see.
+/// A change of one object that is visible to the readers of the cache.
 pub(super) struct Change<V> {
     pub(super) old: Option<Decoded<V>>,
     pub(super) new: Option<Decoded<V>>,
@@ -63,12 +64,12 @@ impl<V: View> Store<V> {
     }
 
     /// Adds an index to a store that is still empty, and returns the position of the index.
-    pub(super) fn add_index(&mut self, index: Entries<V>) -> usize {
+    pub(super) fn add_index(&mut self, index: IndexContents<V>) -> usize {
         self.indexes.push(index);
         self.indexes.len() - 1
     }
 
-    pub(super) fn index(&self, position: usize) -> &Entries<V> {
+    pub(super) fn index(&self, position: usize) -> &IndexContents<V> {
         &self.indexes[position]
     }
 
@@ -161,7 +162,8 @@ impl<V: View> Store<V> {
         self.set_tombstone(key, uid, u64::MAX)
     }
 
-    /// Records a reply with a version that the watch does not select. A later version may be selected again.
+    /// Records a reply whose object does not match the watch's label selector. A later version of
+    /// the object may match again.
     pub(super) fn replied_unselected(&mut self, object: &Decoded<V>) -> Option<Change<V>> {
         let key = Key::of(object);
         if self.get(&key)?.version_number() > object.version_number() {
@@ -239,7 +241,7 @@ mod tests {
 
     fn by_node() -> Store<PodView> {
         let mut store = Store::<PodView>::new();
-        store.add_index(Entries::new(
+        store.add_index(IndexContents::new(
             Box::new(|pod: &PodView| vec![(&pod.spec.node_name).into()]),
             false,
         ));
@@ -343,16 +345,17 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
-        /// One name is written by us and by others while the watch lags by any amount, or is relisted.
+        /// This process and other clients write to one name, while the watch lags by any amount or
+        /// is replaced by a new list.
         #[test]
-        fn own_writes_are_never_unseen_and_the_store_converges(steps in prop::collection::vec(any_step(), 0..30)) {
+        fn own_writes_are_always_visible_and_the_store_converges(steps in prop::collection::vec(any_step(), 0..30)) {
             let (mut store, key) = (by_node(), Key::new("ns", "p"));
             let mut live: Option<Decoded<PodView>> = None;
             let mut events = std::collections::VecDeque::new();
             let mut own_version = 0;
             let mut list = None;
-            let drain = [Step::EndList].into_iter().chain([Step::Deliver; 30]);
-            for (version, step) in (1..).zip(steps.into_iter().chain(drain)) {
+            let catch_up = [Step::EndList].into_iter().chain([Step::Deliver; 30]);
+            for (version, step) in (1..).zip(steps.into_iter().chain(catch_up)) {
                 let uid = live.as_ref().map_or(version.to_string(), |live| live.uid_str().to_owned());
                 let object = pod("p", &uid, version, &format!("n{}", version % 2));
                 match step {

@@ -44,7 +44,7 @@ struct Reflector<V: View> {
     resource: String,
     /// The version from which to watch. It is `None` if a list is needed.
     version: Option<String>,
-    /// The requests that have failed in a row, and whether that has been logged.
+    /// How many requests have failed in a row.
     failures: u32,
     is_failure_logged: bool,
 }
@@ -173,7 +173,8 @@ impl<V: View> Reflector<V> {
     }
 
     async fn wait_for_crd(&mut self) {
-        // This is logged at the second attempt, because a missing required CRD may end the process first.
+        // The message waits for the second attempt. If a required CRD is missing too, the process
+        // ends before then, and logs only that error.
         if self.failures > 0 && !std::mem::replace(&mut self.is_failure_logged, true) {
             info!(
                 resource = self.resource,

@@ -39,9 +39,9 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(35);
 /// The API server gives up on a page of a list after a minute.
 const PAGE_TIMEOUT: Duration = Duration::from_secs(70);
 
-/// Fences off a replica that has lost its Lease. It holds the time after which no request may start,
-/// because another replica may be the leader by then. Each
-/// request checks it, because a process that was frozen resumes all of its tasks at once.
+/// The time after which this replica may start no request, because its Lease may have expired and
+/// another replica may be the leader. Each request checks the fence, because a process that was
+/// suspended resumes all of its tasks at once.
 #[derive(Clone, Default)]
 pub struct Fence {
     deadline: Arc<Mutex<Option<Instant>>>,
@@ -67,7 +67,7 @@ impl Fence {
             .is_some_and(|deadline| deadline <= Instant::now())
     }
 
-    /// Whether the process runs with `--dry-run`, and so must change nothing.
+    /// Whether the controller was started with its `--dry-run` flag, and so must change nothing.
     pub fn is_dry_run(&self) -> bool {
         self.is_dry_run
     }

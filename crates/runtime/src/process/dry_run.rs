@@ -1,4 +1,5 @@
-//! The client for `--dry-run`, which reads from the cluster and only logs what it is asked to write.
+//! The client of a controller that is started with Drover's `--dry-run` flag. The client reads from
+//! the cluster, and logs each write instead of sending it.
 //!
 //! The client answers each write as if it had been stored, so that a controller goes on to the steps that
 //! follow. A preview that stopped at a harmless first step could hide a deletion behind that step.

@@ -1,8 +1,8 @@
 //! Leader election on a Lease, compatible with client-go's.
 //!
-//! No clock is compared with another machine's. A replica that is not the leader, a standby, measures
-//! how long the Lease has gone
-//! unchanged, and a leader counts from when it sent its last successful renewal.
+//! No clock is compared with another machine's. A standby, which is a replica that is not the
+//! leader, measures how long the Lease has gone unchanged. The leader measures the time since it
+//! sent its last successful renewal.
 
 use std::{pin::pin, time::Duration};
 
@@ -112,7 +112,7 @@ struct Elector {
     retry_period: Duration,
     fence: Fence,
     leading: IntGauge,
-    /// The latest version seen; empty while there is none.
+    /// The latest version of the Lease that was seen. It is empty while no Lease exists.
     lease: Lease,
     /// When this replica must have stopped, unless it has renewed.
     deadline: Instant,
@@ -151,7 +151,8 @@ impl Elector {
         }
     }
 
-    /// Returns once this replica leads. It watches the Lease, so a release is followed at once.
+    /// Returns once this replica leads. The Lease is watched, so this replica tries to acquire it
+    /// as soon as the leader releases it.
     async fn acquire(&mut self) -> Result<(), Error> {
         let config = watcher::Config::default().fields(&format!("metadata.name={}", self.name));
         let mut events = pin!(watcher::watcher(self.api.clone(), config));
@@ -234,7 +235,8 @@ impl Elector {
     fn observe(&mut self, lease: Lease, free_at: Option<Instant>) -> Instant {
         let old = std::mem::replace(&mut self.lease, lease);
         let deleted = self.lease.spec.is_none();
-        // The holder of a deleted Lease goes on until it notices, so its time still has to run out.
+        // A leader whose Lease was deleted keeps working until it notices the deletion, so a
+        // standby still has to wait for the lease duration.
         if let Some(free_at) = free_at
             && (deleted || old.spec == self.lease.spec)
         {
@@ -293,7 +295,8 @@ impl Elector {
         }
     }
 
-    /// Lets a standby take over at once. If this fails, it takes over when the Lease expires.
+    /// Lets a standby take over at once. If the release fails, the standby takes over when the
+    /// Lease expires.
     async fn release(&mut self) {
         let release = async {
             // A renewal may have been cut short, so our copy of the Lease may be out of date.

@@ -10,7 +10,8 @@ use super::flags::{Encoder, Flags};
 /// Logs to standard error, panics included.
 pub(super) fn init(flags: &Flags) {
     let level = flags.zap_log_level;
-    // The libraries log each error that they also return to us, on every retry.
+    // Libraries log the errors that they also return, and do so on every retry. Their logs are
+    // therefore off at every level but `trace`.
     let libraries = if level == LevelFilter::TRACE {
         LevelFilter::DEBUG
     } else {

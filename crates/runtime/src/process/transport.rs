@@ -17,8 +17,9 @@ use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxService};
 
 type Stack = BoxService<Request<Body>, Response<Box<DynBody>>, BoxError>;
 
-/// An idle connection is closed before a silent watch is noticed. Whatever has dropped the watch's connection
-/// has probably dropped the idle ones too, and the new watch must not get one of those.
+/// This timeout is shorter than the one that detects a silent watch. Whatever has dropped the
+/// watch's connection has probably dropped the idle ones too, and the new watch must not get one of
+/// those.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(25);
 
 /// The stack sends each request once: a reconcile has to observe again before it repeats a write.
@@ -113,7 +114,8 @@ mod tests {
         let ((url, direct), (proxy, proxied)) = (busy_server().await, busy_server().await);
         let mut config = Config::new(url);
         config.proxy_url = Some(proxy);
-        // Only the plugin turns on kube's proxy support, so it depends on what else is being built.
+        // Only the kubectl plugin's crate turns on kube's proxy feature, so this test has proxy
+        // support only if that crate is in the same build.
         let is_unsupported = matches!(
             post(config).await,
             Err(kube::Error::ProxyProtocolDisabled { .. })

@@ -142,7 +142,7 @@ impl Events {
         type_: EventType,
         cause: &Cause,
     ) -> bool {
-        let Ok(slot) = self.sender.try_reserve() else {
+        let Ok(permit) = self.sender.try_reserve() else {
             debug!("too many events; one was dropped");
             return false;
         };
@@ -153,7 +153,7 @@ impl Events {
         // The API server keeps the events of cluster-scoped objects in the default namespace.
         let namespace = object.namespace.as_deref().unwrap_or("default");
         self.pending.inc();
-        slot.send(Box::new(Event {
+        permit.send(Box::new(Event {
             metadata: ObjectMeta {
                 name: Some(name),
                 namespace: Some(namespace.into()),

@@ -28,7 +28,7 @@ use crate::{
     cache::Decoded,
     clock::Clock,
     workqueue::Priority,
-    write::{Caches, Executor, RETRY, Retries, Target, retry_after},
+    write::{Caches, Executor, RETRY, Retries, WriteTarget, retry_after},
 };
 
 /// An object with a later deadline is requeued after this time, in case the system clock has been changed.
@@ -64,7 +64,7 @@ struct ObjectState {
     uid: String,
     generation: Option<i64>,
     retries: Retries,
-    unconfirmed_writes: Vec<Target>,
+    unconfirmed_writes: Vec<WriteTarget>,
     name_watches: NameWatches,
     status: StatusState,
     events: EventState,
@@ -88,7 +88,7 @@ struct Outcome {
 /// The result of one round's decision.
 struct Round<K> {
     plan: Plan,
-    /// Whether the plan has writes that are not waiting for a retry.
+    /// Whether the plan has writes that can be sent now, because no back-off delays them.
     has_writes: bool,
     /// The status, if this is the last round.
     status: Option<StatusUpdate<K>>,
@@ -144,7 +144,8 @@ impl<C: Controller> Reconciler<C> {
                 .current(key)
                 .filter(|current| current.uid_str() == state.uid)
             else {
-                // Another object may have the name now.
+                // The object may have been recreated with another UID, and the new object needs a
+                // reconcile of its own.
                 if self.current(key).is_some() {
                     self.config.queue.add(key.clone(), Priority::Low);
                 }
@@ -188,7 +189,8 @@ impl<C: Controller> Reconciler<C> {
             has_written: executor.writes > 0,
             is_failing: false,
         };
-        // A status names the generation that it describes, so it waits until that spec has been acted on.
+        // A status has an `observedGeneration`, so the status is stored only if that generation of
+        // the spec needs no writes, or some of its writes were sent.
         if !round.has_writes || sent_for_generation == Some(state.generation) {
             self.statuses
                 .store(&object, status, state, &mut outcome)
@@ -254,9 +256,10 @@ impl<C: Controller> Reconciler<C> {
         }
     }
 
-    /// The failures of writes that are no longer wanted. A controller may leave a write out of `plan` only
-    /// because it has failed. So a write is also wanted if it would be planned had nothing failed, or if it
-    /// would be planned in place of such a write.
+    /// The failures of writes that are no longer wanted. A write that is missing from `plan` may
+    /// still be wanted, because a controller can leave out a write that has failed. So a write also
+    /// counts as wanted if the controller would plan it had nothing failed, or would plan it as the
+    /// fallback for a wanted write that has failed.
     fn obsolete_failures<'a>(
         observed: &C::Observed,
         failures: &'a [Failure],

@@ -1,4 +1,5 @@
-//! Enqueues an object when a name that it waits for becomes free.
+//! Watches the objects whose names have made a create fail with `AlreadyExists`. When such an
+//! object is gone, the object that planned the create is enqueued.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,7 +7,7 @@ use tokio::{sync::oneshot, task::JoinSet};
 
 use crate::{
     Key, Queue,
-    write::{Caches, Target},
+    write::{Caches, WriteTarget},
 };
 
 /// An object that no cache holds needs a watch request of its own, so only this many are watched at once.
@@ -14,7 +15,7 @@ const UNCACHED_WATCHES: usize = 4;
 
 /// The watches of one object on the names that its creates have found taken.
 #[derive(Default)]
-pub(super) struct NameWatches(HashMap<Target, NameWatch>);
+pub(super) struct NameWatches(HashMap<WriteTarget, NameWatch>);
 
 struct NameWatch {
     freed: oneshot::Receiver<()>,
@@ -27,7 +28,7 @@ impl NameWatches {
     /// Watches the names in `taken` on behalf of `waiter`, and stops watching all others.
     pub(super) fn sync<'a>(
         &mut self,
-        taken: impl Iterator<Item = &'a Target>,
+        taken: impl Iterator<Item = &'a WriteTarget>,
         waiter: &Key,
         caches: &Caches,
         queue: &Queue,
@@ -64,7 +65,7 @@ impl NameWatches {
     }
 
     /// Returns the names that have become free.
-    pub(super) fn take_freed(&mut self) -> Vec<Target> {
+    pub(super) fn take_freed(&mut self) -> Vec<WriteTarget> {
         let freed = self.0.extract_if(|_, watch| watch.freed.try_recv().is_ok());
         freed.map(|(target, _)| target).collect()
     }

@@ -20,7 +20,7 @@ use crate::{
     Cache, FailureReason, Key, View,
     clock::Clock,
     spec::LIMIT_EXCEEDED,
-    write::{RETRY, Target, retry_after},
+    write::{RETRY, WriteTarget, retry_after},
 };
 
 /// The debounce interval is this many times as long as the last status write took. The API server stores
@@ -83,7 +83,7 @@ impl<K: View + HasStatus<Status: Clone + PartialEq + Serialize + Send + Sync>> S
     }
 }
 
-/// Hides the type of a status, so that a kind without one can have a controller too.
+/// Erases the type of a status, so that a kind without a status can have a controller too.
 trait NewStatus<K>: Send + Sync {
     /// The JSON of the stored status and of the new one, or `None` if they are equal.
     fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[String; 2]>>;
@@ -138,7 +138,8 @@ impl StatusState {
         self.retry_at = None;
     }
 
-    /// Why the API server refuses the status. Only an event can tell the user that.
+    /// Why the API server refuses the status. The refusal is published as an event, because it
+    /// cannot be stored in the status.
     pub(super) fn warning(&self) -> Option<Cause> {
         self.refusal.clone()
     }
@@ -278,7 +279,7 @@ impl<K: View> StatusStore<K> {
             }
             _ => state
                 .unconfirmed_writes
-                .push(Target::of::<K>(object.name())),
+                .push(WriteTarget::of::<K>(object.name())),
         }
         self.schedule_retry(error, &mut state.status);
     }

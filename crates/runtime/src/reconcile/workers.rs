@@ -12,7 +12,7 @@ use tracing::{Instrument, error_span};
 use super::{ObjectState, Outcome, Reconciler};
 use crate::{
     Controller, Key,
-    workqueue::{Finished, Priority},
+    workqueue::{FinishedReconcile, Priority},
 };
 
 pub(crate) const RECONCILE_PANICKED: &str = "ReconcilePanicked";
@@ -70,7 +70,7 @@ impl<C: Controller> Reconciler<C> {
         if outcome.is_unfinished {
             self.config.queue.add(key.clone(), Priority::Low);
         }
-        let finished = Finished {
+        let finished = FinishedReconcile {
             requeue_at: outcome.requeue_at,
             is_failing: outcome.is_failing,
             was_noop: self.env.is_rate_limited && !outcome.has_written,

@@ -3,7 +3,8 @@
 //! The results are those of `kubectl patch --local`, including its oddities: a new item of a list and
 //! anything that replaces its original are taken as written, with their nulls and directives.
 //!
-//! It differs where kubectl refuses an unknown field, crashes, or answers by accident:
+//! This implementation differs where kubectl refuses an unknown field, crashes, or answers by
+//! accident:
 //!
 //! - A merge key must be a scalar, and `$deleteFromPrimitiveList` a list of scalars.
 //! - A value that is both added to a list and deleted from it is deleted.
@@ -240,8 +241,8 @@ enum Nulls {
     Keep,
 }
 
-/// A part of a patch that has nothing to merge with. An object that holds `$patch` is dropped,
-/// even if the directive is `replace`.
+/// Returns the value to store for a part of a patch that has no counterpart in the original. An
+/// object that holds `$patch` is dropped, even if the directive is `replace`.
 fn without_directives(value: &Value, nulls: Nulls) -> Option<Value> {
     match value {
         Value::Object(object) => {

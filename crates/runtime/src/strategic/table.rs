@@ -16,8 +16,9 @@ pub enum Strategy {
     Set,
     /// A list of objects, which are matched by the field named.
     Keyed(&'static str, Fields),
-    /// A list of objects too, for which a diff must write `$retainKeys` because an item's fields exclude each other.
-    /// Applying a patch obeys that directive wherever it appears.
+    /// Like `Keyed`, for a list whose items have mutually exclusive fields, such as a volume's
+    /// sources. A generated patch needs `$retainKeys` for such items. When a patch is applied, the
+    /// two strategies are the same.
     KeyedUnions(&'static str, Fields),
 }
 

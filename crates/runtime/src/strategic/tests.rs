@@ -1,4 +1,5 @@
-//! The rules by example, and what the cluster tests cannot ask of kubectl.
+//! Examples of the rules of a strategic merge patch, and the cases that the cluster tests cannot
+//! compare with kubectl's result.
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
@@ -150,7 +151,7 @@ fn a_long_list_is_reversed_quickly() {
     assert!(merged == Ok(task(&json!({"env": backwards}))));
 }
 
-fn nonsense() -> impl Strategy<Value = Value> {
+fn any_document() -> impl Strategy<Value = Value> {
     const NAMES: &[&str] = &[
         "name",
         "containers",
@@ -181,7 +182,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn nothing_panics(original in nonsense(), patch in nonsense()) {
+    fn nothing_panics(original in any_document(), patch in any_document()) {
         for part in ["metadata", "spec"] {
             let _ = apply(&json!({part: original}), &json!({part: patch}), Schema::POD);
         }

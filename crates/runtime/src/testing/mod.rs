@@ -52,7 +52,8 @@ const PROGRAM: Program = Program {
 };
 /// A test fails if its controllers are still busy after this many reconciles.
 const MOST_RECONCILES: usize = 10_000;
-/// More than the number of tasks through which a request or a watch event passes.
+/// How often to yield to tokio before checking for activity. The number exceeds that of the tokio
+/// tasks through which a request or a watch event passes.
 const IDLE_YIELDS: usize = 8;
 
 /// Parses command-line `arguments` into flags or a controller's options.
@@ -68,8 +69,9 @@ pub fn refusal(code: u16, message: &str) -> Box<Status> {
 
 /// An in-memory API server, and controllers that use it.
 ///
-/// The methods that change an object act as a user or a kubelet would: they bypass the admission hooks, and
-/// may set any field. A name is `name` in [`NAMESPACE`], `namespace/name`, or `/name` for a cluster-scoped kind.
+/// The methods that change an object act as a user or a kubelet would: they bypass the admission
+/// hooks, and may set any field. An object is addressed as `name` if it is in [`NAMESPACE`], as
+/// `namespace/name` if it is in another namespace, and as `/name` if it is cluster-scoped.
 pub struct Cluster {
     server: Arc<Mutex<Server>>,
     reconcilers: Vec<Arc<dyn AnyReconciler>>,
@@ -134,7 +136,7 @@ impl Cluster {
             &mut object,
             &json!({"kind": kind, "metadata": {"name": path.2}}),
         );
-        // The test's own UID, generation or creation time wins.
+        // A UID, generation or creation time that the test has set overrides the generated one.
         let mut created = self.server.lock().created(object.clone(), &path.1);
         json_patch::merge(&mut created["metadata"], &object["metadata"]);
         self.server.lock().store(path, created);

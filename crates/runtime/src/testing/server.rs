@@ -1,8 +1,8 @@
 //! An in-memory API server.
 //!
-//! It has resource versions, preconditions, finalizers, the status subresource, dry runs, selectors and
-//! watches. It has no schemas, defaults, grace periods or garbage collector. It records who owns the fields
-//! of a server-side apply, but never transfers a field to another manager.
+//! It has resource versions, preconditions, finalizers, the status subresource, dry runs, selectors
+//! and watches. It has no schemas, defaults, grace periods or garbage collector. It records the
+//! field manager of a server-side apply, but does not track the ownership of single fields.
 
 use std::{collections::BTreeMap, convert::Infallible, fmt, sync::Arc};
 
@@ -120,7 +120,7 @@ pub(super) struct Server {
     /// The writes that were stored, and every request for a single object.
     pub(super) writes: Vec<Admission>,
     pub(super) requests: Vec<String>,
-    /// It grows with every request and every delivered watch event.
+    /// A counter of the requests and the delivered watch events.
     pub(super) activity: u64,
     /// The `resourceVersion` of a change is its position here, counted from 2.
     changes: Vec<Change>,

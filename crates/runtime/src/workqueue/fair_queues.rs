@@ -107,9 +107,9 @@ impl FairQueues {
         }
     }
 
-    /// How many workers `queue` must leave free for other queues. A request can hang for as long as an
-    /// admission webhook does, so the last workers go only to a queue that has none, and whose objects are
-    /// not failing.
+    /// How many workers `queue` must leave free for other queues. A request can hang for as long as
+    /// an admission webhook does, so the last workers go only to a queue that has no reconcile
+    /// running, and whose objects are not failing.
     fn reserved(&self, id: &QueueId, queue: &NamespaceQueue) -> usize {
         let share = match (queue.running > 0, id.is_failing) {
             (false, false) => return 0,

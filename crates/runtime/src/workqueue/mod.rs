@@ -32,8 +32,8 @@ pub(crate) const NOOP_RATE: Rate = Rate {
 pub(crate) enum Priority {
     /// The object itself has changed, or it has asked to be requeued.
     Low,
-    /// Something that the object waits for has changed. In a burst, the objects that have their
-    /// children thus become ready before further objects get theirs.
+    /// Something that the object waits for has changed. In a burst, the objects whose children
+    /// already exist thus become ready before children are created for further objects.
     High,
 }
 
@@ -46,7 +46,7 @@ struct Request {
 
 /// What the queue needs to know about a reconcile that has ended.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Finished {
+pub(crate) struct FinishedReconcile {
     pub(crate) requeue_at: Option<Instant>,
     /// Whether the object has a failure that waits for its retry.
     pub(crate) is_failing: bool,
@@ -155,14 +155,14 @@ impl Queue {
             let history = state.histories.get(&key);
             let wait = history.map_or(Duration::ZERO, |history| history.noops.wait(NOOP_RATE, now));
             let lock = lock_of(&key);
-            let holder = state
+            let lock_owner = state
                 .running
                 .values_mut()
                 .find(|other| lock.is_some() && other.lock == lock);
             if !wait.is_zero() {
                 state.delayed.set(&key, Some(now + wait));
-            } else if let Some(holder) = holder {
-                holder.blocked.push(key);
+            } else if let Some(lock_owner) = lock_owner {
+                lock_owner.blocked.push(key);
             } else {
                 state.running.insert(
                     key.clone(),
@@ -180,8 +180,9 @@ impl Queue {
         }
     }
 
-    /// Drops the request of a running object. Call it just before reading the caches: the reconcile then
-    /// sees every change behind the request, which mostly comes from the reconcile's own writes.
+    /// Drops the pending request of an object that is being reconciled. Call this just before
+    /// reading the caches, so that the running reconcile sees every change that caused the request.
+    /// Most such changes are the reconcile's own writes.
     pub(crate) fn drop_pending_request(&self, key: &Key) {
         self.remove_request(&mut self.0.state.lock(), key);
     }
@@ -195,13 +196,13 @@ impl Queue {
     }
 
     /// Frees the worker of `key`. `finished` is `None` if the object is gone.
-    pub(crate) fn done(&self, key: &Key, finished: Option<Finished>) {
+    pub(crate) fn done(&self, key: &Key, finished: Option<FinishedReconcile>) {
         let state = &mut *self.0.state.lock();
         state
             .delayed
             .set(key, finished.and_then(|finished| finished.requeue_at));
         match finished {
-            Some(Finished {
+            Some(FinishedReconcile {
                 is_failing,
                 was_noop,
                 ..

@@ -1,7 +1,7 @@
 use super::*;
 use crate::{process::metrics::Metrics, testing::START};
 
-const FAILING: Finished = Finished {
+const FAILING: FinishedReconcile = FinishedReconcile {
     requeue_at: None,
     is_failing: true,
     was_noop: false,
@@ -31,7 +31,7 @@ fn start_all(queue: &Queue) -> Vec<Key> {
 }
 
 /// Reconciles one object at a time, until none is due.
-fn drain(queue: &Queue, finished: Finished) -> Vec<Key> {
+fn reconcile_all(queue: &Queue, finished: FinishedReconcile) -> Vec<Key> {
     std::iter::from_fn(|| {
         queue
             .pop(|_| None)
@@ -48,8 +48,8 @@ fn requests_are_merged_and_an_object_never_runs_twice_at_once() {
     assert_eq!(start_all(&queue), keys);
     add_all(&queue, &keys, Priority::High);
     assert_eq!(start_all(&queue), []);
-    queue.done(&keys[0], Some(Finished::default()));
-    assert_eq!(drain(&queue, Finished::default()), keys);
+    queue.done(&keys[0], Some(FinishedReconcile::default()));
+    assert_eq!(reconcile_all(&queue, FinishedReconcile::default()), keys);
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn high_priority_goes_first_but_does_not_starve_low_priority() {
     let (low, high) = keys.split_at(20);
     add_all(&queue, low, Priority::Low);
     add_all(&queue, high, Priority::High);
-    let order = drain(&queue, Finished::default());
+    let order = reconcile_all(&queue, FinishedReconcile::default());
     let early_low = order[..20].iter().filter(|key| low.contains(key)).count();
     assert!((1..10).contains(&early_low), "{early_low}");
     assert!(order.iter().filter(|key| low.contains(key)).eq(low));
@@ -69,7 +69,7 @@ fn a_namespace_does_not_wait_for_the_backlog_of_another() {
     let queue = queue(1);
     add_all(&queue, &keys("a", 100), Priority::High);
     add_all(&queue, &keys("b", 1), Priority::Low);
-    assert!(drain(&queue, Finished::default())[..2].contains(&Key::new("b", "0")));
+    assert!(reconcile_all(&queue, FinishedReconcile::default())[..2].contains(&Key::new("b", "0")));
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn failing_objects_of_any_number_of_namespaces_leave_workers_free() {
     let queue = queue(16);
     let failing: Vec<_> = (0..50).flat_map(|n| keys(&n.to_string(), 4)).collect();
     add_all(&queue, &failing, Priority::Low);
-    drain(&queue, FAILING);
+    reconcile_all(&queue, FAILING);
     add_all(&queue, &failing, Priority::High);
     assert!(!start_all(&queue).is_empty());
     let healthy = Key::new("0", "healthy");
@@ -116,18 +116,18 @@ async fn a_deadline_replaces_the_previous_one_and_fires_once() {
     for seconds in [1, 3] {
         add_all(&queue, &keys, Priority::Low);
         let requeue_at = Some(queue.0.clock.instant() + Duration::from_secs(seconds));
-        drain(
+        reconcile_all(
             &queue,
-            Finished {
+            FinishedReconcile {
                 requeue_at,
-                ..Finished::default()
+                ..FinishedReconcile::default()
             },
         );
     }
     let mut reconciles = Vec::new();
     for _ in 0..3 {
         queue.0.clock.sleep(Duration::from_secs(2)).await;
-        reconciles.push(drain(&queue, Finished::default()).len());
+        reconciles.push(reconcile_all(&queue, FinishedReconcile::default()).len());
     }
     assert_eq!(reconciles, [0, 1, 0]);
 }
@@ -138,11 +138,11 @@ async fn reconciles_that_write_nothing_are_limited_but_the_last_change_is_not_lo
     let run = |was_noop| {
         let reconcile = |_| {
             add_all(&queue, &keys, Priority::High);
-            drain(
+            reconcile_all(
                 &queue,
-                Finished {
+                FinishedReconcile {
                     was_noop,
-                    ..Finished::default()
+                    ..FinishedReconcile::default()
                 },
             )
             .len()
@@ -151,19 +151,19 @@ async fn reconciles_that_write_nothing_are_limited_but_the_last_change_is_not_lo
     };
     assert_eq!([run(false), run(true)], [100, NOOP_RATE.burst as usize]);
     queue.0.clock.sleep(NOOP_RATE.interval).await;
-    assert_eq!(drain(&queue, Finished::default()), keys);
+    assert_eq!(reconcile_all(&queue, FinishedReconcile::default()), keys);
 }
 
 #[test]
 fn a_lasting_load_does_not_starve_failing_objects() {
     let (queue, failing) = (queue(16), keys("failing", 1));
     add_all(&queue, &failing, Priority::Low);
-    drain(&queue, FAILING);
+    reconcile_all(&queue, FAILING);
     (0..20).for_each(|n| add_all(&queue, &keys(&n.to_string(), 50), Priority::High));
     let mut running = start_all(&queue);
     add_all(&queue, &failing, Priority::Low);
     for _ in 0..40 {
-        queue.done(&running.remove(0), Some(Finished::default()));
+        queue.done(&running.remove(0), Some(FinishedReconcile::default()));
         running.extend(start_all(&queue));
         if running.contains(&failing[0]) {
             return;

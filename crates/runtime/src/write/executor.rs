@@ -10,14 +10,14 @@ use serde_json::Value;
 use tracing::debug;
 
 use super::{
-    Failure, FailureReason, FieldValidation, Guard, Retries, Target, UNKNOWN_FIELD, Verb, Write,
-    failure::{Attempt, unknown_fields},
+    Failure, FailureReason, FieldValidation, Guard, Retries, WriteTarget, UNKNOWN_FIELD, Verb, Write,
+    failure::{WriteFingerprint, unknown_fields},
 };
 use crate::{
     Key,
     cache::{AnyCache, LiveObject},
     clock::Clock,
-    plan::{Group, WRITES_PER_RECONCILE},
+    plan::{WriteGroup, WRITES_PER_RECONCILE},
     reconcile::events::EventType,
 };
 
@@ -34,7 +34,7 @@ const THROTTLED_WAITS: u32 = 3;
 pub(crate) struct Caches(pub(crate) Arc<RwLock<HashMap<TypeId, Arc<dyn AnyCache>>>>);
 
 impl Caches {
-    pub(crate) fn of(&self, target: &Target) -> Option<Arc<dyn AnyCache>> {
+    pub(crate) fn of(&self, target: &WriteTarget) -> Option<Arc<dyn AnyCache>> {
         self.0.read().get(&target.view).cloned()
     }
 }
@@ -46,9 +46,9 @@ pub(crate) struct Executor<'a> {
     object: &'a Key,
     pub(crate) retries: &'a mut Retries,
     /// The objects that a write may or may not have changed.
-    unconfirmed: &'a mut Vec<Target>,
+    unconfirmed: &'a mut Vec<WriteTarget>,
     /// The last write to each object.
-    sent: HashMap<Target, SentWrite>,
+    sent: HashMap<WriteTarget, SentWrite>,
     /// Tests set this, to stop a reconcile after any number of writes.
     pub(crate) write_limit: usize,
     pub(crate) writes: usize,
@@ -59,8 +59,8 @@ pub(crate) struct Executor<'a> {
     pub(crate) events: Vec<(EventType, Cause)>,
 }
 
-/// A write whose outcome is in the cache. If the controller plans it again, that is a failure: sending it
-/// again would have the same outcome, and the reconcile would never end.
+/// A write whose outcome is in the cache. If the controller plans the write again, the write counts
+/// as failed: a second request would have the same outcome, and the reconcile would never end.
 struct SentWrite {
     write: Write,
     /// What to report if the write is planned again.
@@ -71,7 +71,7 @@ impl SentWrite {
     fn is_repeated_by(&self, write: &Write) -> bool {
         match self.failure.reason {
             FailureReason::NoEffect | FailureReason::NameTaken if write.verb() != Verb::Delete => {
-                self.failure.attempt.matches(write)
+                self.failure.fingerprint.matches(write)
             }
             _ => self.write == *write,
         }
@@ -94,7 +94,7 @@ impl<'a> Executor<'a> {
         clock: &'a Clock,
         object: &'a Key,
         retries: &'a mut Retries,
-        unconfirmed: &'a mut Vec<Target>,
+        unconfirmed: &'a mut Vec<WriteTarget>,
     ) -> Self {
         Self {
             caches,
@@ -130,11 +130,11 @@ impl<'a> Executor<'a> {
     /// usual write budget, but only while `is_spec_unchanged`.
     pub(crate) async fn execute(
         &mut self,
-        groups: Vec<Group>,
+        groups: Vec<WriteGroup>,
         is_spec_unchanged: impl Fn() -> bool,
     ) {
         self.rounds += 1;
-        for Group {
+        for WriteGroup {
             mut writes,
             is_slow_start,
         } in groups
@@ -208,7 +208,7 @@ impl<'a> Executor<'a> {
             {
                 wait = wait.max(Some(failure.retry_after));
             } else {
-                failure.attempt = Attempt::of(&write);
+                failure.fingerprint = WriteFingerprint::of(&write);
                 self.retries
                     .failed(failure, is_slow_start, now - start, now);
                 self.has_failed = true;
@@ -281,7 +281,7 @@ impl<'a> Executor<'a> {
     /// Sends the read or dry run that must come before `write`, and may complete the body of `write` from the
     /// answer. An error means that `write` must not be sent.
     async fn check(&self, guard: &Guard, write: &mut Cow<'_, Write>) -> Result<(), Reply> {
-        let stale = |write: &Write, target: &Target, state: &str| {
+        let stale = |write: &Write, target: &WriteTarget, state: &str| {
             Reply::Stale(Failure::new(
                 write,
                 &format!("{} {state}", target.name),
@@ -290,7 +290,8 @@ impl<'a> Executor<'a> {
         };
         match guard {
             Guard::Accepted(dry_run) => {
-                // The objects that the write replaces may be what fills the quota.
+                // A taken name or a full quota does not withhold the write, because the objects
+                // that the write replaces may be the cause.
                 if let Err(error) = self.request(dry_run).await
                     && !matches!(
                         FailureReason::of(&error),
@@ -347,7 +348,7 @@ impl<'a> Executor<'a> {
     async fn read(
         &self,
         write: &Write,
-        target: &Target,
+        target: &WriteTarget,
         uid: &str,
     ) -> Result<Option<LiveObject>, Reply> {
         match self.refresh(target).await {
@@ -362,11 +363,11 @@ impl<'a> Executor<'a> {
             .await
     }
 
-    async fn refresh(&self, target: &Target) -> kube::Result<Option<LiveObject>> {
+    async fn refresh(&self, target: &WriteTarget) -> kube::Result<Option<LiveObject>> {
         self.cache(target)?.refresh(&target.key(self.object)).await
     }
 
-    fn cache(&self, target: &Target) -> kube::Result<Arc<dyn AnyCache>> {
+    fn cache(&self, target: &WriteTarget) -> kube::Result<Arc<dyn AnyCache>> {
         let unwatched = || {
             kube::Error::Service(format!("the controller does not watch {}", target.kind).into())
         };

@@ -13,7 +13,7 @@ use drover_core::{
 use kube::core::Status;
 use serde_json::Value;
 
-use super::{Target, Verb, Write, WriteClass};
+use super::{WriteTarget, Verb, Write, WriteClass};
 use crate::spec::LIMIT_EXCEEDED;
 
 /// The condition reason for a template with a field that the API server does not know.
@@ -63,7 +63,7 @@ impl FailureReason {
         matches!(self, Self::Invalid | Self::TooLarge | Self::Denied)
     }
 
-    /// Whether the answer says nothing about the request or its name.
+    /// Whether the failure is neither a refusal of the request nor a taken name.
     pub fn is_transient(self) -> bool {
         !self.is_refusal() && self != Self::NameTaken
     }
@@ -148,7 +148,7 @@ pub struct Failure {
     /// The failure in words for users, with the API server's answer. Its reason is `FailedCreate`,
     /// `FailedUpdate`, `FailedDelete`, [`UNKNOWN_FIELD`] or [`LIMIT_EXCEEDED`].
     pub cause: Cause,
-    pub(super) attempt: Attempt,
+    pub(super) fingerprint: WriteFingerprint,
     /// The least time until a retry, which the API server has asked for.
     pub(super) retry_after: Duration,
 }
@@ -166,12 +166,13 @@ impl Failure {
             name: write.target.name.clone(),
             reason,
             cause: Cause::new(condition_reason, format!("cannot {write}: {answer}")),
-            attempt: Attempt::of(write),
+            fingerprint: WriteFingerprint::of(write),
             retry_after: Duration::ZERO,
         }
     }
 
-    /// The failure of a create under strict field validation. `fields` is the API server's list of them.
+    /// The failure of a create under strict field validation. `fields` is the API server's list of
+    /// the unknown fields.
     pub fn of_unknown_fields(write: &Write, fields: &str) -> Self {
         let message = format!(
             "the API server refuses the {} template: {fields}",
@@ -223,14 +224,14 @@ impl Failure {
 
 /// Enough of a write to recognize another attempt at it, without keeping its body.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(super) struct Attempt {
+pub(super) struct WriteFingerprint {
     pub(super) class: WriteClass,
-    pub(super) target: Target,
+    pub(super) target: WriteTarget,
     resource_version: Option<String>,
     body_hash: u64,
 }
 
-impl Attempt {
+impl WriteFingerprint {
     pub(super) fn of(write: &Write) -> Self {
         Self {
             class: write.class(),

@@ -46,7 +46,7 @@ impl fmt::Display for Verb {
 
 /// The object that a write is for.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub(crate) struct Target {
+pub(crate) struct WriteTarget {
     pub(crate) view: TypeId,
     pub(crate) kind: String,
     pub(crate) name: String,
@@ -54,7 +54,7 @@ pub(crate) struct Target {
     namespace: Option<String>,
 }
 
-impl Target {
+impl WriteTarget {
     pub(crate) fn of<V: View>(name: &str) -> Self {
         Self {
             view: TypeId::of::<V>(),
@@ -110,13 +110,13 @@ pub(crate) enum Guard {
     /// The API server must accept this dry run.
     Accepted(Write),
     /// The object with this UID must be gone.
-    Gone(Target, String),
+    Gone(WriteTarget, String),
     /// The object with this UID must exist, and must not be terminating.
-    Alive(Target, String),
+    Alive(WriteTarget, String),
     /// The body is completed from the objects that these dry runs would store.
     FillFromDryRuns(Vec<Write>, Fill),
     /// The body is completed from the whole object with this UID.
-    FillFromObject(Target, String, Fill),
+    FillFromObject(WriteTarget, String, Fill),
 }
 
 /// Completes a write's body, the first argument, from the API server's answer, the second.
@@ -145,7 +145,7 @@ impl PartialEq for Fill {
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Write {
-    pub(crate) target: Target,
+    pub(crate) target: WriteTarget,
     pub(crate) method: Method,
     pub(crate) body: Value,
     pub(crate) is_dry_run: bool,
@@ -160,7 +160,7 @@ pub struct Write {
 impl Write {
     fn new<V: View>(name: &str, method: Method, body: Value) -> Self {
         Self {
-            target: Target::of::<V>(name),
+            target: WriteTarget::of::<V>(name),
             method,
             body,
             is_dry_run: false,
@@ -321,14 +321,14 @@ impl Write {
 
     /// Sends this write only if a live read confirms that the object with this name and UID is gone.
     pub fn if_gone<V: View>(self, name: &str, uid: &str) -> Self {
-        self.guarded(Guard::Gone(Target::of::<V>(name), uid.to_owned()))
+        self.guarded(Guard::Gone(WriteTarget::of::<V>(name), uid.to_owned()))
     }
 
     /// Sends this write only if a live read confirms that `owner` is not being deleted. The garbage
     /// collector would delete whatever such an owner adopts.
     pub fn if_alive<V: View>(self, owner: &V) -> Self {
         self.guarded(Guard::Alive(
-            Target::of::<V>(owner.name()),
+            WriteTarget::of::<V>(owner.name()),
             owner.uid_str().to_owned(),
         ))
     }
@@ -336,7 +336,7 @@ impl Write {
     /// Reads the whole JSON of `source`, and lets `fill` complete the body from it. Use it for fields that
     /// the cached view leaves out.
     pub fn filled_from<V: View>(self, source: &V, fill: fn(&mut Value, Value)) -> Self {
-        let (target, uid) = (Target::of::<V>(source.name()), source.uid_str().to_owned());
+        let (target, uid) = (WriteTarget::of::<V>(source.name()), source.uid_str().to_owned());
         self.guarded(Guard::FillFromObject(target, uid, Fill(Arc::new(fill))))
     }
 
@@ -370,7 +370,7 @@ impl Write {
     pub fn failure<'a>(&self, failures: &'a [Failure]) -> Option<&'a Failure> {
         failures
             .iter()
-            .find(|failure| failure.attempt.matches(self))
+            .find(|failure| failure.fingerprint.matches(self))
     }
 
     /// What the write does.

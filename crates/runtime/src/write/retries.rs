@@ -7,10 +7,11 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{Failure, FailureReason, Target, Write, WriteClass};
+use super::{Failure, FailureReason, WriteTarget, Write, WriteClass};
 use crate::backoff::Backoff;
 
-/// Some fixes cause no watch event, such as a raised quota, so the delay stays short enough to wait for.
+/// The longest delay is only a minute, because some fixes, such as a raised quota, cause no watch
+/// event and are noticed only by a retry.
 pub(crate) const RETRY: Backoff = Backoff {
     first: Duration::from_millis(50),
     longest: Duration::from_secs(60),
@@ -20,7 +21,7 @@ pub(crate) const RETRY: Backoff = Backoff {
 type BackoffKey = (WriteClass, FailureReason);
 
 fn backoff_key(failure: &Failure) -> BackoffKey {
-    (failure.attempt.class, failure.reason)
+    (failure.fingerprint.class, failure.reason)
 }
 
 #[derive(Default)]
@@ -39,7 +40,7 @@ pub(crate) struct Retries {
     failures: Vec<Failure>,
     backoffs: HashMap<BackoffKey, BackoffState>,
     /// When a write to each object failed last. This is cleared once nothing is failing.
-    failed_at: HashMap<Target, Instant>,
+    failed_at: HashMap<WriteTarget, Instant>,
 }
 
 impl Retries {
@@ -83,14 +84,15 @@ impl Retries {
             backoff.attempts = backoff.attempts.saturating_add(1);
         }
         backoff.is_slow_start |= is_slow_start;
-        self.failed_at.insert(failure.attempt.target.clone(), now);
+        self.failed_at.insert(failure.fingerprint.target.clone(), now);
         self.failures.push(failure);
     }
 
     /// Records a success, after which the next failure of a similar write is retried quickly again.
     pub(super) fn succeeded(&mut self, write: &Write) {
         for ((class, reason), backoff) in &mut self.backoffs {
-            // A write without effect succeeds every time.
+            // A write that has no effect succeeds every time, so its success must not reset the
+            // back-off.
             if *class == write.class() && *reason != FailureReason::NoEffect {
                 backoff.attempts = 0;
             }
@@ -122,17 +124,17 @@ impl Retries {
     }
 
     /// The objects that have a name which a failed create needs.
-    pub(crate) fn taken_names(&self) -> impl Iterator<Item = &Target> {
+    pub(crate) fn taken_names(&self) -> impl Iterator<Item = &WriteTarget> {
         let taken = self
             .failures
             .iter()
             .filter(|failure| failure.reason == FailureReason::NameTaken);
-        taken.map(|failure| &failure.attempt.target)
+        taken.map(|failure| &failure.fingerprint.target)
     }
 
     /// Drops the failures of writes to `target`.
-    pub(crate) fn remove_target(&mut self, target: &Target) {
-        self.remove(|failure| failure.attempt.target == *target);
+    pub(crate) fn remove_target(&mut self, target: &WriteTarget) {
+        self.remove(|failure| failure.fingerprint.target == *target);
     }
 
     /// Passes the first failure of each back-off to `publish`, until `publish` has returned `true` for one.

@@ -1,4 +1,5 @@
-//! Builds the Job and the Service for one item of a batch's `spec.jobs`, which is called a lower-case *job*.
+//! Builds the Job and the Service for one item of a batch's `spec.jobs`, which is called a *job*,
+//! in lower case.
 
 mod overrides;
 pub(super) mod payload;

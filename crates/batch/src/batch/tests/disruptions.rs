@@ -13,7 +13,7 @@ fn one_job() -> Scenario {
     Scenario::inline(json!([{"name": "x"}]))
 }
 
-fn targeted(mut status: Value, reason: &str) -> Value {
+fn with_disruption_target(mut status: Value, reason: &str) -> Value {
     let target = json!({"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": time(9)});
     status["conditions"] = json!([target]);
     status
@@ -31,7 +31,7 @@ impl Scenario {
     }
 
     /// Adds a pod with the finalizer and the annotations that the controller's Jobs give it.
-    fn with_held_pod(self, second: i64, status: Value) -> Self {
+    fn with_finalizer_pod(self, second: i64, status: Value) -> Self {
         self.with_pod(second, status)
             .pod_has("finalizers", json!([POD_FINALIZER]))
             .pod_has(
@@ -63,7 +63,7 @@ fn evicted(scenario: Scenario, code: i32) -> Scenario {
         out_of_attempts(1)
     };
     scenario
-        .with_held_pod(0, targeted(exited(code), EVICTED))
+        .with_finalizer_pod(0, with_disruption_target(exited(code), EVICTED))
         .deleted_at(11)
         .with_job("x", end)
 }
@@ -86,8 +86,8 @@ fn every_kind_of_disruption_fails_the_job_by_name_whatever_the_exit_code() {
     for (condition, is_deleted, reason) in cases {
         for (code, end) in [(0, ended("Complete")), (143, out_of_attempts(1))] {
             let status =
-                condition.map_or(exited(code), |condition| targeted(exited(code), condition));
-            let scenario = one_job().with_held_pod(0, status).with_job("x", end);
+                condition.map_or(exited(code), |condition| with_disruption_target(exited(code), condition));
+            let scenario = one_job().with_finalizer_pod(0, status).with_job("x", end);
             let scenario = if is_deleted {
                 scenario.deleted_at(11)
             } else {
@@ -109,7 +109,7 @@ fn every_kind_of_disruption_fails_the_job_by_name_whatever_the_exit_code() {
 #[test]
 fn a_pod_that_provably_ended_before_its_deletion_has_succeeded() {
     let done = one_job()
-        .with_held_pod(0, exited(0))
+        .with_finalizer_pod(0, exited(0))
         .with_job("x", ended("Complete"));
     let mut seen = done.clone().deleted_at(11);
     let mut reported = seen.clone().pod_has("generation", json!(2));
@@ -117,7 +117,7 @@ fn a_pod_that_provably_ended_before_its_deletion_has_succeeded() {
     reported.pods[0]["status"]["observedGeneration"] = json!(2);
     assert_eq!(reported.phases(), [JobPhase::Failed]);
     reported.pods[0]["status"]["observedGeneration"] = json!(1);
-    let never_deleted = done.clone().with_held_pod(0, targeted(exited(0), EVICTED));
+    let never_deleted = done.clone().with_finalizer_pod(0, with_disruption_target(exited(0), EVICTED));
     for scenario in [seen, reported, done.clone().deleted_at(71), never_deleted] {
         assert_eq!(scenario.phases(), [JobPhase::Succeeded]);
     }
@@ -130,10 +130,10 @@ fn a_pod_that_provably_ended_before_its_deletion_has_succeeded() {
 #[test]
 fn the_pod_of_a_lost_node_was_disrupted_though_its_status_is_older_than_its_deletion() {
     for reason in ["DeletionByPodGC", "DeletionByTaintManager"] {
-        let mut status = targeted(running(), reason);
+        let mut status = with_disruption_target(running(), reason);
         (status["phase"], status["observedGeneration"]) = (json!("Failed"), json!(1));
         let scenario = one_job()
-            .with_held_pod(0, status)
+            .with_finalizer_pod(0, status)
             .deleted_at(11)
             .pod_has("generation", json!(2));
         assert_eq!(
@@ -149,7 +149,7 @@ fn the_pod_of_a_lost_node_was_disrupted_though_its_status_is_older_than_its_dele
 fn a_running_pod_that_is_deleted_loses_the_finalizer_once_that_is_stored() {
     let running = one_job()
         .with_job("x", json!({}))
-        .with_held_pod(0, running())
+        .with_finalizer_pod(0, running())
         .stored();
     for grace in [0, 30] {
         let deleted = running
@@ -165,7 +165,7 @@ fn a_running_pod_that_is_deleted_loses_the_finalizer_once_that_is_stored() {
 fn a_disruption_that_was_stored_is_not_forgotten() {
     let ending = one_job()
         .with_job("x", json!({}))
-        .with_held_pod(0, running())
+        .with_finalizer_pod(0, running())
         .deleted_at(39)
         .stored();
     assert_eq!(
@@ -175,7 +175,7 @@ fn a_disruption_that_was_stored_is_not_forgotten() {
     let complete = ending.with_job("x", ended("Complete"));
     for scenario in [
         complete.clone().without_pods(),
-        complete.with_held_pod(0, exited(0)).deleted_at(999),
+        complete.with_finalizer_pod(0, exited(0)).deleted_at(999),
     ] {
         assert_eq!(
             scenario.phase_and_reason(),
@@ -253,9 +253,9 @@ fn a_stop_or_a_deadline_wins_over_a_rerun() {
 fn a_disruption_that_the_job_has_counted_does_not_use_up_a_retry() {
     let scenario = one_job()
         .set("jobs/0/backoffLimit", json!(1))
-        .with_held_pod(0, exited(143))
+        .with_finalizer_pod(0, exited(143))
         .deleted_at(11)
-        .with_held_pod(20, exited(1))
+        .with_finalizer_pod(20, exited(1))
         .with_job("x", out_of_attempts(2))
         .stored();
     assert_eq!(
@@ -263,12 +263,12 @@ fn a_disruption_that_the_job_has_counted_does_not_use_up_a_retry() {
         (vec!["delete Job b-x".into()], 1)
     );
     let deleted = scenario.without_jobs().without_pods();
-    let next = deleted.first_job();
+    let next = deleted.first_write_body();
     assert_eq!(next["spec"]["backoffLimit"], 0);
 
     let mut last = deleted
         .with_job("x", out_of_attempts(1))
-        .with_held_pod(40, exited(1));
+        .with_finalizer_pod(40, exited(1));
     last.jobs[0]["metadata"]["creationTimestamp"] = json!(time(40));
     last.jobs[0]["metadata"]["annotations"] = next["metadata"]["annotations"].clone();
     assert_eq!(
@@ -287,7 +287,7 @@ fn a_pod_that_exceeds_its_own_storage_limit_is_not_run_again() {
     status["reason"] = json!("Evicted");
     let scenario = one_job()
         .set("jobs/0/safeToRestart", json!(true))
-        .with_held_pod(0, status);
+        .with_finalizer_pod(0, status);
     assert_eq!(
         scenario
             .with_job("x", out_of_attempts(1))
@@ -302,7 +302,7 @@ fn the_rule_for_disruptions_comes_first_if_the_job_may_run_again_and_there_is_ro
     let actions = |is_safe: bool, rules: usize| {
         let job = json!({"name": "x", "safeToRestart": is_safe, "failurePolicy": {"rules": vec![&rule; rules]}});
         let rules =
-            Scenario::inline(json!([job])).first_job()["spec"]["podFailurePolicy"]["rules"].take();
+            Scenario::inline(json!([job])).first_write_body()["spec"]["podFailurePolicy"]["rules"].take();
         (rules[0]["action"].clone(), rules.as_array().unwrap().len())
     };
     assert_eq!(actions(true, 1), (json!("Ignore"), 2));
@@ -317,7 +317,7 @@ fn a_pod_is_kept_from_its_start_until_the_result_is_stored() {
         active.clone().with_pod(0, running()).finalizer_writes(),
         [json!([POD_FINALIZER])]
     );
-    let ended_first = active.with_held_pod(0, exited(0)).stored();
+    let ended_first = active.with_finalizer_pod(0, exited(0)).stored();
     let complete = ended_first.clone().with_job("x", ended("Complete"));
     assert!(ended_first.finalizer_writes().is_empty() && complete.finalizer_writes().is_empty());
     assert_eq!(complete.stored().finalizer_writes(), [json!([])]);
@@ -327,7 +327,7 @@ fn a_pod_is_kept_from_its_start_until_the_result_is_stored() {
 fn a_pod_that_no_job_needs_loses_the_finalizer() {
     let held = one_job()
         .with_job("x", json!({"active": 1}))
-        .with_held_pod(0, running())
+        .with_finalizer_pod(0, running())
         .stored();
     let stopped = held
         .clone()
@@ -347,7 +347,7 @@ fn the_pod_of_a_deleted_job_gives_the_result_of_its_own_run_only() {
     for (code, phase) in [(0, JobPhase::Succeeded), (1, JobPhase::Failed)] {
         let scenario = one_job()
             .stored()
-            .with_held_pod(0, exited(code))
+            .with_finalizer_pod(0, exited(code))
             .deleted_at(100);
         assert_eq!(
             (scenario.phase_and_reason(), scenario.writes()),
@@ -371,8 +371,8 @@ fn a_failure_that_a_rule_ignores_does_not_count_after_a_disruption() {
         let scenario = Scenario::inline(
             json!([{"name": "x", "safeToRestart": true, "failurePolicy": {"rules": [rule]}}]),
         )
-        .with_held_pod(0, exited(42))
-        .with_held_pod(20, exited(143))
+        .with_finalizer_pod(0, exited(42))
+        .with_finalizer_pod(20, exited(143))
         .deleted_at(21)
         .with_job("x", out_of_attempts(1));
         assert_eq!(
@@ -386,9 +386,9 @@ fn a_failure_that_a_rule_ignores_does_not_count_after_a_disruption() {
 fn a_dropped_attempt_counts_only_if_it_was_counted_before() {
     let mut scenario = one_job()
         .set("jobs/0/backoffLimit", json!(1))
-        .with_held_pod(0, exited(1));
+        .with_finalizer_pod(0, exited(1));
     for second in 1..14 {
-        scenario = scenario.with_held_pod(second, targeted(exited(143), EVICTED));
+        scenario = scenario.with_finalizer_pod(second, with_disruption_target(exited(143), EVICTED));
         scenario = scenario.with_job("x", json!({"failed": 1})).stored();
     }
     assert_eq!(
@@ -399,7 +399,7 @@ fn a_dropped_attempt_counts_only_if_it_was_counted_before() {
         (4, 1)
     );
     let scenario = scenario
-        .with_held_pod(20, exited(143))
+        .with_finalizer_pod(20, exited(143))
         .deleted_at(21)
         .with_job("x", out_of_attempts(2));
     assert_eq!(
@@ -418,9 +418,9 @@ fn only_a_job_that_allows_no_rerun_is_advised_to_allow_one() {
     );
     let spent = one_job()
         .set("jobs/0/safeToRestart", json!(true))
-        .with_held_pod(0, exited(1));
+        .with_finalizer_pod(0, exited(1));
     let entry = spent
-        .with_held_pod(20, exited(143))
+        .with_finalizer_pod(20, exited(143))
         .deleted_at(21)
         .with_job("x", out_of_attempts(2))
         .entry();
@@ -469,7 +469,7 @@ fn a_pod_that_its_node_rejects_is_disrupted_unless_the_pod_is_at_fault() {
             json!({"phase": "Failed", "reason": reason, "message": "Pod was rejected: no"});
         let scenario = one_job()
             .set("jobs/0/safeToRestart", json!(true))
-            .with_held_pod(0, status);
+            .with_finalizer_pod(0, status);
         scenario.with_job("x", out_of_attempts(1))
     };
     for reason in ["Evicted", "NodeShutdown", "OutOfcpu"] {
@@ -513,7 +513,7 @@ fn a_disrupted_job_waits_for_its_missing_deployment_and_can_be_stopped() {
     }
     let job_deleted = with(None)
         .stored()
-        .with_held_pod(0, exited(1))
+        .with_finalizer_pod(0, exited(1))
         .deleted_at(100)
         .stored();
     assert_eq!(
@@ -528,7 +528,7 @@ fn a_pod_that_gets_the_finalizer_late_also_gets_the_uid_of_its_batch() {
         .with_job("x", json!({"active": 1}))
         .with_pod(0, running());
     assert_eq!(
-        taken_over.first_job()["metadata"]["annotations"][BATCH_UID_ANNOTATION],
+        taken_over.first_write_body()["metadata"]["annotations"][BATCH_UID_ANNOTATION],
         "u"
     );
 }
@@ -537,10 +537,10 @@ fn a_pod_that_gets_the_finalizer_late_also_gets_the_uid_of_its_batch() {
 fn a_drain_does_not_change_an_attempt_that_is_stored_as_ended() {
     for (code, reason) in [(1, "Error"), (0, "Completed")] {
         let stored = one_job()
-            .with_held_pod(0, exited(code))
+            .with_finalizer_pod(0, exited(code))
             .with_job("x", json!({}))
             .stored();
-        let targeted = stored.with_held_pod(0, targeted(exited(code), EVICTED));
+        let targeted = stored.with_finalizer_pod(0, with_disruption_target(exited(code), EVICTED));
         for scenario in [targeted.clone(), targeted.deleted_at(11)] {
             assert_eq!(scenario.entry().pod_statuses[0].reason, reason);
         }
@@ -552,23 +552,23 @@ fn a_stored_exit_does_not_hide_a_disruption_of_a_pod_that_still_ran() {
     let stored = |mut status: Value| {
         status["phase"] = json!("Running");
         one_job()
-            .with_held_pod(0, status)
+            .with_finalizer_pod(0, status)
             .with_job("x", json!({}))
             .stored()
     };
     let killed =
-        stored(exited(137)).with_held_pod(0, targeted(exited(137), "TerminationByKubelet"));
+        stored(exited(137)).with_finalizer_pod(0, with_disruption_target(exited(137), "TerminationByKubelet"));
     assert_eq!(
         killed.entry().pod_statuses[0].reason,
         "TerminationByKubelet"
     );
 
-    let mut both = targeted(exited(0), EVICTED);
+    let mut both = with_disruption_target(exited(0), EVICTED);
     let side =
         json!({"name": "side", "state": {"terminated": {"exitCode": 0, "finishedAt": time(20)}}});
     both["containerStatuses"].as_array_mut().unwrap().push(side);
     let cut_short = stored(exited(0))
-        .with_held_pod(0, both)
+        .with_finalizer_pod(0, both)
         .deleted_at(20)
         .with_job("x", ended("Complete"));
     assert_eq!(
@@ -580,7 +580,7 @@ fn a_stored_exit_does_not_hide_a_disruption_of_a_pod_that_still_ran() {
 #[test]
 fn a_pod_that_seems_older_than_its_job_gives_the_result() {
     let mut scenario = one_job()
-        .with_held_pod(0, exited(0))
+        .with_finalizer_pod(0, exited(0))
         .with_job("x", ended("Complete"));
     scenario.jobs[0]["metadata"]["creationTimestamp"] = json!(time(1));
     assert_eq!(scenario.phases(), [JobPhase::Succeeded]);

@@ -52,7 +52,7 @@ fn a_job_expires_only_after_its_result_is_stored_and_then_never_runs_again() {
     assert!(scenario.writes().is_empty());
     let stored = scenario.stored();
     assert_eq!(
-        stored.first_job()["spec"],
+        stored.first_write_body()["spec"],
         json!({"ttlSecondsAfterFinished": 86400})
     );
     assert!(stored.without_jobs().writes().is_empty());
@@ -234,7 +234,7 @@ fn a_foreign_pod_with_the_batchs_labels_takes_no_slot() {
         .set("maxParallel", json!(1))
         .with_pod(0, running());
     let [mut of_another_job, mut by_hand] = [(); 2].map(|()| of_a_job_of_the_same_name.clone());
-    of_a_job_of_the_same_name.foreign_jobs.insert("x".into());
+    of_a_job_of_the_same_name.foreign_job_uids.insert("x".into());
     of_another_job.pods[0]["metadata"]["ownerReferences"][0]["name"] = json!("debug");
     by_hand.pods[0]["metadata"] = json!({"name": "b-x-abcde-copy", "labels": {JOB_LABEL: "x"}});
     for scenario in [of_a_job_of_the_same_name, of_another_job, by_hand] {
@@ -243,7 +243,7 @@ fn a_foreign_pod_with_the_batchs_labels_takes_no_slot() {
 }
 
 #[test]
-fn the_job_of_a_removed_entry_is_deleted() {
+fn a_job_that_is_removed_from_the_spec_has_its_job_deleted() {
     let scenario = Scenario::inline(json!([{"name": "x"}]))
         .with_job("x", json!({}))
         .with_job("old", json!({}));
@@ -293,7 +293,7 @@ fn a_service_comes_before_its_job_and_is_deleted_when_the_job_is_done() {
     );
     assert_eq!(scenario.writes(), ["create Service b-x"]);
     assert_eq!(
-        scenario.first_job()["spec"]["ports"],
+        scenario.first_write_body()["spec"]["ports"],
         json!([{"name": "udp-53", "port": 53, "targetPort": 53, "protocol": "UDP"}])
     );
     assert_eq!(

@@ -49,7 +49,7 @@ struct Scenario {
     deployment: Option<Value>,
     services: Vec<Value>,
     pods: Vec<Value>,
-    foreign_jobs: HashSet<String>,
+    foreign_job_uids: HashSet<String>,
     undisrupted_pods: HashSet<String>,
     /// The objects that reads can find.
     inputs: Vec<(Kind, Value)>,
@@ -171,7 +171,7 @@ impl Scenario {
             jobs: self.jobs.iter().map(decode).collect(),
             services: self.services.iter().map(decode).collect(),
             pods: self.pods.iter().map(decode).collect(),
-            foreign_jobs: self.foreign_jobs.clone(),
+            foreign_job_uids: self.foreign_job_uids.clone(),
             undisrupted_pods: self.undisrupted_pods.clone(),
             deployment: self.deployment.as_ref().map(decode).map(Ok),
             reads,
@@ -255,7 +255,7 @@ impl Scenario {
             .collect()
     }
 
-    /// The finalizers that each write to a pod leaves it with.
+    /// For each planned write to a pod, the finalizers that the pod has afterwards.
     fn finalizer_writes(&self) -> Vec<Value> {
         let plan = self.plan();
         let writes = plan
@@ -266,7 +266,7 @@ impl Scenario {
             .collect()
     }
 
-    fn first_job(&self) -> Value {
+    fn first_write_body(&self) -> Value {
         self.plan().writes().next().unwrap().body().clone()
     }
 

@@ -13,7 +13,7 @@ fn a_templates_first_container_takes_the_overrides_and_nothing_else_is_added() {
         "failurePolicy": {"rules": [{"action": "Ignore", "onExitCodes": {"operator": "In", "values": [9, 3]}}]},
     }]))
     .with_input(Kind::SECRET, "s", json!({}), json!({"data": {"k": ""}}))
-    .first_job();
+    .first_write_body();
     let variable = |name, value| json!({"name": name, "value": value});
     assert_eq!(
         job["spec"]["template"]["spec"],
@@ -53,7 +53,7 @@ fn a_component_gives_radixs_labels_environment_and_security() {
     scenario
         .services
         .push(json!({"metadata": {"name": "b-x", "labels": {JOB_LABEL: "x"}}}));
-    let job = scenario.first_job();
+    let job = scenario.first_write_body();
     let pod = &job["spec"]["template"];
     let container = &pod["spec"]["containers"][0];
     let env = container["env"]
@@ -88,7 +88,7 @@ impl Scenario {
     }
 
     fn pod(&self) -> Value {
-        self.first_job()["spec"]["template"].clone()
+        self.first_write_body()["spec"]["template"].clone()
     }
 
     /// How many writes are planned given the earlier `reads`, and how many queries are sent now.
@@ -102,7 +102,7 @@ impl Scenario {
     }
 
     /// Asserts that the only job waits and nothing is written, and returns the job's reason.
-    fn wait(&self) -> String {
+    fn waiting_reason(&self) -> String {
         assert_eq!(
             (self.writes(), self.phases()),
             (vec![], vec![JobPhase::Waiting])
@@ -134,13 +134,13 @@ fn the_platform_adds_its_variables_secrets_identity_and_limits() {
         )
         .with_input(Kind::SECRET, "compute-tlscert1", labels("true"), json!({}))
         .with_input(Kind::SECRET, "compute-too-long", labels("false"), json!({}));
-    assert_eq!(scenario.wait(), "SecretNotFound");
+    assert_eq!(scenario.waiting_reason(), "SecretNotFound");
     scenario = scenario.with_input(Kind::SECRET, "compute-abcdefgh", labels("false"), json!({}));
     assert_eq!(
         scenario
             .clone()
             .with_input(Kind::SECRET, "compute-12345678", labels("false"), json!({}))
-            .wait(),
+            .waiting_reason(),
         "SecretNotFound"
     );
 
@@ -202,7 +202,7 @@ fn a_job_waits_for_each_of_its_mounts() {
         json!({"volumeMounts": mounts, "secretRefs": {"azureKeyVaults": [vault]}}),
         json!({}),
     );
-    assert_eq!(scenario.wait(), "ClaimNotFound");
+    assert_eq!(scenario.waiting_reason(), "ClaimNotFound");
     for pvc in ["in-use", "other"] {
         scenario = scenario.with_input(
             PVC,
@@ -217,7 +217,7 @@ fn a_job_waits_for_each_of_its_mounts() {
     scenario = scenario
         .with_input(DEPLOYMENT, "compute-aux", json!({}), auxiliary)
         .with_input(SECRET_PROVIDER_CLASS, "old", labels("older"), class.clone());
-    assert_eq!(scenario.wait(), "SecretProviderClassNotFound");
+    assert_eq!(scenario.waiting_reason(), "SecretProviderClassNotFound");
 
     let pod = scenario
         .with_input(SECRET_PROVIDER_CLASS, "class", labels("d"), class)
@@ -254,7 +254,7 @@ fn only_a_secret_that_is_labelled_as_a_payload_is_mounted_or_has_its_keys_checke
         )
     };
     assert_eq!(
-        [scenario.wait(), with(&scenario, &labels, "other").wait()],
+        [scenario.waiting_reason(), with(&scenario, &labels, "other").waiting_reason()],
         ["PayloadNotFound"; 2]
     );
     for label in labels.as_object().unwrap().keys() {
@@ -262,8 +262,8 @@ fn only_a_secret_that_is_labelled_as_a_payload_is_mounted_or_has_its_keys_checke
         fewer.as_object_mut().unwrap().remove(label);
         assert_eq!(
             [
-                with(&scenario, &fewer, "k").wait(),
-                with(&scenario, &fewer, "other").wait()
+                with(&scenario, &fewer, "k").waiting_reason(),
+                with(&scenario, &fewer, "other").waiting_reason()
             ],
             ["InvalidPayload"; 2]
         );
@@ -276,7 +276,7 @@ fn only_a_secret_that_is_labelled_as_a_payload_is_mounted_or_has_its_keys_checke
     let responses: Vec<_> = good.reads().into_values().map(|read| read.output).collect();
     assert!(!responses.is_empty() && !format!("{responses:?}").contains("c2VjcmV0"));
     assert_eq!(
-        Scenario::of_component(json!({}), job).wait(),
+        Scenario::of_component(json!({}), job).waiting_reason(),
         "PayloadNotFound"
     );
     assert_eq!(
@@ -305,7 +305,7 @@ fn a_job_that_waits_holds_no_slot_and_a_stale_response_starts_none() {
 }
 
 #[test]
-fn a_queued_job_is_not_passed_over_on_a_stale_response() {
+fn a_stale_response_does_not_make_a_queued_job_lose_its_turn() {
     let jobs = json!([{"name": "x", "payloadSecretRef": {"name": "late", "key": "k"}}, {"name": "y"}, {"name": "z"}]);
     let scenario = Scenario::inline(jobs).set("maxParallel", json!(1));
     let reads = scenario.reads();
@@ -317,7 +317,7 @@ fn a_queued_job_is_not_passed_over_on_a_stale_response() {
     assert_eq!(
         its_turn.writes(),
         ["create Job b-z"],
-        "a fresh response says that the Secret is still missing"
+        "job z must get the slot once a fresh read shows that x's Secret is still missing"
     );
 }
 
@@ -393,7 +393,7 @@ fn the_app_id_is_labelled_as_radix_selects_it() {
                 json!({}),
                 json!({"spec": {"appID": id}}),
             )
-            .first_job();
+            .first_write_body();
         assert_eq!(
             job["spec"]["template"]["metadata"]["labels"]["radix-app-id"], label,
             "{id}"

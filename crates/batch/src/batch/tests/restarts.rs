@@ -22,7 +22,7 @@ fn each_step_of_a_restart_is_stored_before_the_next() {
     assert_eq!(
         asked.entry().restart,
         "",
-        "the old Job names no run, and would be taken for the new run's Job"
+        "the entry must keep its old run while the old Job, which names no run, exists"
     );
     let deleted = asked.without_jobs();
     assert_eq!(deleted.writes(), NO_WRITES);
@@ -32,7 +32,7 @@ fn each_step_of_a_restart_is_stored_before_the_next() {
         json!({"name": "x", "phase": "Waiting", "restart": "t1", "reason": "Starting", "message": "waiting for its Job to be created"})
     );
     assert_eq!(
-        reset.first_job()["metadata"]["annotations"][RUN_ANNOTATION],
+        reset.first_write_body()["metadata"]["annotations"][RUN_ANNOTATION],
         "t1"
     );
 
@@ -258,7 +258,7 @@ fn a_result_that_radix_took_from_the_run_before_does_not_end_the_present_one() {
         assert_eq!(
             scenario.writes(),
             ["delete Job b-x"],
-            "this result is the present run's"
+            "a result of the current run must lead to the deletion of its Job"
         );
     }
 }

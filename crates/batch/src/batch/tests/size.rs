@@ -5,7 +5,8 @@ use drover_runtime::spec::OBJECT_SIZE_LIMIT;
 
 use super::*;
 
-/// `count` jobs that have a `restart` value, and whose payloads fill the batch but for `room` bytes each.
+/// `count` jobs that have a `restart` value. Their payloads fill the batch up to its size limit,
+/// except for `room` bytes for each job.
 fn large_jobs(count: usize, room: usize) -> Vec<Value> {
     let payload = "x".repeat(OBJECT_SIZE_LIMIT / count - room);
     (0..count)

@@ -20,7 +20,7 @@ fn answers_are_classified() {
     ] {
         let mut cluster = cluster(1, SCALE);
         cluster.refuse(Verb::Create, "Pod", code, message).settle();
-        assert_eq!(reported(&cluster), json!([reason]));
+        assert_eq!(reported_failures(&cluster), json!([reason]));
     }
 }
 
@@ -46,7 +46,7 @@ fn a_refused_slow_start_costs_one_request_for_each_retry_and_one_warning() {
 
     cluster.admit_all().advance(MINUTE).settle();
     assert_eq!(
-        (cluster.all("Pod").len(), reported(&cluster)),
+        (cluster.all("Pod").len(), reported_failures(&cluster)),
         (50, json!([]))
     );
 }
@@ -151,7 +151,7 @@ fn a_write_that_a_webhook_undoes_is_retried_with_a_back_off() {
             Ok(())
         });
         assert_eq!(pod_requests(&mut cluster), ["POST p0", "PATCH p0"]);
-        assert_eq!(reported(&cluster), json!(["NoEffect"]));
+        assert_eq!(reported_failures(&cluster), json!(["NoEffect"]));
         let retries: usize = (0..100)
             .map(|_| pod_requests(cluster.advance(Duration::from_secs(1))).len())
             .sum();
@@ -212,7 +212,7 @@ fn a_conflict_is_decided_again_and_is_no_failure() {
         pod_requests(&mut cluster),
         ["PATCH p0", "GET p0", "PATCH p0"]
     );
-    assert_eq!((reported(&cluster), cluster.events()), (json!([]), vec![]));
+    assert_eq!((reported_failures(&cluster), cluster.events()), (json!([]), vec![]));
 }
 
 #[test]
@@ -241,7 +241,7 @@ fn a_controller_can_replace_a_refused_write_with_another() {
         pod_requests(&mut cluster),
         ["POST p0", "PATCH p0", "PATCH p0"]
     );
-    assert_eq!((reported(&cluster), cluster.events()), (json!([]), vec![]));
+    assert_eq!((reported_failures(&cluster), cluster.events()), (json!([]), vec![]));
 }
 
 #[test]
@@ -260,7 +260,7 @@ fn a_failure_stays_while_the_controller_leaves_its_write_out_because_of_it() {
         pod_requests(cluster.refuse(Verb::Create, "Pod", 403, QUOTA)),
         ["POST p0"]
     );
-    assert_eq!(reported(&cluster), json!(["QuotaExceeded"]));
+    assert_eq!(reported_failures(&cluster), json!(["QuotaExceeded"]));
     assert_eq!(pod_requests(cluster.advance(MINUTE)), ["POST p0"]);
 }
 
@@ -272,12 +272,12 @@ fn the_removal_of_an_object_that_has_the_name_enqueues_the_waiting_object() {
             .create("Pod", "p0", json!({"metadata": {"labels": labels}}))
             .settle();
         assert_eq!(
-            (reported(&cluster), cluster.all("Pod").len()),
+            (reported_failures(&cluster), cluster.all("Pod").len()),
             (json!(["NameTaken"]), 2)
         );
         cluster.take_requests();
         assert_eq!(pod_requests(cluster.delete("Pod", "p0")), ["POST p0"]);
-        assert_eq!(reported(&cluster), json!([]));
+        assert_eq!(reported_failures(&cluster), json!([]));
     }
 }
 
@@ -320,7 +320,7 @@ fn a_guard_sees_a_deletion_that_the_cache_has_missed() {
     cluster.patch("Widget", "w", json!({"metadata": {"finalizers": ["f"]}}));
     cluster.hold_watches(true).delete("Widget", "w");
     assert_eq!(pod_requests(&mut cluster), [""; 0]);
-    assert_eq!(reported(&cluster), json!([]));
+    assert_eq!(reported_failures(&cluster), json!([]));
 }
 
 #[test]
@@ -334,7 +334,7 @@ fn a_write_to_a_kind_that_is_not_watched_fails_alone() {
     );
     assert_eq!(pod_requests(&mut cluster), ["POST p0"]);
     assert_eq!(
-        reported(&cluster),
+        reported_failures(&cluster),
         json!([format!("{:?}", FailureReason::Invalid)])
     );
 }

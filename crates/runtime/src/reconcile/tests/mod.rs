@@ -144,7 +144,7 @@ fn pod_requests(cluster: &mut Cluster) -> Vec<String> {
         .collect()
 }
 
-fn reported(cluster: &Cluster) -> Value {
+fn reported_failures(cluster: &Cluster) -> Value {
     cluster.get("Widget", "w")["status"]["failures"].take()
 }
 
