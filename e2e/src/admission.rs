@@ -98,8 +98,8 @@ struct Calls {
     abandoned: AtomicUsize,
 }
 
-/// Counts a held request as abandoned when it is dropped, which happens when the API server closes
-/// the connection.
+/// A request that the webhook holds open. Dropping this value, which happens when the API server
+/// closes the connection, counts the request as abandoned.
 struct HeldRequest(Arc<Calls>);
 
 impl Drop for HeldRequest {
@@ -116,8 +116,8 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    /// Starts a webhook that calls `mutate` on the pod of each of `operations` on one of
-    /// `resources`, such as `pods/resize`.
+    /// Starts a webhook that calls `mutate` on the pod in each request that matches `operations`
+    /// and `resources`. A resource may be a subresource, such as `pods/resize`.
     pub async fn start(
         env: &TestEnv,
         operations: &[&str],

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// The label with a pod's instance ID, which identifies a replica and outlives its pods.
-pub const INSTANCE_ID: &str = "collaset.kusionstack.io/instance-id";
+pub const INSTANCE_ID_LABEL: &str = "collaset.kusionstack.io/instance-id";
 /// The annotation that a pod has during an in-place update.
 pub const UPDATE_ANNOTATION: &str = "collaset.kusionstack.io/last-pod-status";
 /// The readiness gate by which the controller takes a pod out of its Services.
@@ -68,7 +68,7 @@ pub async fn start_with_set(env: &TestEnv, set: Value) -> Result<(Process, Vec<V
 pub async fn live_pods(env: &TestEnv) -> Result<Vec<Value>> {
     let mut pods = env.api(POD).all().await?;
     pods.retain(|pod| !pod.is_terminating() && !pod.list("/metadata/ownerReferences").is_empty());
-    pods.sort_by_key(|pod| pod.label(INSTANCE_ID).to_owned());
+    pods.sort_by_key(|pod| pod.label(INSTANCE_ID_LABEL).to_owned());
     Ok(pods)
 }
 

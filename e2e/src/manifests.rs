@@ -71,7 +71,7 @@ pub async fn install_crds(client: &Client, path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Takes all CEL rules out of a CRD, so that a test can store what they would refuse.
+/// Takes all CEL rules out of a CRD, so that a test can store what the rules would refuse.
 pub fn remove_cel_rules(schema: &mut Value) {
     match schema {
         Value::Object(fields) => {
@@ -83,8 +83,8 @@ pub fn remove_cel_rules(schema: &mut Value) {
     }
 }
 
-/// Installs Drover's CRDs, and a schemaless CRD for RadixDeployment, which Radix's operator would
-/// install, unless the cluster has that kind.
+/// Installs Drover's CRDs. If the cluster lacks the kind RadixDeployment, which Radix's operator
+/// would install, also installs a schemaless CRD for that kind.
 pub async fn install_all_crds(client: &Client) -> Result<()> {
     install_crds(client, &root().join("crds")).await?;
     if Objects::new(client.clone(), "default", RADIX_DEPLOYMENT)

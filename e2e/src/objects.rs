@@ -283,7 +283,7 @@ impl Objects {
 pub struct History {
     kind: Kind,
     events: BoxStream<'static, watcher::Result<Event<DynamicObject>>>,
-    /// The part of a list that has arrived.
+    /// The objects received so far from a list that is still in progress.
     listed: Vec<Value>,
     objects: BTreeMap<String, Value>,
     states: Vec<Vec<Value>>,

@@ -60,7 +60,8 @@ enum Runner {
 pub struct Process {
     runner: Runner,
     log: PathBuf,
-    /// The cluster in whose network namespace the process runs, if it does not run in the test's.
+    /// The cluster in whose network namespace the process runs, or `None` if the process runs in
+    /// the test's network namespace.
     inside: Option<Arc<Cluster>>,
 }
 
@@ -268,7 +269,8 @@ impl Process {
         self.exit().await
     }
 
-    /// Sends a GET to the address of `flag`, and returns the status code and the body.
+    /// Sends a GET to the address that the controller has bound for `flag`, and returns the status
+    /// code and the body.
     async fn get(&self, flag: &str, path: &str) -> Result<(u16, String)> {
         let listening = self
             .until_logged("the controller to listen", |line| line["flag"] == flag)

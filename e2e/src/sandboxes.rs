@@ -21,9 +21,9 @@ pub const ALLOC_RELEASE: &str = "sandbox.opensandbox.io/alloc-release";
 /// A sandbox's annotation with the pods whose release is complete.
 pub const ALLOC_RELEASED: &str = "sandbox.opensandbox.io/alloc-released";
 /// A pool pod's annotation with the sandbox that has the pod.
-pub const HOLDER: &str = "drover.dev/holder";
+pub const HOLDER_ANNOTATION: &str = "drover.dev/holder";
 /// A pool pod's annotation with the containers that the Pool is restarting.
-pub const RESTART_RECORD: &str = "sandbox.opensandbox.io/restart-record";
+pub const RESTART_RECORD_ANNOTATION: &str = "sandbox.opensandbox.io/restart-record";
 /// The name of the pool that [`pooled_sandbox`] sandboxes get their pods from.
 pub const POOL_NAME: &str = "p";
 

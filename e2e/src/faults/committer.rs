@@ -15,7 +15,7 @@ use crate::{Json, TestEnv, kinds::POD, sandboxes::restart_container};
 
 /// This annotation of a pod holds the ID of a container that has crashed, which the pod's status
 /// may still show as running.
-const CRASHED: &str = "test.drover.dev/crashed";
+const CRASHED_ANNOTATION: &str = "test.drover.dev/crashed";
 const CONTAINER_ID: &str = "/status/containerStatuses/0/containerID";
 
 /// Crashes the container of each running sandbox pod. The pod's status shows the restart at once
@@ -36,7 +36,7 @@ pub(super) async fn crash(env: &TestEnv, fault: Fault) -> Result<()> {
         if fault == Fault::Restart {
             restart_container(env, pod.name(), "c").await?;
         } else {
-            let crashed = json!({"metadata": {"annotations": {CRASHED: pod.at(CONTAINER_ID)}}});
+            let crashed = json!({"metadata": {"annotations": {CRASHED_ANNOTATION: pod.at(CONTAINER_ID)}}});
             env.api(POD).patch(pod.name(), crashed).await?;
         }
     }
@@ -78,7 +78,7 @@ async fn commit(env: &TestEnv, committer: &Value, source: &str) -> Result<(i32, 
     let Ok(mut pod) = env.api(POD).get(source).await else {
         return Ok((1, "the pod is gone".into()));
     };
-    if pod.annotation(CRASHED) == pod.text(CONTAINER_ID) {
+    if pod.annotation(CRASHED_ANNOTATION) == pod.text(CONTAINER_ID) {
         restart_container(env, source, "c").await?;
         pod = env.api(POD).get(source).await?;
     }

@@ -1,7 +1,8 @@
 //! Adds what a simulated node lacks for sandboxes, because it runs no containers.
 //!
-//! That is the executor (the server in a pod that runs the sandbox's commands), the [`committer`]
-//! (the program that takes snapshots), and containers that restart when a Pool asks for that.
+//! The additions are the executor (the server in a pod that runs the sandbox's commands), the
+//! [`committer`] (the program that takes snapshots), and containers that restart when a Pool asks
+//! for that.
 
 use std::{collections::HashMap, fs, process::Command};
 
@@ -13,10 +14,10 @@ use super::committer;
 use crate::{
     Json, TestEnv, binaries, images,
     kinds::POD,
-    sandboxes::{RESTART_RECORD, status_after_restart},
+    sandboxes::{RESTART_RECORD_ANNOTATION, status_after_restart},
 };
 
-/// Serves the test's pods until the returned task set is dropped.
+/// Simulates the containers of the test's pods until the returned task set is dropped.
 pub(super) async fn start(env: &TestEnv) -> Result<JoinSet<()>> {
     let (env, mut pods) = (env.clone(), env.api(POD).history().await?);
     let serve = async move {
@@ -64,10 +65,10 @@ fn start_executor(env: &TestEnv, pod: &Value) -> Result<Child> {
     Ok(env.cluster.spawn(command, &directory.join("log"))?)
 }
 
-/// Reports a container's restart once the controller has recorded an attempt, because a simulated
-/// node cannot run the restart command.
+/// Reports a container's restart once the controller has recorded in the pod's annotation that it
+/// tries to restart the container, because a simulated node cannot run the restart command.
 async fn restart_if_asked(env: &TestEnv, pod: &Value) -> Result<()> {
-    let record: Value = serde_json::from_str(pod.annotation(RESTART_RECORD))?;
+    let record: Value = serde_json::from_str(pod.annotation(RESTART_RECORD_ANNOTATION))?;
     let container = pod.at("/status/containerStatuses/0");
     if record["containers"][container.text("/name")] == container["containerID"] {
         let metadata = json!({"resourceVersion": pod.at("/metadata/resourceVersion")});

@@ -35,9 +35,9 @@ pub enum Fault {
     LoseReply,
     /// The write is not applied, and is answered with this HTTP status.
     Answer(u16),
-    /// The write gets a 504, and applied on [`Proxy::deliver_withheld`].
+    /// The write gets a 504, and is applied by [`Proxy::deliver_withheld`].
     LandLate,
-    /// The write is never answered, and applied on [`Proxy::deliver_withheld`].
+    /// The write is never answered, and is applied by [`Proxy::deliver_withheld`].
     Hang,
     /// From this write until [`Proxy::end_lasting_faults`], the events of this resource are held
     /// back.
@@ -64,7 +64,7 @@ pub enum Fault {
     LastingHang,
     /// Just before this write, the container of each sandbox pod crashes and is restarted.
     Restart,
-    /// The container crashes as for `Restart`, but the pod's status shows that only once the
+    /// The container crashes as for `Restart`, but the pod's status shows the crash only once the
     /// program that takes a snapshot has looked for the container.
     RestartUnreported,
 }
@@ -190,7 +190,7 @@ struct LastingFaults {
     expired: BTreeSet<(String, String)>,
     /// The resources whose writes are blocked, each with the fault that blocks them.
     blocked: BTreeMap<String, Fault>,
-    /// A watch that was opened while this counter was lower forwards no more events.
+    /// Raising this counter silences every watch that is open at that time.
     watch_epoch: usize,
 }
 
@@ -378,7 +378,7 @@ impl Proxy {
             || !lasting.blocked.is_empty()
     }
 
-    /// Ends the faults that last.
+    /// Ends every fault that lasts beyond one request.
     pub fn end_lasting_faults(&self) {
         let watches: Vec<_> = self
             .requests()
@@ -445,8 +445,8 @@ impl Shared {
         let (mut head, body) = request.into_parts();
         head.headers.remove(header::HOST);
         let request = http::Request::from_parts(head, body.collect().await?.to_bytes());
-        let (position, entry) = self.record_request(&request);
-        match entry.fault {
+        let (position, recorded) = self.record_request(&request);
+        match recorded.fault {
             _ if self.lasting.borrow().is_outage => bail!("the proxy simulates an outage"),
             _ if self.lasting.borrow().answers_404 => return answer(404, status(404)),
             Some(Fault::KillBefore) => return Err(self.kill()),
@@ -458,24 +458,24 @@ impl Shared {
             }
             _ => {}
         }
-        if let Some(fault) = entry.blocked_by {
-            return self.block(&entry, fault).await;
+        if let Some(fault) = recorded.blocked_by {
+            return self.block(&recorded, fault).await;
         }
-        if entry.is_watch()
+        if recorded.is_watch()
             && self
                 .lasting
-                .send_if_modified(|lasting| lasting.expired.remove(&entry.watch_key()))
+                .send_if_modified(|lasting| lasting.expired.remove(&recorded.watch_key()))
         {
             return answer(200, json!({"type": "ERROR", "object": status(410)}));
         }
 
         let response = self.server.send(request.map(Into::into)).await?;
         self.state.lock().requests[position].code = Some(response.status().as_u16());
-        match entry.fault {
+        match recorded.fault {
             Some(Fault::KillAfter) => Err(self.kill()),
             Some(Fault::LoseReply) => bail!("the reply is lost"),
-            _ if entry.is_watch() => {
-                Ok(response.map(|events| self.forward_events(entry.watch_key(), events)))
+            _ if recorded.is_watch() => {
+                Ok(response.map(|events| self.forward_events(recorded.watch_key(), events)))
             }
             _ => Ok(response.map(BodyExt::boxed_unsync)),
         }
@@ -521,7 +521,7 @@ impl Shared {
         } else {
             None
         };
-        let mut entry = Request {
+        let mut recorded = Request {
             at: Instant::now(),
             method,
             uri,
@@ -531,15 +531,15 @@ impl Shared {
             code: None,
         };
         let mut state = self.state.lock();
-        if entry.is_write() && !self.lasting.borrow().is_outage {
+        if recorded.is_write() && !self.lasting.borrow().is_outage {
             let number = state.writes;
             state.writes += 1;
             let due = state.schedule.remove(&number);
             if !state.suspended {
-                entry.fault = due;
+                recorded.fault = due;
             }
         }
-        match entry.fault {
+        match recorded.fault {
             Some(Fault::LandLate | Fault::Hang) => state.withheld.push(request.clone()),
             Some(Fault::HoldWatch(resource)) => self.lasting.send_modify(|lasting| {
                 _ = lasting.held.entry(resource).or_insert(HeldEvents::Delayed)
@@ -553,17 +553,17 @@ impl Shared {
                 .send_modify(|lasting| lasting.answers_404 = true),
             Some(fault @ (Fault::Lasting403 | Fault::Lasting429 { .. } | Fault::LastingHang)) => {
                 self.lasting.send_modify(|lasting| {
-                    _ = lasting.blocked.insert(entry.resource().to_owned(), fault)
+                    _ = lasting.blocked.insert(recorded.resource().to_owned(), fault)
                 })
             }
             _ => {}
         }
         // A fault that needs its write to be applied takes precedence over a lasting fault.
-        if entry.is_write() && !matches!(entry.fault, Some(Fault::KillAfter | Fault::LoseReply)) {
-            entry.blocked_by = self.lasting.borrow().blocked.get(entry.resource()).copied();
+        if recorded.is_write() && !matches!(recorded.fault, Some(Fault::KillAfter | Fault::LoseReply)) {
+            recorded.blocked_by = self.lasting.borrow().blocked.get(recorded.resource()).copied();
         }
-        state.requests.push(entry.clone());
-        (state.requests.len() - 1, entry)
+        state.requests.push(recorded.clone());
+        (state.requests.len() - 1, recorded)
     }
 
     fn kill(&self) -> anyhow::Error {

@@ -2,7 +2,7 @@
 //! undisturbed run, which is the run without faults.
 //!
 //! A state is settled when the controller has done all that the steps so far ask of it. A lasting
-//! fault, such as an outage, affects all requests until the run ends it.
+//! fault, such as an outage, stays in force until the harness ends the fault.
 
 use std::{
     collections::HashSet,
@@ -28,7 +28,8 @@ use crate::{
 /// many runs that fail.
 const TIMEOUT: Duration = Duration::from_secs(45);
 
-/// How long a lasting 403 or 429 waits for a retry. None comes if the write is no longer needed.
+/// How much longer a lasting 403 or 429 stays in force while the controller has not retried a
+/// write. No retry comes if the write is no longer needed.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Runs a scenario's steps in a namespace, and records the objects there. The caller runs the
@@ -130,7 +131,7 @@ pub(super) struct Outcome {
     pub(super) writes: Range<usize>,
 }
 
-pub(super) struct Run<'a> {
+pub(super) struct ScenarioRun<'a> {
     scenario: &'a Scenario,
     driver: Driver,
     proxy: Proxy,
@@ -139,7 +140,7 @@ pub(super) struct Run<'a> {
     setup_writes: usize,
 }
 
-impl<'a> Run<'a> {
+impl<'a> ScenarioRun<'a> {
     /// Runs `scenario` with `faults` in a new namespace of `env`'s cluster. Each settled state must
     /// equal the one in `undisturbed`, if that is given. Also returns how many of the faults were
     /// injected.
@@ -263,8 +264,8 @@ impl<'a> Run<'a> {
     }
 
     /// Waits until the state is settled and as `expected`. Restarts a killed controller, and ends a
-    /// lasting fault once no object changes under it. A fault that does not keep the state from
-    /// settling continues into the next step.
+    /// lasting fault once no object has changed for the subject's quiet period. A fault that does
+    /// not keep the state from settling continues into the next step.
     async fn settle(&mut self, expected: Option<&Value>) -> Result<Value> {
         let subject = &self.driver.subject;
         let (began, mut healthy_at) = (Instant::now(), Instant::now());

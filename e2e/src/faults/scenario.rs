@@ -38,7 +38,7 @@ pub struct Subject {
     /// What users can see of how the state was reached, such as restart counts. The value varies if
     /// steps are [immediate](Step::immediate).
     pub side_effects: fn(&NamespaceState) -> Value,
-    /// The scenarios to sweep. Random runs begin with the first step of the first.
+    /// The scenarios to sweep. A random run begins with the first step of the first scenario.
     pub scenarios: fn() -> Vec<Scenario>,
     /// A step for a random run.
     pub random_step: fn(&mut fastrand::Rng) -> Step,

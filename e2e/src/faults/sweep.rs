@@ -7,7 +7,7 @@ use std::ops::{AddAssign, Range};
 use fastrand::Rng;
 use futures::{StreamExt, stream};
 
-use super::{Fault, Scenario, Subject, run::Run};
+use super::{Fault, Scenario, Subject, run::ScenarioRun};
 use crate::{TestEnv, kinds::SNAPSHOT};
 
 /// The runs mostly wait, for the Job controller or for a fault to end.
@@ -22,8 +22,8 @@ pub struct Summary {
     pub writes: usize,
     /// The runs with faults.
     pub runs: usize,
-    /// The faults that were injected. A run that takes fewer writes than the undisturbed one may
-    /// miss its fault.
+    /// The faults that were injected. A run with fewer writes than the undisturbed run may never
+    /// reach the write at which its fault is scheduled.
     pub injected: usize,
     /// For each run that failed, the command that repeats the run and the error.
     pub violations: Vec<String>,
@@ -160,11 +160,12 @@ fn random_scenario(subject: &Subject, rng: &mut Rng) -> Scenario {
     }
 }
 
-/// The flags that repeat a run, and its faults.
+/// The flags of `cargo xtask faults` that repeat a run, and the run's faults, each with the number
+/// of its write.
 type FaultyRun = (String, Vec<(usize, Fault)>);
 
 /// Runs `scenario` undisturbed, passes the numbers of its writes to `faulty_runs`, and executes the
-/// runs that it returns.
+/// runs that `faulty_runs` returns.
 async fn compare(
     env: &TestEnv,
     subject: &Subject,
@@ -174,7 +175,7 @@ async fn compare(
 ) -> Summary {
     let violation =
         |replay: &str, error: anyhow::Error| format!("cargo xtask faults {replay}\n    {error:#}");
-    let undisturbed = match Run::execute(env, subject, scenario, &[], None).await.0 {
+    let undisturbed = match ScenarioRun::execute(env, subject, scenario, &[], None).await.0 {
         Ok(outcome) => outcome,
         Err(error) => {
             return Summary {
@@ -185,7 +186,7 @@ async fn compare(
     };
     let run = async |(replay, faults): FaultyRun| {
         let (outcome, injected) =
-            Run::execute(env, subject, scenario, &faults, Some(&undisturbed)).await;
+            ScenarioRun::execute(env, subject, scenario, &faults, Some(&undisturbed)).await;
         Summary {
             writes: 0,
             runs: 1,

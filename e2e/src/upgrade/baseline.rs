@@ -7,7 +7,7 @@ use crate::{Json, TestEnv, kinds::*};
 
 const PROTECTED: [Kind; 6] = [POD, JOB, PVC, SANDBOX, SNAPSHOT, CLAIM];
 
-/// The protected objects of a namespace at one moment.
+/// The objects of a namespace that an upgrade must not change, as they were at one moment.
 pub(super) struct Baseline(Vec<(Kind, Value)>);
 
 impl Baseline {
@@ -48,7 +48,8 @@ impl Baseline {
         });
     }
 
-    /// Checks that each object is still there, with the same identity.
+    /// Checks that each object is still there, with the same UID and containers, and that each
+    /// ready pod outside a Job has stayed ready.
     pub(super) async fn check(&self, env: &TestEnv) -> Result<()> {
         let present = Self::read(env).await?;
         for (kind, old) in &self.0 {

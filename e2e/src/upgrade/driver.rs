@@ -45,7 +45,7 @@ impl Driver {
         })
     }
 
-    /// Stops the controller once it is idle, unless it has been stopped.
+    /// Stops the controller once it is idle, unless it has already exited.
     pub(super) async fn stop_controller(&mut self) -> Result<()> {
         if !self.controller.has_exited()? {
             self.controller.until_idle_after_reconciles(1.0).await?;

@@ -2,8 +2,8 @@
 //! runs the sandbox's command, which is called a task.
 //!
 //! Each pod has a directory on this machine, in which its executor and its task run. On a real node
-//! the pod mounts that directory and they run inside it. On a simulated node they are plain
-//! processes, and the executor listens on the pod's loopback address.
+//! the pod mounts that directory, and both run in the pod's container. On a simulated node both are
+//! plain processes, and the executor listens on the pod's loopback address.
 
 use std::{
     fs,
@@ -18,11 +18,11 @@ use tokio::process::Child;
 use super::driver::has_real_node;
 use crate::{Json, TestEnv, binaries::EXECUTOR, fixtures, kinds::POD, poll};
 
-/// This script of a task runs for as long as its directory has the file `busy`.
+/// A task with this script runs for as long as its working directory has the file `busy`.
 pub(super) const WHILE_BUSY: &str = "while [ -e busy ]; do sleep 0.2; done";
 
-/// Returns the directory with the executor's program, its logs, and under `pods` the files that are
-/// recorded.
+/// Returns the directory that holds each executor's binary and log. Its subdirectory `pods` holds
+/// the files that [`record`] reads.
 fn shared_directory(env: &TestEnv) -> PathBuf {
     env.cluster.directory().join(&env.namespace)
 }
@@ -45,7 +45,7 @@ pub(super) fn pod_template(env: &TestEnv) -> Value {
     template
 }
 
-/// Starts the test's build of the executor for `pod`, and returns its tasks.
+/// Starts the test's build of the executor for `pod`, and returns the executor's tasks.
 pub(super) async fn start(env: &TestEnv, pod: &str) -> Result<Value> {
     fs::create_dir_all(directory(env, pod))?;
     let program = shared_directory(env).join(format!("{pod}.executor"));
@@ -148,7 +148,8 @@ pub(super) async fn restore(env: &TestEnv, pods: &Value) -> Result<()> {
 }
 
 /// A running process cannot be recorded. This function therefore starts a process that ends as the
-/// task would have, and writes its identity into the task's record in the release's format.
+/// task would have, and writes that process's identity into the task's `task.json`, in the last
+/// release's format.
 async fn simulate_running_task(env: &TestEnv, pod: &str, task: &str) -> Result<()> {
     let directory = directory(env, pod);
     let script = format!(

@@ -119,8 +119,8 @@ async fn read_state(env: &TestEnv) -> Result<String> {
 }
 
 /// Puts the test's recorded objects straight into etcd, and starts its executors. The API server
-/// would give each object a new UID, generation and creation time, on which names and records
-/// depend.
+/// would give each object a new UID, generation and creation time, and the children's names and the
+/// controllers' stored state depend on those.
 pub(super) async fn restore(env: &TestEnv) -> Result<()> {
     let text = fs::read_to_string(state_file(env))
         .context("there is no recording; make it with `cargo xtask upgrade --record`")?;
@@ -156,9 +156,9 @@ fn etcd_key(object: &Value) -> Result<String> {
     ))
 }
 
-/// Moves every time forward by the recording's age, so that no deadline or TTL passes as it gets
-/// older. Also moves the pods to a random loopback network, so that runs at the same time share no
-/// address.
+/// Moves every timestamp forward by the recording's age, so that no deadline or TTL passes as the
+/// recording gets older. Also moves the pods to a random loopback network, so that concurrent test
+/// runs share no address.
 fn as_if_just_recorded(text: &str) -> Result<String> {
     let state: Value = serde_json::from_str(text)?;
     let recorded_at: Timestamp = state.text("/recordedAt").parse()?;

@@ -67,7 +67,7 @@ async fn throttle_the_first_write(
     object: Value,
     done: &str,
 ) -> Result<()> {
-    // This is longer than the delay that applies without the header.
+    // This number of seconds exceeds the controller's delay after a 429 with no `Retry-After`.
     const RETRY_AFTER: u64 = 2;
     let proxy = Proxy::start(env).await?;
     let controller = proxy.spawn(binary, &[])?.ready().await?;

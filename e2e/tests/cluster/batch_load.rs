@@ -41,7 +41,7 @@ async fn five_hundred_jobs_cost_three_writes_each_and_do_not_delay_another_batch
     controller.until_idle_after_reconciles(1.0).await?;
 
     // The controller is suspended during both edits, so its watch delivers the large batch and then
-    // the stop, however slowly the test runs.
+    // the small batch's `stop: true`, however slowly the test runs.
     controller.signal(Signal::STOP)?;
     batches
         .create(
@@ -76,10 +76,10 @@ async fn five_hundred_jobs_cost_three_writes_each_and_do_not_delay_another_batch
         };
         poll(&format!("{count} Jobs to get a TTL"), is_reached).await?;
     }
-    let has_its_pod = |entry: &Value| entry.text("/podStatuses/0/phase") == "Succeeded";
+    let has_succeeded_pod = |entry: &Value| entry.text("/podStatuses/0/phase") == "Succeeded";
     batches
         .until("b", "is complete", |b| {
-            b.is("Complete") && b.list("/status/jobStatuses").iter().all(has_its_pod)
+            b.is("Complete") && b.list("/status/jobStatuses").iter().all(has_succeeded_pod)
         })
         .await?;
     let has_removed_finalizers = || async {
@@ -104,7 +104,7 @@ fn assert_request_counts(env: &TestEnv) -> Result<()> {
             .map(|(at, _)| at.parse().unwrap())
             .collect()
     };
-    let (creates, stops, statuses) = (
+    let (creates, job_deletions, status_writes) = (
         times("create jobs b-"),
         times("delete jobs small-x 200"),
         times("patch radixbatches/status b "),
@@ -123,14 +123,14 @@ fn assert_request_counts(env: &TestEnv) -> Result<()> {
             .collect::<Vec<_>>()
     );
     assert!(
-        creates.iter().any(|at| *at > stops[0]),
-        "the stop waited until every Job was created"
+        creates.iter().any(|at| *at > job_deletions[0]),
+        "expected the Job small-x to be deleted before the large batch's last Job was created"
     );
     // A change of the batch's own phase is not debounced, and the phase changes twice.
-    let undebounced = statuses
+    let undebounced = status_writes
         .windows(2)
         .filter(|pair| pair[1].duration_since(pair[0]).as_millis() < 250)
         .count();
-    assert!(undebounced <= 2, "{statuses:?}");
+    assert!(undebounced <= 2, "{status_writes:?}");
     Ok(())
 }

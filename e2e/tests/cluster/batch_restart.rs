@@ -127,8 +127,8 @@ async fn one_restart_value_gives_one_run_despite_failed_writes_and_a_crash(
     };
     let mut history = env.api(JOB).history().await?;
     env.api(BATCH).create("b", batch(jobs(""))).await?;
-    // After the deletes come three refused status writes, one that is stored, and the first new
-    // Job.
+    // After a restart the controller deletes every Job. The proxy then refuses three status writes,
+    // lets the fourth through, and kills the controller once the first new Job is created.
     let faults = [Fault::Answer(500), Fault::Answer(500), Fault::Answer(500)]
         .into_iter()
         .zip(JOBS..)

@@ -128,7 +128,8 @@ async fn a_suspended_job_is_not_running_and_runs_again_when_resumed(env: TestEnv
 async fn the_start_timeout_excludes_time_spent_suspended(env: TestEnv) -> Result<()> {
     const TIMEOUT: u32 = 10;
     let _controller = env.start(Batch).await?;
-    // The quota keeps the pod back until the Job is suspended, as a queue's webhook would.
+    // The test suspends the Job, as a queueing system's webhook would. The quota keeps the Job from
+    // getting a pod before that.
     forbid_pods(&env).await?;
     let mut queued = batch(json!([{"name": "x", "image": images::MISSING}]));
     queued["spec"]["startTimeoutSeconds"] = json!(TIMEOUT);

@@ -178,7 +178,7 @@ async fn block_and_free(env: &TestEnv, workload: &Workload, variant: Blocker) ->
 
     let mut blocker = workload.blocker.clone();
     if variant == Blocker::Labelled {
-        // The labels that hold the first child's name or index get those of the second child.
+        // The blocker gets the first child's labels, but with the second child's name or index.
         let mut labels = sibling.at("/metadata/labels").clone();
         for value in labels.as_object_mut().unwrap().values_mut() {
             if let Some(start) = value.text("").strip_suffix('0')
@@ -225,8 +225,9 @@ async fn block_and_free(env: &TestEnv, workload: &Workload, variant: Blocker) ->
 /// Returns a lower bound on the time until the next timed retry, or `None` while that bound is too
 /// short for the test.
 ///
-/// A backoff only grows, so just after a retry the next one is further away than the last delay. A
-/// controller that has sent no create for several such delays has no short timer either.
+/// A backoff only grows, so the delay after a retry is at least as long as the delay before that
+/// retry. If the controller has sent no create for three times `LONG`, its backoff counts as long
+/// too.
 fn grown_backoff(blocked_at: Instant, creates: &[Instant]) -> Option<Duration> {
     const LONG: Duration = Duration::from_secs(4);
     match creates {

@@ -116,12 +116,13 @@ async fn check(env: &TestEnv, binary: Binary, values: Value, tests: &[&str]) -> 
             .map(permission)
             .collect::<Vec<_>>(),
         [""; 0],
-        "refused"
+        "RBAC refused these requests"
     );
 
     let used: BTreeSet<_> = requests.iter().map(permission).collect();
-    // A get is sent only after a conflict, and reveals no more than a list. From Kubernetes 1.35, a
-    // WebSocket also needs the verb create.
+    // The verb `get` counts as used if `list` is, because a get is sent only after a conflict and
+    // reveals no more than a list. An exec is logged as a `get`, but from Kubernetes 1.35 its
+    // WebSocket also needs the verb `create`.
     let is_used = |granted: &String| {
         let equivalent = granted
             .replace("get ", "list ")
@@ -133,7 +134,7 @@ async fn check(env: &TestEnv, binary: Binary, values: Value, tests: &[&str]) -> 
         .into_iter()
         .filter(|granted| !is_used(granted))
         .collect();
-    assert_eq!(unused, [""; 0], "never used");
+    assert_eq!(unused, [""; 0], "the chart grants these permissions, but no test used them");
     Ok(())
 }
 

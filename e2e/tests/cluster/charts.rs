@@ -128,8 +128,8 @@ async fn an_invalid_value_is_refused_with_an_error_that_names_it(env: TestEnv) -
     Ok(())
 }
 
-/// After `helm upgrade --reuse-values`, the values that a release has added are missing. The test
-/// removes their defaults with a null.
+/// After `helm upgrade --reuse-values`, the values that a newer chart version has added are
+/// missing. The test removes their defaults with a null.
 async fn the_charts_render_without_the_values_that_an_earlier_release_lacked(
     env: TestEnv,
 ) -> Result<()> {

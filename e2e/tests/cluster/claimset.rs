@@ -33,8 +33,8 @@ cases! {
     Local: [each_claim_is_created_and_deleted_once_while_the_watch_lags],
 }
 
-pub const PHASE: &str = "pool.matrixorigin.io/phase";
-pub const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
+pub const PHASE_LABEL: &str = "pool.matrixorigin.io/phase";
+pub const CLAIMED_BY_LABEL: &str = "pool.matrixorigin.io/claimed-by";
 pub const NO_DELAYS: &[&str] = &["--drain-min-delay=0s", "--migration-delay=0s"];
 
 /// Returns a patch of `labels` or `annotations`.
@@ -51,9 +51,9 @@ pub fn score_patch(score: &str) -> Value {
     metadata_patch("annotations", json!({"matrixorigin.io/score": score}))
 }
 
-pub async fn until_phase(env: &TestEnv, pod: &str, phase: &str) -> Result<Value> {
+pub async fn until_pool_phase(env: &TestEnv, pod: &str, phase: &str) -> Result<Value> {
     env.api(POD)
-        .until(pod, &format!("is {phase}"), |pod| pod.label(PHASE) == phase)
+        .until(pod, &format!("is {phase}"), |pod| pod.label(PHASE_LABEL) == phase)
         .await
 }
 
@@ -103,7 +103,7 @@ async fn each_claim_gets_a_pod_of_its_own(env: TestEnv) -> Result<()> {
     for claim in &by_name {
         let pod = env.api(POD).get(claim.text("/spec/podName")).await?;
         assert_eq!(
-            [PHASE, CLAIMED_BY, "matrixorigin.io/claimset"].map(|key| pod.label(key)),
+            [PHASE_LABEL, CLAIMED_BY_LABEL, "matrixorigin.io/claimset"].map(|key| pod.label(key)),
             ["Bound", claim.name(), "s"]
         );
         assert_eq!(
@@ -234,7 +234,7 @@ async fn a_scale_in_deletes_a_migrating_claim_last(env: TestEnv) -> Result<()> {
         .api(POD)
         .patch("p2", score_patch("1"))
         .await?
-        .label(CLAIMED_BY)
+        .label(CLAIMED_BY_LABEL)
         .to_owned();
     // By the deletion cost of its new pod alone, this claim would be deleted first.
     create_idle_pods(&env, &["p3"]).await?;
@@ -250,7 +250,7 @@ async fn a_scale_in_deletes_a_migrating_claim_last(env: TestEnv) -> Result<()> {
     env.api(CLAIM)
         .patch(&migrating, migrate_from("p2", "p3"))
         .await?;
-    until_phase(&env, "p2", "Draining").await?;
+    until_pool_phase(&env, "p2", "Draining").await?;
 
     env.api(CLAIM_SET)
         .patch("s", spec(json!({"replicas": 1})))
@@ -275,7 +275,7 @@ async fn a_deleted_set_releases_its_pods_first(env: TestEnv) -> Result<()> {
     assert_eq!(env.api(CLAIM).all().await?.len(), 0);
     for pod in env.api(POD).all().await? {
         assert_eq!(
-            [PHASE, CLAIMED_BY, "matrixorigin.io/last-owner"].map(|key| pod.label(key)),
+            [PHASE_LABEL, CLAIMED_BY_LABEL, "matrixorigin.io/last-owner"].map(|key| pod.label(key)),
             ["Draining", "", "s"]
         );
     }
@@ -395,7 +395,7 @@ async fn invalid_objects_are_reported_and_do_not_affect_valid_ones(env: TestEnv)
                 .starts_with("spec.selector")
         );
     }
-    // The selector governs only adoption, so that set has its two claims.
+    // The selector governs only adoption, so the set `mismatched` still has its two claims.
     assert_eq!(env.api(CLAIM).all().await?.len(), 4);
     Ok(())
 }
@@ -411,7 +411,7 @@ async fn no_claim_is_bound_with_the_binder_off(env: TestEnv) -> Result<()> {
         env.api(CLAIM).all().await?[0]["status"],
         json!({"observedGeneration": -1})
     );
-    assert_eq!(env.api(POD).get("p1").await?.label(PHASE), "Idle");
+    assert_eq!(env.api(POD).get("p1").await?.label(PHASE_LABEL), "Idle");
     Ok(())
 }
 
@@ -422,8 +422,8 @@ async fn a_debounced_status_ends_with_the_last_change_of_a_claim(env: TestEnv) -
         .api(CLAIM)
         .until_any("the claim exists", |_| true)
         .await?;
-    // The second change comes just after an update of the set's status, so its own update is
-    // debounced.
+    // The second group of changes comes just after an update of the set's status, so the update
+    // that reports those changes is debounced.
     for addresses in [
         &["127.64.0.1"][..],
         &["127.64.0.2", "127.64.0.3", "127.64.0.4"],

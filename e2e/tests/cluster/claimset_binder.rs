@@ -19,8 +19,8 @@ use kube::api::{Api, EvictParams};
 use serde_json::{Value, json};
 
 use crate::claimset::{
-    CLAIMED_BY, NO_DELAYS, PHASE, bound_pod_names, create_idle_pods, metadata_patch, migrate_from,
-    score_patch, start_with_bound_set, until_phase,
+    CLAIMED_BY_LABEL, NO_DELAYS, PHASE_LABEL, bound_pod_names, create_idle_pods, metadata_patch, migrate_from,
+    score_patch, start_with_bound_set, until_pool_phase,
 };
 
 cases! {
@@ -110,7 +110,7 @@ async fn a_migration_reports_the_drain_of_its_source_pod_and_then_ends(env: Test
         ),
         ("Bound", target.at("/status/podIP"))
     );
-    assert_eq!(pods.get("p1").await?.label(PHASE), "Draining");
+    assert_eq!(pods.get("p1").await?.label(PHASE_LABEL), "Draining");
 
     pods.patch("p1", score_patch("0")).await?;
     let has_migrated = |all: &[Value]| {
@@ -124,7 +124,7 @@ async fn a_migration_reports_the_drain_of_its_source_pod_and_then_ends(env: Test
             .all(|all| bound_pod_names(all).len() == 1)
     );
     assert!(history.latest()[0].at("/status/migrate").is_null());
-    assert_eq!(pods.get("p1").await?.label(PHASE), "Idle");
+    assert_eq!(pods.get("p1").await?.label(PHASE_LABEL), "Idle");
     Ok(())
 }
 
@@ -143,15 +143,15 @@ async fn a_claim_that_migrates_to_a_bound_pod_waits_and_never_releases_that_pod(
 
     delete_claim(&env, "b").await?;
     for pods in history
-        .until("p2 is released", |all| all[1].label(PHASE) == "Draining")
+        .until("p2 is released", |all| all[1].label(PHASE_LABEL) == "Draining")
         .await?
     {
         assert_eq!(
-            [PHASE, CLAIMED_BY].map(|key| pods[0].label(key)),
+            [PHASE_LABEL, CLAIMED_BY_LABEL].map(|key| pods[0].label(key)),
             ["Bound", "a"]
         );
     }
-    assert_eq!(env.api(POD).get("p1").await?.label(CLAIMED_BY), "a");
+    assert_eq!(env.api(POD).get("p1").await?.label(CLAIMED_BY_LABEL), "a");
     Ok(())
 }
 
@@ -161,7 +161,7 @@ async fn every_claim_that_names_a_deleted_pod_is_lost(env: TestEnv) -> Result<()
     env.api(POD)
         .patch(
             "p1",
-            metadata_patch("labels", json!({PHASE: "Bound", CLAIMED_BY: "a"})),
+            metadata_patch("labels", json!({PHASE_LABEL: "Bound", CLAIMED_BY_LABEL: "a"})),
         )
         .await?;
     let status =
@@ -197,10 +197,10 @@ async fn a_deleted_claim_transfers_its_pod_to_another_that_names_it(env: TestEnv
     delete_claim(&env, "a").await?;
     let states = history
         .until("the pod is bound to claim b", |all| {
-            all[0].label(CLAIMED_BY) == "b"
+            all[0].label(CLAIMED_BY_LABEL) == "b"
         })
         .await?;
-    assert!(states.iter().all(|all| all[0].label(PHASE) == "Bound"));
+    assert!(states.iter().all(|all| all[0].label(PHASE_LABEL) == "Bound"));
     env.api(CLAIM).until_is("b", "Ready").await.map(drop)
 }
 
@@ -241,7 +241,7 @@ async fn a_binding_that_is_repeated_on_a_stale_cache_takes_one_pod(env: TestEnv)
         } else {
             ["Idle", ""]
         };
-        assert_eq!([PHASE, CLAIMED_BY].map(|key| pod.label(key)), expected);
+        assert_eq!([PHASE_LABEL, CLAIMED_BY_LABEL].map(|key| pod.label(key)), expected);
     }
     Ok(())
 }
@@ -292,7 +292,7 @@ async fn a_drain_lasts_the_minimum_delay_and_a_busy_pod_is_deleted_at_the_timeou
     }
     let states = history
         .until("the pod without work is idle", |all| {
-            all.last().unwrap().label(PHASE) == "Idle"
+            all.last().unwrap().label(PHASE_LABEL) == "Idle"
         })
         .await?;
     let released_at = states[states.len() - 2]
@@ -317,7 +317,7 @@ async fn a_starting_pod_is_bound_once_it_is_ready_but_a_matrixone_database_pod_n
     for phase in ["Unknown", "Idle", "Draining", "Terminating"] {
         let (name, mut pod) = (phase.to_lowercase(), idle_pod());
         pod["metadata"] =
-            json!({"labels": {"pool": "a", PHASE: phase, "matrixorigin.io/component": "CNSet"}});
+            json!({"labels": {"pool": "a", PHASE_LABEL: phase, "matrixorigin.io/component": "CNSet"}});
         env.api(POD).create(&name, pod).await?;
         matrixone_pods.push(env.api(POD).until_is(&name, "Ready").await?);
     }
@@ -331,7 +331,7 @@ async fn a_starting_pod_is_bound_once_it_is_ready_but_a_matrixone_database_pod_n
     );
 
     let mut starting = idle_pool_pod();
-    starting["metadata"]["labels"][PHASE] = json!("Unknown");
+    starting["metadata"]["labels"][PHASE_LABEL] = json!("Unknown");
     env.api(POD).create("ours", starting).await?;
     assert_eq!(
         bound_pod_names(&[env.api(CLAIM).until_is("a", "Ready").await?]),
@@ -354,7 +354,7 @@ async fn the_pod_of_a_claim_that_was_deleted_by_force_is_released(env: TestEnv) 
         .await?;
     env.api(CLAIM).force_delete("a").await?;
     let _controller = env.start_with(ClaimSet, NO_DELAYS).await?;
-    assert_eq!(until_phase(&env, "p1", "Idle").await?.label(CLAIMED_BY), "");
+    assert_eq!(until_pool_phase(&env, "p1", "Idle").await?.label(CLAIMED_BY_LABEL), "");
     Ok(())
 }
 
@@ -375,7 +375,7 @@ async fn a_shard_reserves_no_pod_for_the_claims_of_another_shard_and_drains_rele
     create_idle_pods(&env, &["p1"]).await?;
     env.api(CLAIM).until_is("younger", "Ready").await?;
     delete_claim(&env, "younger").await?;
-    until_phase(&env, "p1", "Idle").await.map(drop)
+    until_pool_phase(&env, "p1", "Idle").await.map(drop)
 }
 
 async fn metrics_count_claims_by_phase_and_measure_the_time_to_bind(env: TestEnv) -> Result<()> {

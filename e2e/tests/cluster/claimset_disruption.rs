@@ -17,7 +17,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::claimset::{NO_DELAYS, PHASE, bound_pod_names, migrate_from, score_patch, until_phase};
+use crate::claimset::{NO_DELAYS, PHASE_LABEL, bound_pod_names, migrate_from, score_patch, until_pool_phase};
 
 cases! {
     Namespace: [
@@ -46,7 +46,7 @@ async fn add_pool(env: &TestEnv, replicas: usize, selected: Value) -> Result<()>
 }
 
 fn selector_with_phase() -> Value {
-    json!({"pool": "a", PHASE: "Idle"})
+    json!({"pool": "a", PHASE_LABEL: "Idle"})
 }
 
 async fn scale_pool(env: &TestEnv, replicas: usize) -> Result<()> {
@@ -56,7 +56,7 @@ async fn scale_pool(env: &TestEnv, replicas: usize) -> Result<()> {
     let is_scaled = |all: &[Value]| {
         let idle: Vec<_> = all
             .iter()
-            .filter(|pod| pod.label(PHASE) == "Idle")
+            .filter(|pod| pod.label(PHASE_LABEL) == "Idle")
             .collect();
         idle.len() == replicas && idle.iter().all(|pod| pod.is("Ready"))
     };
@@ -78,7 +78,7 @@ async fn bind(env: &TestEnv, name: &str) -> Result<String> {
 }
 
 async fn add_budget(env: &TestEnv) -> Result<()> {
-    let budget = json!({"maxUnavailable": 1, "selector": {"matchLabels": {PHASE: "Bound"}}});
+    let budget = json!({"maxUnavailable": 1, "selector": {"matchLabels": {PHASE_LABEL: "Bound"}}});
     env.api(DISRUPTION_BUDGET).create("b", spec(budget)).await?;
     // The disruption controller discovers a new CRD within 30 s, and syncs a budget again only when
     // the budget changes.
@@ -145,7 +145,7 @@ async fn a_budget_allows_one_eviction_from_a_set_until_the_claim_is_replaced(
         .patch("s", spec(json!({"replicas": 2})))
         .await?;
     env.api(POD)
-        .until_any("one drains", |pod| pod.label(PHASE) == "Draining")
+        .until_any("one drains", |pod| pod.label(PHASE_LABEL) == "Draining")
         .await?;
     until_expected_healthy_allowed(&env, [2, 2, 1]).await?;
 
@@ -185,7 +185,7 @@ async fn a_budget_expects_one_pod_for_each_claim_without_a_set_even_during_a_mig
         .await;
     assert!(scaled.unwrap_err().to_string().contains("holds one pod"));
 
-    let is_idle = |pod: &Value| pod.label(PHASE) == "Idle" && pod.is("Ready");
+    let is_idle = |pod: &Value| pod.label(PHASE_LABEL) == "Idle" && pod.is("Ready");
     let target = env
         .api(POD)
         .until_any("one is idle and ready", is_idle)
@@ -197,7 +197,7 @@ async fn a_budget_expects_one_pod_for_each_claim_without_a_set_even_during_a_mig
     until_expected_healthy_allowed(&env, [2, 3, 2]).await?;
     controller.stop().await?;
     let _controller = env.start_with(ClaimSet, NO_DELAYS).await?;
-    until_phase(&env, &source, "Draining").await?;
+    until_pool_phase(&env, &source, "Draining").await?;
     until_expected_healthy_allowed(&env, [2, 2, 1]).await?;
 
     // The finalizer keeps the evicted pod terminating.
@@ -254,7 +254,7 @@ async fn a_foreground_or_forced_deletion_waits_for_the_drain(env: TestEnv) -> Re
         .await?;
     for name in bound_pod_names(&claims) {
         assert!(
-            !until_phase(&env, name, "Draining").await?.is_terminating(),
+            !until_pool_phase(&env, name, "Draining").await?.is_terminating(),
             "{name}"
         );
         env.api(POD).patch(name, score_patch("0")).await?;
@@ -270,7 +270,7 @@ async fn the_pods_of_an_orphaned_set_pass_to_their_claims(env: TestEnv) -> Resul
     let set = env.api(CLAIM_SET).until_is("s", "Ready").await?;
     let pod = env
         .api(POD)
-        .until_any("one is bound", |pod| pod.label(PHASE) == "Bound")
+        .until_any("one is bound", |pod| pod.label(PHASE_LABEL) == "Bound")
         .await?;
     assert_eq!(pod.text("/metadata/ownerReferences/0/uid"), set.uid());
 
@@ -300,9 +300,9 @@ async fn a_deployment_whose_selector_lacks_the_phase_does_not_take_back_a_draini
     let name = bind(&env, "a").await?;
     env.api(POD).patch(&name, score_patch("1")).await?;
     env.api(CLAIM).delete("a").await?;
-    until_phase(&env, &name, "Draining").await?;
+    until_pool_phase(&env, &name, "Draining").await?;
 
-    // The ReplicaSet then deletes every pod that it owns.
+    // At zero replicas, the ReplicaSet deletes every pod that it owns.
     scale_pool(&env, 0).await?;
     env.api(REPLICA_SET)
         .until_any("it is empty", |set| set.at("/status/replicas") == 0)
@@ -321,7 +321,7 @@ async fn another_workloads_pod_serves_one_claim_only(env: TestEnv) -> Result<()>
     env.api(CLAIM).delete("a").await?;
     let is_reused = |all: &[Value]| {
         all.iter()
-            .any(|pod| pod.name() == name && pod.label(PHASE) == "Idle")
+            .any(|pod| pod.name() == name && pod.label(PHASE_LABEL) == "Idle")
     };
     history
         .until("the drain ends", |all| {
@@ -373,7 +373,7 @@ async fn a_claim_whose_container_will_not_restart_is_lost_and_releases_its_pod(
         "{lost}"
     );
     assert_eq!(
-        until_phase(&env, "lone", "Draining")
+        until_pool_phase(&env, "lone", "Draining")
             .await?
             .text("/status/phase"),
         "Running"

@@ -15,7 +15,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, PostParams};
 use serde_json::{Value, json};
 
-use crate::claimset::{CLAIMED_BY, bound_pod_names, create_idle_pods, metadata_patch};
+use crate::claimset::{CLAIMED_BY_LABEL, bound_pod_names, create_idle_pods, metadata_patch};
 
 cases! {
     OwnControlPlane: [
@@ -97,7 +97,7 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
     let stored = pods.all().await?;
     let pairs: HashSet<_> = stored
         .iter()
-        .map(|pod| (pod.label(CLAIMED_BY), pod.name()))
+        .map(|pod| (pod.label(CLAIMED_BY_LABEL), pod.name()))
         .collect();
     assert!(
         all.iter()

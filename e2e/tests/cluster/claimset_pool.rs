@@ -9,7 +9,7 @@ use drover_cluster::images;
 use drover_e2e::{Binary::ClaimSet, Json, TestEnv, cases, fixtures::*, kinds::*, manifests, root};
 use serde_json::{Value, json};
 
-use crate::claimset::{CLAIMED_BY, NO_DELAYS, PHASE, bound_pod_names, score_patch};
+use crate::claimset::{CLAIMED_BY_LABEL, NO_DELAYS, PHASE_LABEL, bound_pod_names, score_patch};
 
 cases! {
     LocalKubelet: [the_example_keeps_three_ready_claims_in_a_rollout_and_scales],
@@ -42,7 +42,7 @@ async fn kubectl(env: &TestEnv, line: &str) -> Result<String> {
 
 fn bound_pods(pods: &[Value]) -> Vec<&Value> {
     pods.iter()
-        .filter(|pod| pod.label(PHASE) == "Bound")
+        .filter(|pod| pod.label(PHASE_LABEL) == "Bound")
         .collect()
 }
 
@@ -151,12 +151,12 @@ async fn assert_kubectl_handles_a_bound_pod(env: &TestEnv) -> Result<()> {
     let pods = env.api(POD);
     // `kubectl drain` would refuse a pod that has no controller.
     let pod = pods
-        .until_any("one is bound", |pod| pod.label(PHASE) == "Bound")
+        .until_any("one is bound", |pod| pod.label(PHASE_LABEL) == "Bound")
         .await?;
-    let (node, claim) = (pod.text("/spec/nodeName"), pod.label(CLAIMED_BY));
+    let (node, claim) = (pod.text("/spec/nodeName"), pod.label(CLAIMED_BY_LABEL));
     let drained = kubectl(
         env,
-        &format!("drain {node} --dry-run=client --pod-selector={CLAIMED_BY}={claim}"),
+        &format!("drain {node} --dry-run=client --pod-selector={CLAIMED_BY_LABEL}={claim}"),
     )
     .await?;
     assert!(drained.contains(pod.name()), "{drained}");
@@ -235,7 +235,8 @@ async fn claims_bind_old_pods_and_report_the_error_while_new_pods_cannot_start(
     sets.until("tenant", "reports the image pull error", reports_pull_error)
         .await?;
 
-    // The count exceeds the pool's size, because the old ReplicaSet keeps refilling the pool.
+    // More claims are bound than the pool has idle pods, because the old ReplicaSet keeps refilling
+    // the pool.
     for name in ["u1", "u2", "u3"] {
         claims
             .create(name, spec(json!({"selector": {}, "poolName": "warm"})))
@@ -260,7 +261,7 @@ async fn claims_bind_old_pods_and_report_the_error_while_new_pods_cannot_start(
     assert_eq!(
         history.latest().len(),
         7,
-        "the set's fourth claim waits for a current pod"
+        "expected 6 bound claims, and the set's surge claim that waits for an updated pod"
     );
 
     // The set uses idle pods of the old template to replace a lost pod and to scale out.
@@ -322,7 +323,7 @@ async fn a_released_pod_drains_after_its_claim_is_gone_and_is_not_bound_again(
     let draining = pods.get(name).await?;
     assert_eq!(
         (
-            draining.label(PHASE),
+            draining.label(PHASE_LABEL),
             draining.list("/metadata/ownerReferences")
         ),
         ("Draining", &[][..])
@@ -337,7 +338,7 @@ async fn a_released_pod_drains_after_its_claim_is_gone_and_is_not_bound_again(
         states
             .iter()
             .flatten()
-            .all(|pod| pod.label(CLAIMED_BY) != "second")
+            .all(|pod| pod.label(CLAIMED_BY_LABEL) != "second")
     );
     Ok(())
 }
@@ -351,8 +352,8 @@ async fn a_pool_that_opts_into_reuse_gets_its_pod_back_until_it_is_deleted(
     env.apply(example.clone()).await?;
     let first = claims.until_is("alice", "Ready").await?;
     let name = first.text("/spec/podName");
-    // The ReplicaSet then has one pod too many, and this keeps the ReplicaSet from deleting the pod
-    // under test.
+    // Once the pod is back in the pool, the ReplicaSet has one pod too many. The deletion cost
+    // makes the ReplicaSet delete another pod.
     let cost = json!({"controller.kubernetes.io/pod-deletion-cost": "1"});
     assert_eq!(
         pods.patch(name, json!({"metadata": {"annotations": cost}}))
@@ -366,7 +367,7 @@ async fn a_pool_that_opts_into_reuse_gets_its_pod_back_until_it_is_deleted(
     claims.delete("alice").await?;
     claims.until_gone("alice").await?;
     pods.until_all("the pool has two idle pods", |all| {
-        all.len() == 2 && all.iter().all(|pod| pod.label(PHASE) == "Idle")
+        all.len() == 2 && all.iter().all(|pod| pod.label(PHASE_LABEL) == "Idle")
     })
     .await?;
     let back = pods.get(name).await?;

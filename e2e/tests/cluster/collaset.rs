@@ -35,7 +35,7 @@ async fn a_set_scales_in_and_out(env: TestEnv) -> Result<()> {
     let (_controller, pods) = start_with_set(&env, collaset(3, idle_containers(NEW))).await?;
     assert_eq!(
         pods.iter()
-            .map(|pod| pod.label(INSTANCE_ID))
+            .map(|pod| pod.label(INSTANCE_ID_LABEL))
             .collect::<Vec<_>>(),
         ["0", "1", "2"]
     );
@@ -152,10 +152,10 @@ async fn an_environment_change_recreates_the_pods(env: TestEnv) -> Result<()> {
         assert_ne!(new.uid(), old.uid());
         assert_eq!(
             (
-                new.label(INSTANCE_ID),
+                new.label(INSTANCE_ID_LABEL),
                 new.text("/spec/containers/0/env/0/value")
             ),
-            (old.label(INSTANCE_ID), "new")
+            (old.label(INSTANCE_ID_LABEL), "new")
         );
     }
     Ok(())
@@ -217,7 +217,8 @@ async fn an_invalid_template_deletes_no_pod(env: TestEnv) -> Result<()> {
     );
     assert_eq!(stalled.condition("Update")["reason"], "UpdateFailed");
 
-    // Admission refuses this pod, and a later attempt could succeed.
+    // Admission refuses a pod whose ServiceAccount is missing. A retry could succeed, so the set is
+    // `Reconciling` and not `Stalled`.
     let account = |name: Value| {
         spec(
             json!({"template": {"spec": {"serviceAccountName": name, "containers": idle_containers(NEW)}}}),

@@ -2,7 +2,8 @@
 //!
 //! A CollaSet is KusionStack's resource for a set of replicated pods that can be updated in place.
 //! Before an update or a deletion, the controller drains the pod: it sets a readiness gate to
-//! false, and waits for the pod's traffic to end. It first tries the write as a dry run.
+//! false, and waits for the pod's traffic to end. Before the drain, the controller tries the update
+//! or the deletion as a dry run.
 
 use std::fs;
 

@@ -140,7 +140,7 @@ async fn a_decoration_that_would_make_pods_invalid_deletes_no_pod(env: TestEnv) 
     env.api(POD).delete(before[0].name()).await?;
     env.api(POD)
         .until_any("the deleted pod is replaced", |pod| {
-            pod.label(INSTANCE_ID) == "0"
+            pod.label(INSTANCE_ID_LABEL) == "0"
                 && pod.uid() != before[0].uid()
                 && is_fully_in_service(pod)
         })

@@ -237,8 +237,8 @@ async fn a_failed_write_on_a_stale_cache_does_not_return_the_pod_to_service_earl
     set_containers(&env, idle_containers(NEW)).await?;
     until_ready_message(&env, "operationDelaySeconds").await?;
 
-    // The next write is the patch of the image. The proxy refuses that patch, and holds the watch
-    // from its retry on.
+    // The next write is the patch of the image. The proxy refuses that patch, and holds back the
+    // pods' watch events from the patch's retry on.
     proxy.schedule(&[(0, Fault::Answer(409)), (1, Fault::HoldWatch("pods"))]);
     patch_spec(
         &env,

@@ -20,7 +20,8 @@ cases! {
         deleting_a_set_deletes_its_pods_unless_it_orphans_them,
         a_foreign_pod_with_the_name_of_a_replica_is_reported_and_not_touched,
     ],
-    // The simulated node runs a pod whose PVCs are unbound and so cannot be expanded.
+    // The simulated node runs a pod even if its PVCs are unbound. An unbound PVC cannot be
+    // expanded, so a new size needs a new PVC.
     OwnControlPlane: [pvcs_are_recreated_in_an_update_and_follow_the_retention_policy],
 }
 
@@ -249,7 +250,7 @@ async fn pvcs_are_recreated_in_an_update_and_follow_the_retention_policy(
         patch_spec(&env, json!({"volumeClaimTemplates": pvc_templates("2Gi"), "template": {"spec": {"containers": idle_containers(NEW)}}})).await?;
         let after = until_rolled_out(&env).await?;
         for (old, new) in before.iter().zip(&after) {
-            assert!(new.label(INSTANCE_ID) == old.label(INSTANCE_ID) && new.uid() != old.uid());
+            assert!(new.label(INSTANCE_ID_LABEL) == old.label(INSTANCE_ID_LABEL) && new.uid() != old.uid());
             assert_eq!(
                 env.api(PVC).get(new.text(MOUNTED_PVC)).await?.text(SIZE),
                 "2Gi"

@@ -83,7 +83,7 @@ async fn start_and_write_data(env: &TestEnv, set: Value) -> Result<(Process, Vec
         env.exec(
             pod.name(),
             "c",
-            &format!("echo {} >/data/id", pod.label(INSTANCE_ID)),
+            &format!("echo {} >/data/id", pod.label(INSTANCE_ID_LABEL)),
         )
         .await?;
     }
@@ -315,7 +315,7 @@ async fn a_restored_set_adopts_its_pods(env: TestEnv) -> Result<()> {
 async fn a_new_pod_waits_for_the_terminating_pod_that_uses_its_pvc(env: TestEnv) -> Result<()> {
     let mut set = set_with_pvcs(&create_storage_class(&env, "a", Expansion::Allowed).await?);
     set["spec"]["replicas"] = json!(1);
-    // The shell is the container's first process, so it ignores SIGTERM.
+    // `sleep` is the container's first process and has no signal handler, so it ignores SIGTERM.
     set["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["sleep", "inf"]);
     let (controller, before) = start_and_write_data(&env, set).await?;
     let stuck = before[0].name();

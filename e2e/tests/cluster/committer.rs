@@ -45,9 +45,9 @@ const INSPECT_FILES: &str = "stat -c '%u:%g %a %h' /written; cat /link /etc/chan
 const EXPECTED_FILES: &str = "12:34 4750 2\nnew\nbase\nmore\nnew\ngone\n";
 
 /// Commits the container `c` of `pod` to a repository of the test's own at `host`.
-fn start_commit(env: &TestEnv, pod: &str, host: &str, repository: &str) -> Result<Run> {
+fn start_commit(env: &TestEnv, pod: &str, host: &str, repository: &str) -> Result<CommitterRun> {
     let target = format!("c:{host}:5000/{}-{repository}:snap", env.namespace);
-    Run::start(env, &[pod, "NS", &target], &[INSECURE], &[])
+    CommitterRun::start(env, &[pod, "NS", &target], &[INSECURE], &[])
 }
 
 fn layers(manifest: &Value) -> Vec<&str> {
@@ -58,8 +58,8 @@ fn layers(manifest: &Value) -> Vec<&str> {
         .collect()
 }
 
-/// Pushes an OCI index of two platforms. Returns its name, and the digest of the manifest for the
-/// platform that is not the node's.
+/// Pushes an OCI index of two platforms. Returns the image's name, and the digest of the manifest
+/// for the platform that is not the node's.
 pub async fn multi_platform_image(env: &TestEnv) -> Result<(String, String)> {
     let path = |tag| format!("library/{}/manifests/{tag}", env.namespace);
     let native = std::env::consts::ARCH
@@ -92,7 +92,8 @@ pub async fn multi_platform_image(env: &TestEnv) -> Result<(String, String)> {
 async fn the_images_of_two_containers_have_their_changed_files(env: TestEnv) -> Result<()> {
     let plain = push_unique_image(&env, "plain").await?;
     let (multi, foreign) = multi_platform_image(&env).await?;
-    // The container fails once, which leaves an exited instance with the same labels.
+    // The container fails once, which leaves an exited container with the same labels in
+    // containerd.
     let mut main = container(
         "main",
         &plain,
@@ -120,7 +121,7 @@ async fn the_images_of_two_containers_have_their_changed_files(env: TestEnv) -> 
     let targets = ["main", "side-car"]
         .map(|name| format!("{name}:{NODE_IP}:5000/{}-{name}:snap", env.namespace));
     let variables = [INSECURE, ("SOURCE_POD_UID", running.uid())];
-    let outcome = Run::start(
+    let outcome = CommitterRun::start(
         &env,
         &["p", "NS", &targets[0], &targets[1]],
         &variables,
@@ -137,7 +138,7 @@ async fn the_images_of_two_containers_have_their_changed_files(env: TestEnv) -> 
         "{outcome:#?}"
     );
     let blobs = ctr(&env, &["content", "list", "--quiet"]).await?;
-    assert!(!blobs.contains(&foreign), "the node has the other platform");
+    assert!(!blobs.contains(&foreign), "expected the node to lack the other platform's manifest");
     for (index, source) in sources.iter().enumerate() {
         assert_eq!(
             (
@@ -149,7 +150,7 @@ async fn the_images_of_two_containers_have_their_changed_files(env: TestEnv) -> 
         let manifest = fetch_manifest(&env, &images[index]).await?;
         assert!(
             !blobs.contains(layers(&manifest)[1]),
-            "the node kept the new layer"
+            "expected the node to discard the new layer"
         );
         pod["spec"]["containers"][index] =
             container(["main", "side-car"][index], &images[index], IDLE_SCRIPT);
@@ -247,7 +248,7 @@ async fn a_registry_error_is_reported_before_the_freeze(env: TestEnv) -> Result<
     let wrong = right.replace(PASSWORD, "hunter2");
     let target = format!("c:{address}/{}:snap", env.namespace);
     let start_with_secret = |variables: &[_], secret: Option<&str>| {
-        Run::start(
+        CommitterRun::start(
             &env,
             &["p", "NS", &target],
             variables,
@@ -321,7 +322,7 @@ async fn a_private_ca_is_trusted_only_if_it_is_configured(env: TestEnv) -> Resul
         ("ca.crt", &authority),
     ];
 
-    let untrusted = Run::start(&env, &args, &[], &files[..1])?.wait().await?;
+    let untrusted = CommitterRun::start(&env, &args, &[], &files[..1])?.wait().await?;
     assert!(
         untrusted
             .early_failure()
@@ -331,7 +332,7 @@ async fn a_private_ca_is_trusted_only_if_it_is_configured(env: TestEnv) -> Resul
     for (variables, files) in [(&[][..], &files[..]), (&[INSECURE], &files[..1])] {
         fetch_manifest(
             &env,
-            &Run::start(&env, &args, variables, files)?
+            &CommitterRun::start(&env, &args, variables, files)?
                 .wait()
                 .await?
                 .images()[0],
@@ -374,7 +375,7 @@ async fn touches_only_the_pod_with_the_given_uid(env: TestEnv) -> Result<()> {
     let container = Container::start(&env, "unpause", images::NEW).await?;
     let pod = env.api(POD).get("unpause").await?;
     let run = async |args: &[&str], uid| {
-        Run::start(&env, args, &[INSECURE, ("SOURCE_POD_UID", uid)], &[])?
+        CommitterRun::start(&env, args, &[INSECURE, ("SOURCE_POD_UID", uid)], &[])?
             .wait()
             .await
     };
@@ -385,7 +386,7 @@ async fn touches_only_the_pod_with_the_given_uid(env: TestEnv) -> Result<()> {
     ];
     let unpause = ["unpause", "unpause", "NS", "c", "absent"];
 
-    container.pause().await?;
+    container.freeze().await?;
     assert_eq!(
         run(&commit, "other").await?.early_failure(),
         format!(
@@ -404,8 +405,8 @@ async fn touches_only_the_pod_with_the_given_uid(env: TestEnv) -> Result<()> {
         );
     }
 
-    // A killed commit leaves the container in this state.
-    container.pause().await?;
+    // A committer that is killed leaves the container frozen.
+    container.freeze().await?;
     assert_eq!(run(&commit, pod.uid()).await?.images().len(), 1);
     assert_eq!(container.state().await?, "RUNNING");
     Ok(())

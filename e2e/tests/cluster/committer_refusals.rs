@@ -145,8 +145,8 @@ async fn a_container_that_ends_while_it_is_frozen_fails_the_commit(env: TestEnv)
             "{ends_at}: {result:?}"
         );
     }
-    // The container's files have been read by then, and a failure would leave the sandbox with an
-    // empty container.
+    // The container's files have been read by the time that the manifest is pushed. A failed commit
+    // would leave the sandbox with a restarted container that lacks those files.
     let (result, _) = Mock {
         ends_at: Some("PUT manifests/tag"),
         ..Mock::default()
@@ -231,8 +231,8 @@ const WITH_VOLUME: [(&str, &str); 4] = [
     FOR_PAUSE,
 ];
 
-/// Returns a mock whose container writes to the volume `work`, and whose sidecar mounts that with
-/// `mode`.
+/// Returns a mock whose container writes to the volume `work`, and whose sidecar mounts the volume
+/// with `mode`.
 fn with_sidecar(mode: &str, state: Option<u8>, change: Option<(&'static str, u8)>) -> Mock {
     let source = "/k/pods/u/volumes/kubernetes.io~empty-dir/work";
     let mounting = |mode| json!({"mounts": [{"source": source, "options": [mode]}]});

@@ -87,7 +87,7 @@ async fn a_dry_run_logs_no_write_for_a_ready_set_until_it_is_edited(env: TestEnv
         pods.iter().any(|pod| pod.name() == deletion["name"]),
         "{deletion}"
     );
-    let metadata = |pods: Vec<Value>| {
+    let labels = |pods: Vec<Value>| {
         pods.into_iter()
             .map(|pod| pod["metadata"]["labels"].clone())
     };
@@ -96,7 +96,7 @@ async fn a_dry_run_logs_no_write_for_a_ready_set_until_it_is_edited(env: TestEnv
         now.iter()
             .all(|pod| pod.at("/metadata/deletionTimestamp").is_null())
     );
-    assert!(metadata(now).eq(metadata(pods)));
+    assert!(labels(now).eq(labels(pods)));
     Ok(())
 }
 

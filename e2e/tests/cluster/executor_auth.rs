@@ -357,8 +357,8 @@ async fn only_a_pod_that_declares_the_executor_port_is_probed_and_only_once(
     env: TestEnv,
 ) -> Result<()> {
     let controller = start(&env).await?;
-    // The server lists no task to any caller, and counts the calls. The pod's spec does not mention
-    // the port's number.
+    // A stub of the executor answers every caller with an empty list of tasks, and logs each call.
+    // The script computes the port, so that the pod's spec does not contain the port's number.
     let mut unnamed = pod_running(
         "mkdir -p /www; echo [] >/www/getTasks; httpd -f -vv -p $((5700 + 58)) -h /www 2>/calls & \
          trap exit TERM; wait",

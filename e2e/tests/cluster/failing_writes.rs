@@ -52,14 +52,14 @@ async fn a_hanging_webhook_delays_no_sandbox_in_another_namespace(env: TestEnv) 
     assert_eq!(
         webhook.abandoned(),
         0,
-        "the sandbox waited until creates in another namespace timed out"
+        "expected the sandbox to be ready before a create in another namespace timed out"
     );
     Ok(())
 }
 
 async fn a_hanging_job_create_delays_no_other_snapshot(env: TestEnv) -> Result<()> {
     let other = second_namespace(&env).await?;
-    // As by default, the Jobs of all snapshots are in one namespace.
+    // The Jobs of all snapshots are in one namespace, as they are by default.
     let flags = [
         "--snapshot-registry=saved.test",
         "--commit-job-namespace",
@@ -83,7 +83,7 @@ async fn a_hanging_job_create_delays_no_other_snapshot(env: TestEnv) -> Result<(
     assert_eq!(
         webhook.abandoned(),
         0,
-        "the snapshot waited until another snapshot's create timed out"
+        "expected the second snapshot to get its Job before the first one's create timed out"
     );
     Ok(())
 }

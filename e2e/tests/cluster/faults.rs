@@ -1,5 +1,5 @@
 //! A seeded sample of `cargo xtask faults`, which injects each fault at each write of a controller,
-//! and tests of the faults that take too long for that.
+//! and tests of the faults that take too long for that command.
 //!
 //! [`drover_e2e::faults`] has the scenarios and the invariants.
 
@@ -183,7 +183,8 @@ async fn the_controllers_recover_from_a_minute_without_the_api_server(env: TestE
             .iter()
             .filter(|line| line["message"] == "the watch failed; retrying")
             .count();
-        // With backoff, a watch makes 22 attempts in a minute, and the expired sandbox makes 11.
+        // With backoff, a watch makes 22 attempts in a minute, and the deletion of the expired
+        // sandbox is tried 11 times.
         let allowed = 24 * watches + 20;
         assert!(
             requests < allowed as f64,

@@ -118,7 +118,7 @@ async fn a_standby_takes_over_when_a_killed_leaders_lease_expires(env: TestEnv) 
         .await?;
     let time = |state: &[Value], field| state[0].text(field).parse::<Timestamp>();
     let [.., last_renewed, taken] = states else {
-        panic!("the Lease has changed")
+        panic!("expected at least two versions of the Lease")
     };
     let waited = time(taken, "/spec/acquireTime")?
         .duration_since(time(last_renewed, "/spec/renewTime")?)

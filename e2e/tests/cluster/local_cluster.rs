@@ -69,7 +69,7 @@ async fn interrupt_a_cluster(signal: Signal) -> Result<String> {
     let found = leftovers(&name)?;
     assert!(
         found.iter().any(|path| path.ends_with("cgroup")),
-        "the pod is a real container: {found:?}"
+        "expected a process in one of the cluster's cgroups: {found:?}"
     );
 
     let _still_open = child.stdin.take();

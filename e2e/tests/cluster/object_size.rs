@@ -104,7 +104,7 @@ async fn a_collaset_reports_an_oversized_resource_context_and_still_replaces_a_l
 
     pods.delete(before[0].name()).await?;
     let is_replacement = |pod: &Value| {
-        pod.label(collasets::INSTANCE_ID) == before[0].label(collasets::INSTANCE_ID)
+        pod.label(collasets::INSTANCE_ID_LABEL) == before[0].label(collasets::INSTANCE_ID_LABEL)
             && pod.uid() != before[0].uid()
             && pod.is("Ready")
     };

@@ -73,7 +73,8 @@ impl SnapshotRegistry {
         })
     }
 
-    /// Starts a controller that creates its Jobs in `env`, unless `more` names another namespace.
+    /// Starts a controller that creates its Jobs in `env`, unless the flags in `more` name another
+    /// namespace.
     pub async fn start_controller(&self, env: &TestEnv, more: &[&str]) -> Result<Process> {
         let mut flags: Vec<_> = self
             .flags
@@ -176,7 +177,7 @@ async fn a_sandbox_from_a_pool_resumes_with_exactly_its_files(env: TestEnv) -> R
     assert!(
         sandbox.at("/spec/poolRef").is_null()
             && !sandbox.to_string().contains("pool-name")
-            && !sandbox.to_string().contains(HOLDER),
+            && !sandbox.to_string().contains(HOLDER_ANNOTATION),
         "{sandbox}"
     );
     Ok(())

@@ -94,7 +94,8 @@ async fn run_json(env: &TestEnv, line: &str) -> Result<Value> {
     )?)
 }
 
-/// Runs a `wait` as [`output`] does, and makes `change` only once the plugin is waiting.
+/// Runs `kubectl drover wait`, and makes `change` only once the plugin is waiting. Checks that the
+/// plugin exits with `code`, and returns its standard error.
 async fn wait_during(
     env: &TestEnv,
     target: &str,

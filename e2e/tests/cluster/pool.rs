@@ -28,7 +28,7 @@ cases! {
     ],
 }
 
-const EVICT: &str = "pool.opensandbox.io/evict";
+const EVICT_LABEL: &str = "pool.opensandbox.io/evict";
 
 /// Waits until the pool is ready with these counts of total, allocated and available pods.
 pub async fn until_total_allocated_available(env: &TestEnv, counts: [usize; 3]) -> Result<Value> {
@@ -301,7 +301,7 @@ async fn a_pool_updates_and_evicts_only_idle_pods(env: TestEnv) -> Result<()> {
         .until_any("one is idle", |pod| pod.name() != used)
         .await?;
     for name in [&*used, idle.name()] {
-        pods.patch(name, json!({"metadata": {"labels": {EVICT: ""}}}))
+        pods.patch(name, json!({"metadata": {"labels": {EVICT_LABEL: ""}}}))
             .await?;
     }
     assert!(
@@ -337,7 +337,7 @@ async fn a_pool_updates_and_evicts_only_idle_pods(env: TestEnv) -> Result<()> {
         );
     }
 
-    // Without the label, the pool would reuse the pod.
+    // Without the eviction label, the pool would reuse the pod.
     env.api(SANDBOX).delete("s").await?;
     pods.until_gone(&used).await
 }
@@ -416,7 +416,7 @@ async fn a_sandbox_can_be_deleted_after_it_has_released_its_pods_or_its_pool_is_
 
     env.api(POD)
         .until(&orphan[0], "is annotated with its sandbox", |pod| {
-            !pod.annotation(HOLDER).is_empty()
+            !pod.annotation(HOLDER_ANNOTATION).is_empty()
         })
         .await?;
     let orphan_deletion = DeleteParams {
@@ -456,8 +456,8 @@ async fn a_released_pod_is_restarted_for_the_next_sandbox_or_else_deleted(
     }
     delete_sandbox().await?;
 
-    // The new sandbox has the same name. Its pod restarted before the allocation, so the sandbox
-    // has lost nothing.
+    // The new sandbox has the name of the deleted one. Its pod restarted before the grant, so the
+    // sandbox has lost nothing.
     assert_eq!(
         create_ready_sandbox(&env, "s", pooled_sandbox(1)).await?,
         [&*pod]

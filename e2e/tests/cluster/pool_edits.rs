@@ -1,4 +1,5 @@
-//! Tests that an allocated pod of a pool survives edits to all other objects.
+//! Tests that a pod in use survives edits to its sandbox and its Pool, and that a Pool's update
+//! keeps a ready pod.
 //!
 //! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A Pool keeps
 //! idle pods ready, and grants (allocates) them to sandboxes. The sandbox that has a pool pod is
@@ -131,7 +132,7 @@ async fn deleting_a_pool_deletes_only_its_idle_pods(env: TestEnv) -> Result<()> 
         until_total_allocated_available(&env, [2, 1, 1]).await?;
         env.api(POD)
             .until(&pod, "is annotated with its holder", |pod| {
-                !pod.annotation(HOLDER).is_empty()
+                !pod.annotation(HOLDER_ANNOTATION).is_empty()
             })
             .await?;
         env.api(POOL).delete_with(POOL_NAME, &deletion).await?;
@@ -150,7 +151,7 @@ async fn a_deleted_pool_stays_until_its_granted_pods_are_annotated(env: TestEnv)
     until_total_allocated_available(&env, [2, 0, 2]).await?;
     controller.stop().await?;
 
-    // The first write allocates the pod.
+    // The first write stores the grant in the Pool's ledger.
     let proxy = Proxy::start(&env).await?;
     proxy.schedule(&[(0, Fault::KillAfter)]);
     let mut controller = proxy.spawn(Sandbox, &[])?.ready().await?;

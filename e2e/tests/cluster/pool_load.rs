@@ -96,7 +96,7 @@ async fn an_allocation_takes_three_writes_for_one_pod_or_500(env: TestEnv) -> Re
         };
         let marked = pods
             .iter()
-            .filter(|pod| pod.annotation(HOLDER).contains(ready_sandbox.uid()));
+            .filter(|pod| pod.annotation(HOLDER_ANNOTATION).contains(ready_sandbox.uid()));
         assert_eq!(
             marked
                 .filter(|pod| version(pod) > version(&ready_sandbox))
@@ -107,7 +107,7 @@ async fn an_allocation_takes_three_writes_for_one_pod_or_500(env: TestEnv) -> Re
     assert_eq!(
         ledger_sizes[2],
         ledger_sizes[0] + "last".len() - "one".len(),
-        "a grant does not rewrite the others"
+        "expected the ledger to hold only the new grant"
     );
     let events = env.api(EVENT).all().await?.len();
     assert!(
@@ -131,7 +131,7 @@ async fn slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn(env: TestEnv
             .await?;
     }
 
-    // In each round five pending sandboxes are deleted and replaced, and then the starting pods
+    // In each iteration five pending sandboxes are deleted and replaced, and then the starting pods
     // turn ready.
     let (mut serial, mut made_ready) = (SANDBOXES, HashSet::new());
     loop {
@@ -185,7 +185,7 @@ async fn slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn(env: TestEnv
     assert!(serial > SANDBOXES);
     let marked = |all: &[Value]| {
         all.iter()
-            .filter(|pod| !pod.annotation(HOLDER).is_empty())
+            .filter(|pod| !pod.annotation(HOLDER_ANNOTATION).is_empty())
             .count()
             == SANDBOXES
     };
@@ -278,7 +278,7 @@ async fn an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant(
 }
 
 async fn install_crds_with_fewer_status_fields(env: &TestEnv) -> Result<()> {
-    // The CRD lacks these fields, as the one in OpenSandbox's chart does.
+    // The Pool's CRD loses the status fields that the CRD in OpenSandbox's chart lacks.
     let mut crds = manifests::read(&root().join("crds/sandbox"))?;
     let status = crds[1]
         .pointer_mut("/spec/versions/0/schema/openAPIV3Schema/properties/status/properties")

@@ -28,7 +28,7 @@ use serde_json::{Value, json};
 
 cases! {
     Namespace: [
-        a_panic_affects_only_its_object_and_only_until_that_is_fixed,
+        a_panic_affects_only_its_object_and_only_until_the_object_is_fixed,
         a_write_without_effect_is_reported,
         an_applied_child_follows_the_spec_and_its_drift_is_corrected,
         an_apply_does_not_overwrite_a_foreign_object,
@@ -42,9 +42,9 @@ const PROGRAM: Program = Program {
     crds: "crds/sandbox/",
 };
 /// The label of a sandbox that says what the controller is to do with it.
-const ACTION: &str = "action";
-/// The label of a Namespace that becomes the `allocated` count of its sandboxes.
-const COUNT: &str = "count";
+const ACTION_LABEL: &str = "action";
+/// The label of a Namespace whose value becomes the `allocated` count of its sandboxes.
+const COUNT_LABEL: &str = "count";
 
 struct TestController {
     services: Index<AppliedView<Service>>,
@@ -74,8 +74,8 @@ impl Controller for TestController {
 
     fn decide(observed: &Observed, _: &[Failure], now: Timestamp) -> Option<Write> {
         let sandbox = &*observed.sandbox;
-        match sandbox.label(ACTION)? {
-            // Unlike `panic!`, this prints nothing among the test results.
+        match sandbox.label(ACTION_LABEL)? {
+            // Unlike `panic!`, `resume_unwind` prints nothing among the test results.
             "panic" => std::panic::resume_unwind(Box::new("on request")),
             "repeat" => Some(Write::patch(
                 sandbox,
@@ -85,7 +85,7 @@ impl Controller for TestController {
                 let ports = (1..=sandbox.spec.replicas)
                     .map(|n| json!({"name": format!("p{n}"), "port": n, "targetPort": 80}));
                 let service = json!({
-                    "metadata": {"labels": {ACTION: "apply"}, "ownerReferences": [controlled_by(sandbox)]},
+                    "metadata": {"labels": {ACTION_LABEL: "apply"}, "ownerReferences": [controlled_by(sandbox)]},
                     "spec": {"selector": {"app": "a"}, "ports": Vec::from_iter(ports)},
                 });
                 Write::apply(sandbox.name(), service, observed.service.as_deref())
@@ -101,7 +101,7 @@ impl Controller for TestController {
         let count = observed
             .namespace
             .as_ref()
-            .and_then(|it| it.label(COUNT)?.parse().ok());
+            .and_then(|it| it.label(COUNT_LABEL)?.parse().ok());
         StatusUpdate::immediate(BatchSandboxStatus {
             ready: 1,
             replicas: write.is_none().into(),
@@ -119,7 +119,7 @@ async fn with_controller(
     test: impl Future<Output = Result<()>>,
 ) -> Result<()> {
     let mut object = sandbox(2);
-    object["metadata"] = json!({"labels": {ACTION: action}});
+    object["metadata"] = json!({"labels": {ACTION_LABEL: action}});
     env.api(SANDBOX).create("s", object).await?;
     let flags = parse_args(&[
         "--kubeconfig",
@@ -132,7 +132,7 @@ async fn with_controller(
     ]);
     let mut manager = Manager::connect(PROGRAM, flags).await?;
     let sandboxes = manager.watch(Watch::all());
-    let services = manager.watch::<AppliedView<Service>>(Watch::labelled(ACTION));
+    let services = manager.watch::<AppliedView<Service>>(Watch::labelled(ACTION_LABEL));
     let namespaces = manager.watch::<Namespace>(Watch::all());
     let controller = TestController {
         services: services.index_by_controller(),
@@ -157,7 +157,7 @@ async fn until_status(env: &TestEnv, name: &str, field: &str, value: i64) -> Res
         .map(drop)
 }
 
-async fn a_panic_affects_only_its_object_and_only_until_that_is_fixed(env: TestEnv) -> Result<()> {
+async fn a_panic_affects_only_its_object_and_only_until_the_object_is_fixed(env: TestEnv) -> Result<()> {
     with_controller(&env, "panic", async {
         assert!(
             env.until_event("s", "ReconcilePanicked")
@@ -241,7 +241,7 @@ async fn an_apply_does_not_overwrite_a_foreign_object(env: TestEnv) -> Result<()
         env.api(SERVICE).delete("s").await?;
         env.api(SERVICE)
             .until("s", "is created by the controller", |service| {
-                service.label(ACTION) == "apply"
+                service.label(ACTION_LABEL) == "apply"
             })
             .await
             .map(drop)
@@ -252,7 +252,7 @@ async fn an_apply_does_not_overwrite_a_foreign_object(env: TestEnv) -> Result<()
 async fn a_change_of_a_cluster_scoped_object_triggers_a_reconcile(env: TestEnv) -> Result<()> {
     with_controller(&env, "apply", async {
         until_status(&env, "s", "replicas", 1).await?;
-        let patch = Patch::Merge(json!({"metadata": {"labels": {COUNT: "7"}}}));
+        let patch = Patch::Merge(json!({"metadata": {"labels": {COUNT_LABEL: "7"}}}));
         Api::<Namespace>::all(env.cluster.client())
             .patch(&env.namespace, &PatchParams::default(), &patch)
             .await?;

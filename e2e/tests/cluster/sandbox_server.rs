@@ -27,7 +27,7 @@ cases! {
 const NO_BODY: Value = Value::Null;
 
 /// Returns a request for a sandbox that writes its id into `/id`.
-fn request(pool: Option<&str>) -> Value {
+fn sandbox_request(pool: Option<&str>) -> Value {
     let entrypoint = json!([
         "sh",
         "-c",
@@ -76,7 +76,7 @@ async fn the_server_manages_pools_and_sandboxes(env: TestEnv) -> Result<()> {
     let mut ids = Vec::new();
     for pool in [Some("warm"), None] {
         let id = server
-            .call("POST /v1/sandboxes", request(pool))
+            .call("POST /v1/sandboxes", sandbox_request(pool))
             .await?
             .text("/id")
             .to_owned();
@@ -142,7 +142,7 @@ async fn the_server_pauses_resumes_and_takes_a_snapshot(env: TestEnv) -> Result<
     let (server, snapshots) = tokio::try_join!(Server::start(&env), SnapshotRegistry::new(&env))?;
     let _controller = snapshots.start_controller(&env, &[]).await?;
     let id = server
-        .call("POST /v1/sandboxes", request(None))
+        .call("POST /v1/sandboxes", sandbox_request(None))
         .await?
         .text("/id")
         .to_owned();
@@ -198,7 +198,7 @@ async fn the_server_shows_a_clean_exit_as_terminated(env: TestEnv) -> Result<()>
         Server::start(&env),
         env.start_in_cluster_network(Sandbox, &[])
     )?;
-    let mut ending = request(None);
+    let mut ending = sandbox_request(None);
     ending["entrypoint"] = json!([
         "sh",
         "-c",
@@ -230,7 +230,7 @@ async fn the_server_keeps_waiting_during_an_image_pull_error(env: TestEnv) -> Re
         Server::start(&env),
         env.start_in_cluster_network(Sandbox, &[])
     )?;
-    let mut unpullable = request(None);
+    let mut unpullable = sandbox_request(None);
     unpullable["image"]["uri"] = json!(MISSING);
     let correct_the_image = async {
         let id = env
@@ -282,7 +282,7 @@ async fn a_recreated_pod_has_the_name_prefix_and_labels_from_the_server(
         Server::start(&env),
         env.start_in_cluster_network(Sandbox, &[])
     )?;
-    let mut labelled = request(None);
+    let mut labelled = sandbox_request(None);
     labelled["extensions"] = json!({"kubernetes.podNamePrefix": "team"});
     labelled["metadata"] = json!({"changed": "1", "removed": "1"});
     let id = server

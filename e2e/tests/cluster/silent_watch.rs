@@ -33,7 +33,7 @@ async fn a_silent_watch_is_logged_and_resumed_within_45_seconds(env: TestEnv) ->
         }))
     })
     .await?;
-    assert!(first.is_watch(), "the watch was still silent at {first}");
+    assert!(first.is_watch(), "expected a new watch before {first}");
 
     sandboxes.until_is("missed", "AllReady").await?;
     let is_reported = |line: &Value| {
@@ -49,7 +49,7 @@ async fn a_silent_watch_is_logged_and_resumed_within_45_seconds(env: TestEnv) ->
     assert_eq!(
         lists.count(),
         0,
-        "the watch was not resumed from its resourceVersion"
+        "expected the watch to resume from its resourceVersion, without a list"
     );
     Ok(())
 }

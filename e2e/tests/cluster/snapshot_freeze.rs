@@ -60,7 +60,7 @@ pub async fn create_snapshot(env: &TestEnv, name: &str) -> Result<()> {
 
 /// Waits for a snapshot's end, and returns the message of its failure, which is empty after a
 /// success.
-pub async fn failure_message(env: &TestEnv, name: &str) -> Result<String> {
+pub async fn snapshot_failure(env: &TestEnv, name: &str) -> Result<String> {
     let ended = env
         .api(SNAPSHOT)
         .until(name, "has ended", |it| it.is("Ready") || it.is("Failed"))
@@ -68,14 +68,14 @@ pub async fn failure_message(env: &TestEnv, name: &str) -> Result<String> {
     Ok(ended.condition("Failed").text("/message").to_owned())
 }
 
-/// Takes a snapshot that the sandbox controls, which keeps the pod frozen as a pause does, but
-/// under a name that the sandbox ignores.
+/// Takes a snapshot whose controller reference names the sandbox, so that the pod stays frozen as
+/// in a pause. The snapshot is not called `s-pause`, so the sandbox ignores it.
 async fn snapshot_as_a_pause(env: &TestEnv) -> Result<()> {
     let uid = env.api(SANDBOX).get("s").await?.uid().to_owned();
     let owner = json!({"apiVersion": SANDBOX.api_version, "kind": SANDBOX.name, "name": "s", "uid": uid, "controller": true});
     let snapshot = json!({"metadata": {"ownerReferences": [owner]}, "spec": {"sandboxName": "s"}});
     env.api(SNAPSHOT).create("held", snapshot).await?;
-    assert_eq!(failure_message(env, "held").await?, "");
+    assert_eq!(snapshot_failure(env, "held").await?, "");
     Ok(())
 }
 
@@ -100,7 +100,7 @@ async fn a_container_that_is_replaced_before_the_freeze_fails_the_snapshot(
         .until("s-0", "has restarted", has_restarted)
         .await?;
     env.api(QUOTA).delete("q").await?;
-    let message = failure_message(&env, "n").await?;
+    let message = snapshot_failure(&env, "n").await?;
     assert!(
         message.starts_with(r#"container "c": it has ended or been replaced"#),
         "{message:?}"
@@ -135,7 +135,7 @@ async fn a_pause_keeps_the_pod_frozen_until_its_snapshot_is_deleted(env: TestEnv
     env.api(SNAPSHOT).delete("held").await?;
     env.api(SNAPSHOT).until_gone("held").await?;
     assert_eq!(sidecar.state().await?, "RUNNING");
-    assert_eq!(failure_message(&env, "other").await?, "");
+    assert_eq!(snapshot_failure(&env, "other").await?, "");
     assert_eq!(states().await?, ["RUNNING"; 2]);
     assert_eq!(
         env.exec(
@@ -180,7 +180,7 @@ async fn a_frozen_pod_is_deleted_promptly_and_writes_nothing_more(env: TestEnv) 
 
     let sizes = || ["first", "child"].map(|file| fs::metadata(outside.join(file)).unwrap().len());
     let sizes_at_the_freeze = sizes();
-    // Otherwise the controller would create another pod for the sandbox.
+    // The quota keeps the controller from creating another pod for the sandbox.
     set_quota(&env, json!({"pods": 0})).await?;
     env.api(POD)
         .delete_with("s-0", &DeleteParams::default().grace_period(1))
@@ -224,7 +224,7 @@ async fn a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade
         let container = Container::of(&env, &env.api(POD).get("s-0").await?, 0);
         if is_killed {
             env.api(JOB).delete("killed-commit").await?;
-            container.pause().await?;
+            container.freeze().await?;
         } else {
             env.api(QUOTA).delete("q").await?;
             env.api(POD)
@@ -237,7 +237,7 @@ async fn a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade
         let mut controller = snapshots
             .start_controller(&env, &["--commit-job-namespace", &jobs.namespace])
             .await?;
-        let message = failure_message(&env, name).await?;
+        let message = snapshot_failure(&env, name).await?;
         assert!(
             if is_killed {
                 message.ends_with("upgrade has not succeeded")
@@ -268,7 +268,7 @@ async fn a_default_liveness_probe_allows_a_pause_and_a_strict_one_fails_a_snapsh
         .await?;
     create_ready_sandbox(&env, "s", probed(3)).await?;
     snapshot_as_a_pause(&env).await?;
-    let message = failure_message(&env, "n").await?;
+    let message = snapshot_failure(&env, "n").await?;
     assert!(
         message.contains("raise the livenessProbe's failureThreshold"),
         "{message:?}"

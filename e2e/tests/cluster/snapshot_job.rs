@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use crate::{
     charts::render,
     pool::create_ready_sandbox,
-    snapshot_freeze::{create_snapshot, failure_message, set_quota, start_with_registry},
+    snapshot_freeze::{create_snapshot, snapshot_failure, set_quota, start_with_registry},
 };
 
 cases! {
@@ -69,7 +69,7 @@ async fn the_job_is_in_the_controllers_namespace_and_pushes_to_the_tenants_repos
         .await?;
     create_ready_sandbox(&env, "s", sandbox(1)).await?;
     create_snapshot(&env, "n").await?;
-    assert_eq!(failure_message(&env, "n").await?, "");
+    assert_eq!(snapshot_failure(&env, "n").await?, "");
     let image = env
         .api(SNAPSHOT)
         .get("n")
@@ -103,7 +103,7 @@ async fn a_missing_containerd_socket_is_reported(env: TestEnv) -> Result<()> {
     let _registry_and_controller = start_with_registry(&env, &[&absent]).await?;
     create_ready_sandbox(&env, "s", sandbox(1)).await?;
     create_snapshot(&env, "n").await?;
-    let message = failure_message(&env, "n").await?;
+    let message = snapshot_failure(&env, "n").await?;
     assert!(
         message.contains("absent.sock; set --containerd-socket-path (snapshots.containerdSocket"),
         "{message}"
@@ -123,7 +123,7 @@ async fn the_job_passes_a_compute_quota_and_opts_out_of_sidecars(env: TestEnv) -
     )
     .await?;
     create_snapshot(&env, "n").await?;
-    assert_eq!(failure_message(&env, "n").await?, "");
+    assert_eq!(snapshot_failure(&env, "n").await?, "");
     let pod = until_committer_pod(&env).await?;
     assert_eq!(
         (
@@ -161,7 +161,7 @@ async fn the_pod_patch_flag_applies_to_the_jobs_pod(env: TestEnv) -> Result<()> 
         start_with_registry(&env, &[&format!("--commit-job-pod-patch={patch}")]).await?;
     create_ready_sandbox(&env, "s", sandbox(1)).await?;
     create_snapshot(&env, "n").await?;
-    assert_eq!(failure_message(&env, "n").await?, "");
+    assert_eq!(snapshot_failure(&env, "n").await?, "");
     let pod = until_committer_pod(&env).await?;
     let fields = [
         "/spec/serviceAccountName",
@@ -176,8 +176,8 @@ async fn the_pod_patch_flag_applies_to_the_jobs_pod(env: TestEnv) -> Result<()> 
 }
 
 async fn the_chart_keeps_the_job_out_of_tenants_namespaces(env: TestEnv) -> Result<()> {
-    // The result has the controller's arguments, its namespace, and the namespace in which it may
-    // create Jobs.
+    // The result has the controller's arguments, the controller's namespace, and the namespace in
+    // which the controller may create Jobs.
     let install = async |mut snapshots: Value| {
         snapshots["registry"] = json!("saved.test");
         let values = json!({"watchNamespace": "tenant", "imagePullSecrets": [{"name": "pull"}], "snapshots": snapshots});
@@ -275,7 +275,7 @@ async fn another_runtime_than_containerd_is_refused_without_a_job(env: TestEnv) 
     ];
     let _controller = env.start_with(Sandbox, &flags).await?;
     create_snapshot(&env, "n").await?;
-    let message = failure_message(&env, "n").await?;
+    let message = snapshot_failure(&env, "n").await?;
     assert!(
         message.contains("its node runs cri-o") && env.api(JOB).all().await?.is_empty(),
         "{message:?}"
@@ -285,7 +285,8 @@ async fn another_runtime_than_containerd_is_refused_without_a_job(env: TestEnv) 
 
 async fn a_full_node_is_reported(env: TestEnv) -> Result<()> {
     let _controller = start_simulated(&env, "committer").await?;
-    // The test acts as that node's kubelet.
+    // The webhook assigns the committer's pod to a node `full`, and the test acts as that node's
+    // kubelet.
     let _webhook = Webhook::start(&env, &["CREATE"], &["pods"], |pod| {
         pod["spec"]["nodeName"] = json!("full")
     })
@@ -296,7 +297,7 @@ async fn a_full_node_is_reported(env: TestEnv) -> Result<()> {
         .patch_subresource(until_committer_pod(&env).await?.name(), "status", rejected)
         .await?;
     assert_eq!(
-        failure_message(&env, "n").await?,
+        snapshot_failure(&env, "n").await?,
         "the committer cannot start: OutOfpods: Pod was rejected"
     );
     Ok(())
@@ -312,7 +313,7 @@ async fn an_injected_sidecar_does_not_hide_the_committers_failure(env: TestEnv) 
     };
     let _webhook = Webhook::start(&env, &["CREATE"], &["pods"], inject).await?;
     create_snapshot(&env, "n").await?;
-    let message = failure_message(&env, "n").await?;
+    let message = snapshot_failure(&env, "n").await?;
     assert!(
         message.starts_with("the committer exited with code 1"),
         "{message}"
@@ -328,7 +329,7 @@ async fn a_suspended_job_is_reported(env: TestEnv) -> Result<()> {
     env.api(JOB)
         .patch(job.name(), spec(json!({"suspend": true})))
         .await?;
-    let message = failure_message(&env, "n").await?;
+    let message = snapshot_failure(&env, "n").await?;
     assert!(message.contains("is suspended"), "{message}");
     Ok(())
 }

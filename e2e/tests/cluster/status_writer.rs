@@ -52,7 +52,7 @@ async fn a_write_is_retried_after_a_conflict_and_keeps_the_other_writers_fields(
     let edit =
         |sandbox: &BatchSandbox| one_more_ready(sandbox).inspect(|status| seen.push(status.ready));
     let stored = StatusWriter::default().update(&api, &stale, edit).await?;
-    assert_eq!(seen, [1, 11], "the edit is applied again, to a fresh read");
+    assert_eq!(seen, [1, 11], "expected a second edit, of a fresh read");
     let live = env.api(SANDBOX).get("s").await?;
     assert_eq!(
         [live.at("/status/ready"), live.at("/status/allocated")],
@@ -67,7 +67,8 @@ async fn a_write_is_retried_after_a_conflict_and_keeps_the_other_writers_fields(
 
 async fn concurrent_writers_lose_nothing(env: TestEnv) -> Result<()> {
     let ((api, stale), writer) = (create_sandbox(&env).await?, StatusWriter::default());
-    // One writer succeeds in each round, so four writers finish within the five attempts.
+    // Of the writers that conflict, one always succeeds, so each of the four finishes within its
+    // five attempts.
     futures::future::try_join_all((0..4).map(|_| writer.update(&api, &stale, one_more_ready)))
         .await?;
     assert_eq!(env.api(SANDBOX).get("s").await?.at("/status/ready"), 4);

@@ -138,8 +138,8 @@ async fn unusual_patches_agree_with_kubectl(env: TestEnv) -> Result<()> {
         json!({"$deleteFromPrimitiveList/args": [1]}),
         json!({"$deleteFromPrimitiveList/env": ["a"]}),
     ];
-    // One kubectl call covers all cases: each pod has one of the containers, and the others are
-    // added to it without being interpreted.
+    // One kubectl call covers all cases: each pod has one of the containers, and the patch's other
+    // containers are added to the pod without being interpreted.
     let (mut pods, mut containers) = (Vec::new(), Vec::new());
     for (index, mut patch) in accepted.iter().chain(&refused).cloned().enumerate() {
         patch["name"] = format!("c{index}").into();
@@ -161,7 +161,8 @@ async fn unusual_patches_agree_with_kubectl(env: TestEnv) -> Result<()> {
 async fn compare(env: &TestEnv, pods: &[Value], patch: &Value) -> Result<Vec<usize>> {
     let mut pods = pods.to_vec();
     for (index, pod) in pods.iter_mut().enumerate() {
-        // kubectl skips a pod that it cannot patch, and a patch may take away a name.
+        // kubectl skips a pod that it cannot patch, and a patch may remove a pod's name, so the
+        // field `index` identifies each pod in kubectl's output.
         (pod["apiVersion"], pod["kind"], pod["index"]) = ("v1".into(), "Pod".into(), index.into());
     }
     let directory = tempfile::tempdir()?;

@@ -28,8 +28,8 @@ fn labels(job: &str) -> Value {
     })
 }
 
-/// Creates a job's Job and Service as Radix's operator does. Its Jobs do not say which run they
-/// belong to, and may have a TTL from the start.
+/// Creates a job's Job and Service as Radix's operator does. The operator's Jobs do not say which
+/// run they belong to, and may have a TTL from the start.
 async fn add_children(env: &TestEnv, batch: &Value, job: &str, script: &str) -> Result<()> {
     let owner = json!({"apiVersion": BATCH.api_version, "kind": BATCH.name, "name": "b", "uid": batch.uid(), "controller": true});
     let (name, metadata) = (
@@ -157,8 +157,8 @@ async fn a_restarted_job_has_the_labels_and_status_that_radix_expects(env: TestE
         .api(BATCH)
         .until("b", "runs again", |b| phases(b) == ["Running"])
         .await?;
-    // With any other value Radix would restart the job once more. Radix also skips a batch that is
-    // Completed.
+    // With any other `restart` in the entry, Radix would restart the job once more. Radix also
+    // skips a batch that is Completed.
     assert_eq!(
         (
             left.text("/status/jobStatuses/0/restart"),

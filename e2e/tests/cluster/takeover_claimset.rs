@@ -9,7 +9,7 @@ use drover_e2e::{Binary::ClaimSet, Json, TestEnv, cases, fixtures::*, kinds::*};
 use serde_json::{Value, json};
 
 use crate::claimset::{
-    CLAIMED_BY, NO_DELAYS, PHASE, bound_pod_names, create_idle_pods, until_phase,
+    CLAIMED_BY_LABEL, NO_DELAYS, PHASE_LABEL, bound_pod_names, create_idle_pods, until_pool_phase,
 };
 
 cases! {
@@ -19,7 +19,7 @@ cases! {
     ],
 }
 
-const CLAIM_ID: &str = "claim.matrixorigin.io/instance-id";
+const CLAIM_ID_LABEL: &str = "claim.matrixorigin.io/instance-id";
 const SET_FINALIZER: &str = "matrixorigin.io/cn-claimset-manager";
 const CLAIM_FINALIZER: &str = "matrixorigin.io/cn-claim-manager";
 
@@ -43,10 +43,10 @@ enum PodRuns {
 async fn add_claim(env: &TestEnv, set: &Value, id: &str, runs: PodRuns) -> Result<()> {
     let (name, mut claim, mut pod) = (format!("s-{id}"), claim(), idle_pod());
     pod["metadata"]["labels"] = json!({
-        "pool": "a", PHASE: "Bound", CLAIMED_BY: name, "matrixorigin.io/claimset": "s", "matrixorigin.io/owner": "s", "extra": "x",
+        "pool": "a", PHASE_LABEL: "Bound", CLAIMED_BY_LABEL: name, "matrixorigin.io/claimset": "s", "matrixorigin.io/owner": "s", "extra": "x",
     });
     let owner = json!({"apiVersion": CLAIM_SET.api_version, "kind": CLAIM_SET.name, "name": "s", "uid": set.uid(), "controller": true});
-    let labels = json!({"tenant": "t", "matrixorigin.io/claimset": "s", CLAIM_ID: id});
+    let labels = json!({"tenant": "t", "matrixorigin.io/claimset": "s", CLAIM_ID_LABEL: id});
     claim["metadata"] =
         json!({"labels": labels, "ownerReferences": [owner], "finalizers": [CLAIM_FINALIZER]});
     claim["spec"]["ownerName"] = "s".into();
@@ -96,7 +96,7 @@ async fn matrixones_claims_are_kept_and_a_new_claim_has_the_labels_that_it_expec
     for claim in &claims {
         assert_eq!(
             (claim.label("tenant"), claim.name()),
-            ("t", &*format!("s-{}", claim.label(CLAIM_ID)))
+            ("t", &*format!("s-{}", claim.label(CLAIM_ID_LABEL)))
         );
     }
     Ok(())
@@ -120,10 +120,10 @@ async fn a_binding_that_matrixone_left_pending_is_completed(env: TestEnv) -> Res
     // released.
     env.api(CLAIM_SET).delete("s").await?;
     env.api(CLAIM_SET).until_gone("s").await?;
-    let released = until_phase(&env, "hjklm", "Idle").await?;
+    let released = until_pool_phase(&env, "hjklm", "Idle").await?;
     assert_eq!(
         released.at("/metadata/labels"),
-        &json!({"pool": "a", PHASE: "Idle", "matrixorigin.io/last-owner": "s"})
+        &json!({"pool": "a", PHASE_LABEL: "Idle", "matrixorigin.io/last-owner": "s"})
     );
     Ok(())
 }

@@ -1,5 +1,5 @@
-//! Tests of taking CollaSets over from KusionStack's controller, and of leaving them so that the
-//! controller can take them back.
+//! Tests of taking CollaSets over from KusionStack's controller, and of leaving them so that
+//! KusionStack's controller can take them back.
 //!
 //! A CollaSet is KusionStack's resource for a set of replicated pods that can be updated in place.
 //! Labels on a pod record the steps of its update. A decoration (PodDecoration) adds sidecars and
@@ -61,8 +61,8 @@ async fn a_rollout_with_pods_at_three_different_steps_restarts_each_pod_once(
     controller.stop().await?;
     patch_spec(&env, partition(0)).await?;
 
-    // One pod has its new image, and only KusionStack's record of the update, which compares image
-    // IDs.
+    // One pod has its new image. Its only record of the update is KusionStack's annotation, which
+    // holds the old image's ID.
     let mut written = mid_update_patch(&["pre-checked", "operate"]);
     let last =
         json!({"latestImage": NEW, "lastImageID": container_status(&before[0], "c")["imageID"]});

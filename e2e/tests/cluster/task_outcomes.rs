@@ -130,9 +130,9 @@ async fn a_finished_task_does_not_run_again_after_a_resume(env: TestEnv) -> Resu
     Ok(())
 }
 
-/// On cgroup v2 the kernel kills every process of a container that runs out of memory. A node with
-/// cgroup v1 kills one, so here the container's first process ends as soon as the task's child has
-/// been killed.
+/// On cgroup v2 the kernel kills every process of a container that runs out of memory. On cgroup v1
+/// the kernel kills only one process, so here the container's first process ends as soon as the
+/// task's child has been killed.
 async fn a_task_that_dies_with_its_container_has_failed(env: TestEnv) -> Result<()> {
     images::push_executor(&env).await?;
     let _controller = env.start_in_cluster_network(Sandbox, &[]).await?;

@@ -159,7 +159,7 @@ async fn a_finished_task_releases_its_pod_and_keeps_its_result(env: TestEnv) -> 
     let has_released_its_pods = |s: &Value| {
         task_counts(s) == TaskCounts { succeeded: 1, failed: 1, ..NO_TASKS }
             && s.at("/status/replicas") == 0
-            // One list is in order of name, and the other of index.
+            // One annotation lists the pods by name, and the other by index.
             && BTreeSet::from_iter(pods_in_annotation(s, ALLOC_RELEASED)) == BTreeSet::from_iter(pods_in_annotation(s, ALLOC_STATUS))
     };
     env.api(SANDBOX)
@@ -231,8 +231,8 @@ async fn a_new_pod_runs_the_task_of_its_index_and_a_copied_sandbox_gets_its_own_
 
 async fn a_pod_is_reused_only_once_its_task_is_seen_to_stop(env: TestEnv) -> Result<()> {
     images::push_executor(&env).await?;
-    // The executor is not the first process, because no signal from inside a container can stop
-    // that one.
+    // The executor is not the first process, because a container's first process cannot be killed
+    // from inside the container.
     let mut template = executor_template();
     template["spec"]["containers"][0]["command"] =
         json!(["sh", "-c", &format!("/workspace/server & {IDLE_SCRIPT}")]);

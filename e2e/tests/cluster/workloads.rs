@@ -1,7 +1,8 @@
 //! Tests that the benchmark's workloads, at a small size, run to their end at a known cost in
 //! requests.
 //!
-//! The floor is a client that sends only the minimum writes, in place of a controller.
+//! `Contender::Floor`, the floor, is a client that stands in for a controller and sends only the
+//! writes that a workload cannot do without.
 
 use anyhow::{Context, Result};
 use drover_bench::{Contender, WORKLOADS};
@@ -42,7 +43,7 @@ fn expected_requests(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
             vec![("list pods", 2), ("patch batchsandboxes/status", 1)],
         ),
         "batch/complete" => (SIZE + 1, vec![("create jobs", SIZE), ("patch jobs", SIZE)]),
-        // One patch of each pod is a dry run, and so are the creates.
+        // One patch of each pod is a dry run, and every create of a pod is a dry run.
         "collaset/rollout" => (
             3 * SIZE + 1,
             vec![

@@ -180,8 +180,8 @@ fn run_and_stop() -> Scenario {
     }
 }
 
-/// The first restart ends a run and keeps its slot, so the second restart has to wait for that
-/// slot.
+/// Restarts one job twice. At the first restart the job is running, and keeps its slot. By the
+/// second restart the job has failed and the other job has the slot, so the new run has to wait.
 fn restart_twice() -> Scenario {
     let jobs = json!([{"name": "j0"}, {"name": "j1"}]);
     let batch =
@@ -200,7 +200,7 @@ fn restart_twice() -> Scenario {
 }
 
 /// Restarts a job as Radix's scheduler does. The step always waits for the previous one to settle,
-/// because a run that is skipped would leave its slot to another job.
+/// because timing would otherwise decide whether a run is skipped and another job gets its slot.
 fn restart(position: usize, value: u32) -> Step {
     let restart = move |_: &Value, jobs: &mut Vec<Value>| {
         pick(jobs.iter_mut().collect(), position)

@@ -16,14 +16,14 @@ use crate::{
     kinds::{CLAIM, CLAIM_SET, DEPLOYMENT, POD, REPLICA_SET},
 };
 
-const PHASE: &str = "pool.matrixorigin.io/phase";
-const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
-const OUTDATED: &str = "matrixorigin.io/outdated";
+const PHASE_LABEL: &str = "pool.matrixorigin.io/phase";
+const CLAIMED_BY_LABEL: &str = "pool.matrixorigin.io/claimed-by";
+const OUTDATED_LABEL: &str = "matrixorigin.io/outdated";
 /// The field of a claim's status that has the name of its pod.
 const BOUND_POD: &str = "/status/store/string";
-const POOL: &str = "warm";
+const POOL_NAME: &str = "warm";
 /// Scenarios change the pool's template through this annotation.
-const VERSION: &str = "version";
+const VERSION_ANNOTATION: &str = "version";
 
 pub(super) const SUBJECT: Subject = Subject {
     name: "claimset",
@@ -41,7 +41,7 @@ pub(super) const SUBJECT: Subject = Subject {
             name: "one pod per claim, outside a migration",
             holds: |transition| {
                 let name = transition.updated(POD).or(transition.updated(CLAIM)).map(
-                    |(_, new)| match new.label(CLAIMED_BY) {
+                    |(_, new)| match new.label(CLAIMED_BY_LABEL) {
                         "" => new.name(),
                         holder => holder,
                     },
@@ -53,7 +53,7 @@ pub(super) const SUBJECT: Subject = Subject {
                     .is_object();
                 let held = bound_pods(transition.namespace)
                     .into_iter()
-                    .filter(|pod| pod.label(CLAIMED_BY) == name);
+                    .filter(|pod| pod.label(CLAIMED_BY_LABEL) == name);
                 Some(held.count() <= 1 + usize::from(is_migrating))
             },
         },
@@ -81,14 +81,14 @@ pub(super) const SUBJECT: Subject = Subject {
             holds: |transition| {
                 let (old, new) = transition
                     .updated(POD)
-                    .filter(|(_, new)| !new.annotation(VERSION).is_empty())?;
-                Some(match new.label(PHASE) {
-                    "Idle" => old.label(PHASE) == "Idle",
+                    .filter(|(_, new)| !new.annotation(VERSION_ANNOTATION).is_empty())?;
+                Some(match new.label(PHASE_LABEL) {
+                    "Idle" => old.label(PHASE_LABEL) == "Idle",
                     "Bound" => {
                         let owners = new.list("/metadata/ownerReferences");
                         owners
                             .iter()
-                            .any(|owner| owner["name"] == new.label(CLAIMED_BY))
+                            .any(|owner| owner["name"] == new.label(CLAIMED_BY_LABEL))
                     }
                     _ => true,
                 })
@@ -97,9 +97,9 @@ pub(super) const SUBJECT: Subject = Subject {
     ],
     is_settled,
     state,
-    side_effects: |namespace| json!(pods_in(namespace, "Idle").len()),
+    side_effects: |namespace| json!(pods_in_pool_phase(namespace, "Idle").len()),
     scenarios: || {
-        let pool = || vec![Edit::Create(DEPLOYMENT, POOL.into(), pool_deployment())];
+        let pool = || vec![Edit::Create(DEPLOYMENT, POOL_NAME.into(), pool_deployment())];
         let ownerless_pods = || {
             ["p1", "p2"]
                 .map(|name| Edit::Create(POD, name.into(), fixtures::idle_pool_pod()))
@@ -108,7 +108,7 @@ pub(super) const SUBJECT: Subject = Subject {
         let delete_all = |_: &NamespaceState| {
             vec![
                 Edit::Delete(CLAIM_SET, PARENT.into()),
-                Edit::Delete(DEPLOYMENT, POOL.into()),
+                Edit::Delete(DEPLOYMENT, POOL_NAME.into()),
             ]
         };
         let scenario = |name: &str, steps| Scenario {
@@ -146,9 +146,9 @@ pub(super) const SUBJECT: Subject = Subject {
 
 fn has_one_claim_per_pod(transition: &Transition<'_>) -> Option<bool> {
     let taken_over = transition.updated(POD).is_some_and(|(old, new)| {
-        old.label(PHASE) != "Idle"
-            && new.label(PHASE) == "Bound"
-            && old.label(CLAIMED_BY) != new.label(CLAIMED_BY)
+        old.label(PHASE_LABEL) != "Idle"
+            && new.label(PHASE_LABEL) == "Bound"
+            && old.label(CLAIMED_BY_LABEL) != new.label(CLAIMED_BY_LABEL)
     });
     let mut pods = HashSet::new();
     Some(
@@ -164,7 +164,7 @@ fn has_one_claim_per_pod(transition: &Transition<'_>) -> Option<bool> {
 fn keeps_its_ready_claims(transition: &Transition<'_>) -> Option<bool> {
     let ready = ready_claims(transition.namespace);
     if let Some((old, new)) = transition.updated(POD) {
-        let is_released = old.label(PHASE) == "Bound" && new.label(PHASE) != "Bound";
+        let is_released = old.label(PHASE_LABEL) == "Bound" && new.label(PHASE_LABEL) != "Bound";
         return is_released.then(|| {
             ready
                 .iter()
@@ -180,7 +180,7 @@ fn keeps_its_ready_claims(transition: &Transition<'_>) -> Option<bool> {
     // A deleted claim was checked at its deletion. Such a claim reports `Lost` once it has released
     // its pod.
     let has_released = |pod: &Value| {
-        old.is_terminating() && (pod.label(PHASE), pod.label(CLAIMED_BY)) != ("Bound", old.name())
+        old.is_terminating() && (pod.label(PHASE_LABEL), pod.label(CLAIMED_BY_LABEL)) != ("Bound", old.name())
     };
     let pod = transition.namespace.get(POD, old.text(BOUND_POD));
     Some(pod.is_none_or(|pod| pod.is_terminating() || !pod.is("Ready") || has_released(pod)))
@@ -188,7 +188,7 @@ fn keeps_its_ready_claims(transition: &Transition<'_>) -> Option<bool> {
 
 fn pool_deployment() -> Value {
     let mut template = fixtures::idle_pool_pod();
-    template["metadata"]["annotations"] = json!({VERSION: "0"});
+    template["metadata"]["annotations"] = json!({VERSION_ANNOTATION: "0"});
     let selector = json!({"matchLabels": template["metadata"]["labels"]});
     fixtures::spec(json!({"replicas": 1, "selector": selector, "template": template}))
 }
@@ -207,16 +207,16 @@ fn scale(replicas: usize) -> Step {
 
 fn change_template() -> Step {
     let change = |pool: &Value| {
-        let template = json!({"metadata": {"annotations": {VERSION: pool.at("/metadata/generation").to_string()}}});
+        let template = json!({"metadata": {"annotations": {VERSION_ANNOTATION: pool.at("/metadata/generation").to_string()}}});
         Edit::Patch(
             DEPLOYMENT,
-            POOL.into(),
+            POOL_NAME.into(),
             fixtures::spec(json!({"template": template})),
         )
     };
     Step::new("change the pool's template", move |namespace| {
         namespace
-            .get(DEPLOYMENT, POOL)
+            .get(DEPLOYMENT, POOL_NAME)
             .map(change)
             .into_iter()
             .collect()
@@ -228,7 +228,7 @@ fn mark_as_outdated(position: usize) -> Step {
         Edit::Patch(
             POD,
             pod.name().into(),
-            json!({"metadata": {"labels": {OUTDATED: "y"}}}),
+            json!({"metadata": {"labels": {OUTDATED_LABEL: "y"}}}),
         )
     };
     Step::new("mark a bound pod as outdated", move |namespace| {
@@ -247,23 +247,23 @@ fn migrate(position: usize) -> Step {
     };
     Step::new("move a claim to an idle pod", move |namespace| {
         pick(namespace.all(CLAIM), position)
-            .zip(pods_in(namespace, "Idle").pop())
+            .zip(pods_in_pool_phase(namespace, "Idle").pop())
             .map(edit)
             .into_iter()
             .collect()
     })
 }
 
-fn pods_in<'a>(namespace: &'a NamespaceState, phase: &str) -> Vec<&'a Value> {
+fn pods_in_pool_phase<'a>(namespace: &'a NamespaceState, phase: &str) -> Vec<&'a Value> {
     namespace
         .all(POD)
         .into_iter()
-        .filter(|pod| pod.label(PHASE) == phase)
+        .filter(|pod| pod.label(PHASE_LABEL) == phase)
         .collect()
 }
 
 fn bound_pods(namespace: &NamespaceState) -> Vec<&Value> {
-    pods_in(namespace, "Bound")
+    pods_in_pool_phase(namespace, "Bound")
 }
 
 fn is_ready(claim: &Value) -> bool {
@@ -301,23 +301,23 @@ fn is_settled(namespace: &NamespaceState) -> bool {
             .any(|claim| claim.text("/store/string") == pod.name());
         listed
             && namespace
-                .get(CLAIM, pod.label(CLAIMED_BY))
+                .get(CLAIM, pod.label(CLAIMED_BY_LABEL))
                 .is_some_and(holds)
-            && pod.label(OUTDATED).is_empty()
+            && pod.label(OUTDATED_LABEL).is_empty()
     };
-    let idle = pods_in(namespace, "Idle").len();
+    let idle = pods_in_pool_phase(namespace, "Idle").len();
     let is_full = |pool: &Value| {
-        let version = pool.at("/spec/template").annotation(VERSION);
+        let version = pool.at("/spec/template").annotation(VERSION_ANNOTATION);
         is_observed(pool)
             && pool.at("/spec/replicas") == idle
-            && pods.iter().all(|pod| pod.annotation(VERSION) == version)
+            && pods.iter().all(|pod| pod.annotation(VERSION_ANNOTATION) == version)
     };
     set.is("Ready")
         && [set.at("/spec/replicas"); 2] == [claims.len(), bound.len()]
         && bound.iter().all(is_bound_correctly)
         && pods.len() == bound.len() + idle
         && pods.iter().all(|pod| pod.is("Ready"))
-        && namespace.get(DEPLOYMENT, POOL).is_none_or(is_full)
+        && namespace.get(DEPLOYMENT, POOL_NAME).is_none_or(is_full)
         && !pods
             .iter()
             .chain(&claims)
@@ -343,7 +343,7 @@ mod tests {
     fn a_claim_with_a_live_pod_may_be_lost_only_once_it_is_deleted_and_has_released_the_pod() {
         let may_be_lost = |deleted: Option<&str>, pods_phase: &str| {
             let pod = json!({
-                "metadata": {"name": "p", "labels": {PHASE: pods_phase, CLAIMED_BY: "c"}},
+                "metadata": {"name": "p", "labels": {PHASE_LABEL: pods_phase, CLAIMED_BY_LABEL: "c"}},
                 "status": {"conditions": [{"type": "Ready", "status": "True"}]},
             });
             let claim = |phase: &str| {

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Binary, Json,
     collasets::{
-        IN_SERVICE_LABEL, INSTANCE_ID, READINESS_GATE, UPDATE_ANNOTATION, idle_containers,
+        IN_SERVICE_LABEL, INSTANCE_ID_LABEL, READINESS_GATE, UPDATE_ANNOTATION, idle_containers,
         is_fully_in_service, pvc_templates,
     },
     faults::{Edit, Invariant, NamespaceState, PARENT, Scenario, Step, Subject, Transition},
@@ -119,7 +119,7 @@ pub(super) const SUBJECT: Subject = Subject {
                 Some(
                     active_pods(transition.namespace)
                         .iter()
-                        .all(|pod| ids.insert(pod.label(INSTANCE_ID))),
+                        .all(|pod| ids.insert(pod.label(INSTANCE_ID_LABEL))),
                 )
             },
         },
@@ -267,8 +267,8 @@ fn retains_pvcs(spec: &Value) -> bool {
     spec.text("/scaleStrategy/persistentVolumeClaimRetentionPolicy/whenScaled") != "Delete"
 }
 
-/// A PVC may be deleted only under `whenScaled: Delete`, only if no pod mounts it, and only if it
-/// is surplus to what the set has needed since it last settled.
+/// A PVC may be deleted only under `whenScaled: Delete`, only if no pod mounts it, and only if the
+/// PVCs that remain cover the lowest replica count since the set was last ready.
 fn may_delete_pvc(transition: &Transition<'_>) -> Option<bool> {
     let pvc = transition.deleted(PVC)?;
     let versions: Vec<_> = transition.earlier(COLLASET).collect();
@@ -351,7 +351,7 @@ fn is_settled(namespace: &NamespaceState) -> bool {
             && namespace
                 .get(PVC, pod.text(MOUNTED_PVC))
                 .is_some_and(|pvc| {
-                    pvc.label(INSTANCE_ID) == pod.label(INSTANCE_ID)
+                    pvc.label(INSTANCE_ID_LABEL) == pod.label(INSTANCE_ID_LABEL)
                         && pvc.label("backup") == backup
                 })
     };

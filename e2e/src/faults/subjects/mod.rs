@@ -18,7 +18,7 @@ pub const ALL: [Subject; 7] = [
     sandbox::SUBJECT,
     POOLS,
     PAUSES,
-    pause::FAILING,
+    pause::FAILING_COMMITS,
     batch::SUBJECT,
     collaset::SUBJECT,
     claimset::SUBJECT,

@@ -21,7 +21,7 @@ use crate::{
     sandboxes::*,
 };
 
-const REGISTRY: &str = "--snapshot-registry=saved.test";
+const REGISTRY_FLAG: &str = "--snapshot-registry=saved.test";
 /// The Jobs must be in the test's namespace, because the invariants see no other namespace.
 const JOBS_IN_SANDBOX_NAMESPACE: &str = "--commit-job-in-sandbox-namespace";
 
@@ -31,7 +31,7 @@ pub(super) const SUBJECT: Subject = Subject {
     name: "pause",
     binary: Binary::Sandbox,
     flags: &[
-        REGISTRY,
+        REGISTRY_FLAG,
         JOBS_IN_SANDBOX_NAMESPACE,
         "--image-committer-image=committer:waiting",
     ],
@@ -46,7 +46,7 @@ pub(super) const SUBJECT: Subject = Subject {
                 let has_run = transition
                     .earlier(SANDBOX)
                     .any(|sandbox| sandbox.text("/status/phase") == "Succeed");
-                has_run.then(|| has_its_files(transition))
+                has_run.then(|| user_files_exist(transition))
             },
         },
         Invariant {
@@ -70,7 +70,7 @@ pub(super) const SUBJECT: Subject = Subject {
             holds: |transition| {
                 turns_paused(transition)?;
                 Some(
-                    own_pods(transition.namespace)
+                    sandbox_pods(transition.namespace)
                         .iter()
                         .all(|pod| pod.text("/status/phase") != "Running"),
                 )
@@ -90,10 +90,10 @@ pub(super) const SUBJECT: Subject = Subject {
             .into_iter()
             .map(condition_summary)
             .collect();
-        json!([sandbox, snapshots, own_pods(namespace).len()])
+        json!([sandbox, snapshots, sandbox_pods(namespace).len()])
     },
     side_effects: |namespace| {
-        own_pods(namespace)
+        sandbox_pods(namespace)
             .iter()
             .map(|pod| {
                 pod.text("/spec/containers/0/image")
@@ -130,10 +130,10 @@ pub(super) const SUBJECT: Subject = Subject {
 };
 
 /// The committer's Job fails for every snapshot.
-pub(super) const FAILING: Subject = Subject {
+pub(super) const FAILING_COMMITS: Subject = Subject {
     name: "failed-pause",
     flags: &[
-        REGISTRY,
+        REGISTRY_FLAG,
         JOBS_IN_SANDBOX_NAMESPACE,
         "--image-committer-image=committer:failing",
     ],
@@ -194,7 +194,7 @@ fn edit_spec() -> Step {
 }
 
 /// Returns the pods that do not belong to a Job.
-fn own_pods(namespace: &NamespaceState) -> Vec<&Value> {
+fn sandbox_pods(namespace: &NamespaceState) -> Vec<&Value> {
     namespace
         .all(POD)
         .into_iter()
@@ -255,7 +255,7 @@ fn starts_from_the_snapshot(transition: &Transition<'_>) -> Option<bool> {
 }
 
 /// Whether the user's last pod exists, or a snapshot of that same pod does.
-fn has_its_files(transition: &Transition<'_>) -> bool {
+fn user_files_exist(transition: &Transition<'_>) -> bool {
     let running = transition
         .earlier(SANDBOX)
         .filter(|sandbox| sandbox.text("/status/phase") == "Succeed")
@@ -301,7 +301,7 @@ fn is_settled(namespace: &NamespaceState) -> bool {
     let Some(sandbox) = namespace.get(SANDBOX, PARENT) else {
         return false;
     };
-    let (pods, snapshots) = (own_pods(namespace), namespace.all(SNAPSHOT));
+    let (pods, snapshots) = (sandbox_pods(namespace), namespace.all(SNAPSHOT));
     let addresses: Vec<_> = pods.iter().map(|pod| pod.text("/status/podIP")).collect();
     let phases: Vec<_> = snapshots
         .iter()
@@ -311,7 +311,7 @@ fn is_settled(namespace: &NamespaceState) -> bool {
     let runs = has_pod && sandbox.is("Ready");
     let was_restarted = sandbox.condition("PodFailed")["reason"] == "ContainerRestarted";
     let is_own_or_has_holder =
-        |pod: &&Value| pod.name() == "x-0" || !pod.annotation(HOLDER).is_empty();
+        |pod: &&Value| pod.name() == "x-0" || !pod.annotation(HOLDER_ANNOTATION).is_empty();
     is_observed(sandbox)
         && sandbox.at("/status/pauseObservedGeneration") == sandbox.at("/metadata/generation")
         && *sandbox.at("/status/replicas") == pods.len()

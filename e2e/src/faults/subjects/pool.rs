@@ -33,13 +33,13 @@ pub(super) const SUBJECT: Subject = Subject {
             name: "one holder per pod",
             holds: |transition| {
                 let (mut seen, namespace) = (HashSet::new(), transition.namespace);
-                let listed_pods = namespace
+                let published_pods = namespace
                     .live(SANDBOX)
                     .into_iter()
                     .flat_map(allocated_pods)
                     .chain(namespace.all(SANDBOX).into_iter().flat_map(endpoints));
                 Some(
-                    listed_pods
+                    published_pods
                         .filter(|pod| !pod.is_empty())
                         .all(|pod| seen.insert(pod)),
                 )
@@ -203,12 +203,12 @@ fn pods_with_a_holder(namespace: &NamespaceState) -> Vec<&Value> {
     namespace
         .all(POD)
         .into_iter()
-        .filter(|pod| !pod.annotation(HOLDER).is_empty())
+        .filter(|pod| !pod.annotation(HOLDER_ANNOTATION).is_empty())
         .collect()
 }
 
-/// Whether the pool has recycled `pod` since the last sandbox that had it. The result is `None` if
-/// no sandbox had the pod.
+/// Whether the pool has recycled `pod` since the pod was granted to its last holder. The result is
+/// `None` if no sandbox had the pod.
 fn was_recycled(transition: &Transition<'_>, pod: &String) -> Option<bool> {
     let last_holder = transition
         .earlier(SANDBOX)
@@ -248,7 +248,7 @@ fn is_settled(namespace: &NamespaceState) -> bool {
         let addresses = allocated_pods(sandbox).into_iter().map(|name| {
             let pod = namespace
                 .get(POD, &name)
-                .filter(|pod| pod.annotation(HOLDER).contains(sandbox.uid()));
+                .filter(|pod| pod.annotation(HOLDER_ANNOTATION).contains(sandbox.uid()));
             pod.map_or("none", |pod| pod.text("/status/podIP"))
         });
         let TaskCounts {

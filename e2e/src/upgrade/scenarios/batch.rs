@@ -114,7 +114,7 @@ pub(super) async fn runs_each_job_once(driver: &mut Driver) -> Result<()> {
         .collect();
     ensure!(
         runs == ["failed", "queued-1", "queued-2", "running", "succeeded"],
-        "the pods are of {runs:?}"
+        "expected one pod for each Job, but the pods belong to the jobs {runs:?}"
     );
     Ok(())
 }

@@ -15,9 +15,9 @@ use serde_json::{Value, json};
 
 use crate::{Json, TestEnv, collasets::idle_containers, fixtures::*, kinds::*, upgrade::Driver};
 
-const PHASE: &str = "pool.matrixorigin.io/phase";
+const PHASE_LABEL: &str = "pool.matrixorigin.io/phase";
 /// This annotation says how much work a pod has. A released pod drains until the value is 0.
-const SCORE: &str = "matrixorigin.io/score";
+const SCORE_ANNOTATION: &str = "matrixorigin.io/score";
 /// The readiness gate by which a scenario lets a rollout advance, one pod at a time.
 const READINESS_GATE: &str = "drover.dev/test-gate";
 
@@ -69,8 +69,8 @@ pub(super) async fn keeps_the_bindings(driver: &mut Driver) -> Result<()> {
 }
 
 /// Leaves a set of three claims that moves to a new image. One claim has been replaced, and its pod
-/// still drains. Two are outdated, and a further one is pending because the pool's next pod is not
-/// ready.
+/// still drains. Two claims are outdated, and a further claim is pending because the pool's next
+/// pod is not ready.
 pub(super) async fn leave_mid_rollout(driver: &mut Driver) -> Result<()> {
     let env = &driver.env;
     create_pool_and_set(env, 3, "1").await?;
@@ -82,7 +82,7 @@ pub(super) async fn leave_mid_rollout(driver: &mut Driver) -> Result<()> {
     make_next_pod_ready(env).await?;
     next_pod(env).await?;
     env.api(POD)
-        .until_any("one drains", |pod| pod.label(PHASE) == "Draining")
+        .until_any("one drains", |pod| pod.label(PHASE_LABEL) == "Draining")
         .await?;
     let is_midway = |all: &[Value]| {
         sorted(all, |claim| claim.text("/status/phase"))
@@ -117,7 +117,7 @@ pub(super) async fn finishes_the_rollout(driver: &mut Driver) -> Result<()> {
     {
         ensure!(
             set.at("/status/readyReplicas").as_u64() >= Some(3),
-            "the set fell short: {}",
+            "the set had fewer than 3 ready claims: {}",
             set["status"]
         );
     }
@@ -141,7 +141,7 @@ pub(super) async fn finishes_the_rollout(driver: &mut Driver) -> Result<()> {
         env.api(POD)
             .patch(
                 pod.name(),
-                json!({"metadata": {"annotations": {SCORE: "0"}}}),
+                json!({"metadata": {"annotations": {SCORE_ANNOTATION: "0"}}}),
             )
             .await?;
         env.api(POD).until_gone(pod.name()).await?;
@@ -174,7 +174,7 @@ async fn make_next_pod_ready(env: &TestEnv) -> Result<()> {
 
 async fn create_pool_and_set(env: &TestEnv, replicas: usize, score: &str) -> Result<()> {
     let mut template = idle_pool_pod();
-    template["metadata"]["annotations"] = json!({SCORE: score});
+    template["metadata"]["annotations"] = json!({SCORE_ANNOTATION: score});
     template["spec"]["containers"] = idle_containers(OLD);
     let pool = json!({
         "replicas": 1,
@@ -190,7 +190,7 @@ async fn create_pool_and_set(env: &TestEnv, replicas: usize, score: &str) -> Res
 /// Waits until all pods are ready, and have these phases in alphabetical order.
 async fn until_pods_are(env: &TestEnv, phases: &[&str]) -> Result<()> {
     let have_phases = |all: &[Value]| {
-        all.iter().all(|pod| pod.is("Ready")) && sorted(all, |pod| pod.label(PHASE)) == phases
+        all.iter().all(|pod| pod.is("Ready")) && sorted(all, |pod| pod.label(PHASE_LABEL)) == phases
     };
     env.api(POD)
         .until_all(&format!("they are {phases:?}"), have_phases)

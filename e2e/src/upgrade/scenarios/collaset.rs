@@ -45,7 +45,7 @@ pub(super) async fn leave_at_rest(driver: &mut Driver) -> Result<()> {
             env.exec(
                 pod.name(),
                 "c",
-                &format!("echo {} >/data/id", pod.label(INSTANCE_ID)),
+                &format!("echo {} >/data/id", pod.label(INSTANCE_ID_LABEL)),
             )
             .await?;
         }
@@ -80,12 +80,13 @@ pub(super) async fn keeps_pods_and_pvcs(driver: &mut Driver) -> Result<()> {
             .exec(replacement.name(), "c", "cat /data/id")
             .await?;
         ensure!(
-            data == lost.label(INSTANCE_ID),
+            data == lost.label(INSTANCE_ID_LABEL),
             "the volume has lost its file: {data}"
         );
     }
 
-    // The release gave the PVCs an owner, and would have deleted them here.
+    // The last release gave the PVCs an owner, and would have deleted them in the steps below. The
+    // current build must keep them.
     let env = driver.env.clone();
     driver.allow_changes(POD, "");
     patch_spec(&env, json!({"replicas": 1})).await?;
@@ -149,8 +150,8 @@ pub(super) async fn leave_mid_update(driver: &mut Driver) -> Result<()> {
         .await?;
     let written = until_two_are_draining().await?;
 
-    // From here the controller is killed after each write, so that it stops right after the new
-    // image.
+    // From here the controller is killed after each write, so that it stops right after it has
+    // written the pod's new image.
     driver.stop_controller().await?;
     pods.patch(written.name(), finalizers(&[])).await?;
     let proxy = Proxy::start(&env).await?;
@@ -250,7 +251,8 @@ async fn check_nothing_starts(driver: &Driver) -> Result<()> {
     Ok(())
 }
 
-/// Waits for the rollout's end. A pod that the release had finished must stay undisturbed.
+/// Waits for the rollout's end. A pod that the last release had already updated must stay
+/// undisturbed.
 async fn check_each_pod_is_updated_once(driver: &mut Driver) -> Result<()> {
     let before = driver.baseline.all(POD);
     for pod in before.iter().filter(|pod| !is_updated(pod)) {
@@ -279,7 +281,7 @@ async fn replace(driver: &mut Driver, lost: &Value) -> Result<Value> {
     driver.allow_changes(POD, lost.name());
     driver.env.api(POD).delete(lost.name()).await?;
     let is_replacement = |pod: &Value| {
-        pod.label(INSTANCE_ID) == lost.label(INSTANCE_ID)
+        pod.label(INSTANCE_ID_LABEL) == lost.label(INSTANCE_ID_LABEL)
             && pod.uid() != lost.uid()
             && pod.is("Ready")
     };

@@ -1,8 +1,9 @@
-//! The states in which the release is stopped, and what the current build must do from each state.
+//! The states in which Drover's last release is stopped, and what the current build must do from
+//! each state.
 //!
-//! A scenario's `after` function checks what users can see, never which writes were made. When it
-//! has returned, everything that the release left must be undisturbed, except what the scenario has
-//! allowed to change.
+//! A scenario's `after` function checks what users can see, never which writes were made. When that
+//! function has returned, everything that the release left must be undisturbed, except what the
+//! scenario has allowed to change.
 
 mod batch;
 mod claimset;
@@ -21,8 +22,8 @@ pub(super) struct Scenario {
     /// The scenario's name, which is also the name of its namespace and of its recording.
     pub(super) name: &'static str,
     pub(super) controller: Binary,
-    /// This function runs under the release. After a change to this function, the states must be
-    /// recorded again.
+    /// This function runs under the last release. After a change to this function, the states must
+    /// be recorded again.
     pub(super) before: ScenarioFn,
     /// This function runs under the current build.
     pub(super) after: ScenarioFn,

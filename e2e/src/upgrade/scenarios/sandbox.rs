@@ -1,4 +1,5 @@
-//! Upgrade scenarios with sandboxes, pools and tasks. The release's sandbox is called `s`.
+//! Upgrade scenarios with sandboxes, pools and tasks. The sandbox that is created under Drover's
+//! last release is called `s`.
 //!
 //! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A Pool keeps
 //! idle pods ready, and grants (allocates) them to sandboxes. A task is a command that a sandbox
@@ -54,7 +55,7 @@ pub(super) async fn leave_pool(driver: &mut Driver) -> Result<()> {
     create_ready_sandbox(env, "s", pooled_sandbox(2)).await?;
     let count_granted = |all: &[Value]| {
         all.iter()
-            .filter(|pod| !pod.annotation(HOLDER).is_empty())
+            .filter(|pod| !pod.annotation(HOLDER_ANNOTATION).is_empty())
             .count()
     };
     env.api(POD)
@@ -75,8 +76,8 @@ pub(super) async fn keeps_the_grants(driver: &mut Driver) -> Result<()> {
     let (granted, pods) = (allocated_pods(&before), driver.baseline.all(POD));
     let mut idle = names(&pods);
     idle.retain(|pod| !granted.iter().any(|name| name == pod));
-    // The release's idle pod lacks the key with which an executor verifies the controller's calls,
-    // so it is replaced.
+    // The idle pod from before the upgrade is replaced, because it lacks the key with which an
+    // executor verifies the controller's calls.
     idle.iter().for_each(|pod| driver.allow_changes(POD, pod));
     let next = allocated_pods(&create_ready_sandbox(&env, "next", pooled_sandbox(1)).await?);
     ensure!(
@@ -88,7 +89,7 @@ pub(super) async fn keeps_the_grants(driver: &mut Driver) -> Result<()> {
     let after = env.api(SANDBOX).until_is("s", "AllReady").await?;
     ensure!(
         allocated_pods(&after) == granted && endpoints(&after) == endpoints(&before),
-        "its pods changed: {after}"
+        "the sandbox's pods changed: {after}"
     );
 
     driver.allow_changes(SANDBOX, "s");
@@ -142,7 +143,7 @@ pub(super) async fn resumes_from_the_snapshot(driver: &mut Driver) -> Result<()>
     );
     ensure!(
         !saved.is_empty() && image.starts_with(saved),
-        "it resumed from {image}, and not from {saved}"
+        "the sandbox resumed from {image}, and not from {saved}"
     );
     if has_real_node(&env) {
         let file = env.exec("s-0", "c", "cat /file").await?;

@@ -22,20 +22,20 @@ pub const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub const DOCKER_MANIFEST: &str = "application/vnd.docker.distribution.manifest.v2+json";
 
 /// One run of the committer.
-pub struct Run {
+pub struct CommitterRun {
     pub process: Child,
     directory: TempDir,
     log: PathBuf,
 }
 
 #[derive(Debug)]
-pub struct Outcome {
+pub struct CommitterOutcome {
     pub code: Option<i32>,
     pub message: String,
     pub log: String,
 }
 
-impl Run {
+impl CommitterRun {
     /// Starts the committer as its Job would: with no capabilities, no system root certificates,
     /// and `files` as its Secret. `NS` in `args` stands for the test's namespace.
     pub fn start(
@@ -81,13 +81,13 @@ impl Run {
         Ok(fs::read_to_string(&self.log)?)
     }
 
-    pub async fn wait(mut self) -> Result<Outcome> {
+    pub async fn wait(mut self) -> Result<CommitterOutcome> {
         let code = timeout(TIMEOUT, self.process.wait())
             .await
             .context("the committer hangs")??
             .code();
         let message = fs::read_to_string(self.directory.path().join("message")).unwrap_or_default();
-        Ok(Outcome {
+        Ok(CommitterOutcome {
             code,
             message,
             log: self.log()?,
@@ -95,7 +95,7 @@ impl Run {
     }
 }
 
-impl Outcome {
+impl CommitterOutcome {
     /// Checks that the commit succeeded, and returns each container's image by digest.
     #[track_caller]
     pub fn images(&self) -> Vec<String> {
@@ -112,7 +112,7 @@ impl Outcome {
         result.list("/containers").iter().map(by_digest).collect()
     }
 
-    /// Checks that the commit failed before it froze anything, and returns its message.
+    /// Checks that the commit failed before it froze anything, and returns the termination message.
     #[track_caller]
     pub fn early_failure(&self) -> &str {
         assert!(
@@ -167,7 +167,7 @@ impl Container {
         .await
     }
 
-    pub async fn pause(&self) -> Result<()> {
+    pub async fn freeze(&self) -> Result<()> {
         ctr(&self.env, &["tasks", "pause", &self.id])
             .await
             .map(drop)
@@ -241,7 +241,8 @@ pub async fn fetch_manifest(env: &TestEnv, image: &str) -> Result<Value> {
     )?)
 }
 
-/// Requests a manifest from the cluster's own registry, and returns its digest and the response.
+/// Requests a manifest from the cluster's own registry, and returns the manifest's digest and the
+/// response's body.
 pub async fn registry_request(
     env: &TestEnv,
     method: Method,
