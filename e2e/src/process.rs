@@ -82,7 +82,7 @@ impl Process {
     ) -> Result<Self> {
         Ok(Self {
             inside: Some(cluster.clone()),
-            ..Self::run(cluster, cluster.inside(program)?, args, log)?
+            ..Self::run(cluster, cluster.command_inside(program)?, args, log)?
         })
     }
 

@@ -86,7 +86,7 @@ impl Registry {
         ensure!(self.process.is_none(), "the registry is running");
         let log = self.file("log");
         fs::write(&log, "")?;
-        let mut command = self.env.cluster.tool("docker-registry")?;
+        let mut command = self.env.cluster.tool_command("docker-registry")?;
         command.arg("serve").arg(self.file("json"));
         self.process = Some(self.env.cluster.spawn(command, &log)?);
         let listens = || async {

@@ -13,13 +13,13 @@ use serde_json::{Value, json};
 use crate::{Json, TestEnv, fixtures, images, kinds::POD, poll};
 
 /// A sandbox's annotation with the addresses of its pods.
-pub const ENDPOINTS: &str = "sandbox.opensandbox.io/endpoints";
+pub const ENDPOINTS_ANNOTATION: &str = "sandbox.opensandbox.io/endpoints";
 /// A sandbox's annotation with the pool pods that it has been granted.
-pub const ALLOC_STATUS: &str = "sandbox.opensandbox.io/alloc-status";
+pub const ALLOC_STATUS_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-status";
 /// A sandbox's annotation with the pods that it asks to release.
-pub const ALLOC_RELEASE: &str = "sandbox.opensandbox.io/alloc-release";
+pub const ALLOC_RELEASE_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-release";
 /// A sandbox's annotation with the pods whose release is complete.
-pub const ALLOC_RELEASED: &str = "sandbox.opensandbox.io/alloc-released";
+pub const ALLOC_RELEASED_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-released";
 /// A pool pod's annotation with the sandbox that has the pod.
 pub const HOLDER_ANNOTATION: &str = "drover.dev/holder";
 /// A pool pod's annotation with the containers that the Pool is restarting.
@@ -63,8 +63,8 @@ pub fn with_spec(mut object: Value, spec: Value) -> Value {
     object
 }
 
-/// Returns the pods in `annotation`, which is [`ALLOC_STATUS`], [`ALLOC_RELEASE`] or
-/// [`ALLOC_RELEASED`].
+/// Returns the pods in `annotation`, which is [`ALLOC_STATUS_ANNOTATION`], [`ALLOC_RELEASE_ANNOTATION`] or
+/// [`ALLOC_RELEASED_ANNOTATION`].
 pub fn pods_in_annotation(sandbox: &Value, annotation: &str) -> Vec<String> {
     let list: Value = serde_json::from_str(sandbox.annotation(annotation)).unwrap_or_default();
     serde_json::from_value(list["pods"].clone()).unwrap_or_default()
@@ -73,18 +73,18 @@ pub fn pods_in_annotation(sandbox: &Value, annotation: &str) -> Vec<String> {
 /// Returns the pool pods that are allocated to a sandbox and not released.
 pub fn allocated_pods(sandbox: &Value) -> Vec<String> {
     let released = [
-        pods_in_annotation(sandbox, ALLOC_RELEASE),
-        pods_in_annotation(sandbox, ALLOC_RELEASED),
+        pods_in_annotation(sandbox, ALLOC_RELEASE_ANNOTATION),
+        pods_in_annotation(sandbox, ALLOC_RELEASED_ANNOTATION),
     ]
     .concat();
-    pods_in_annotation(sandbox, ALLOC_STATUS)
+    pods_in_annotation(sandbox, ALLOC_STATUS_ANNOTATION)
         .into_iter()
         .filter(|pod| !pod.is_empty() && !released.contains(pod))
         .collect()
 }
 
 pub fn endpoints(sandbox: &Value) -> Vec<String> {
-    serde_json::from_str(sandbox.annotation(ENDPOINTS)).unwrap_or_default()
+    serde_json::from_str(sandbox.annotation(ENDPOINTS_ANNOTATION)).unwrap_or_default()
 }
 
 /// How many of a sandbox's tasks are in each state.

@@ -25,13 +25,13 @@ use crate::{TestEnv, binaries, manifests};
 const PROVIDER: &str = "DROVER_E2E_PROVIDER";
 /// With this variable set, only the portable tests are run, which are those that work on any
 /// cluster.
-pub const PORTABLE_ONLY: &str = "DROVER_E2E_PORTABLE_ONLY";
+pub const PORTABLE_ONLY_VARIABLE: &str = "DROVER_E2E_PORTABLE_ONLY";
 
 /// With this variable set, controllers are installed from their charts.
-pub const CHARTS: &str = "DROVER_E2E_CHARTS";
+pub const CHARTS_VARIABLE: &str = "DROVER_E2E_CHARTS";
 
 /// This variable names a file that gets the first lines of each failure.
-pub const FAILURES: &str = "DROVER_E2E_FAILURES";
+pub const FAILURES_VARIABLE: &str = "DROVER_E2E_FAILURES";
 
 /// The variable and the value that make the suite use `provider`.
 pub fn provider_variable(provider: &Provider) -> (&'static str, String) {
@@ -126,7 +126,7 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
 
     let is_wanted = |case: &Case| {
         matches!(case.needs, Needs::Namespace | Needs::Kubelet)
-            || env::var_os(PORTABLE_ONLY).is_none()
+            || env::var_os(PORTABLE_ONLY_VARIABLE).is_none()
     };
     let trial = |case: Case| {
         let (suite, runtime) = (suite.clone(), runtime.handle().clone());
@@ -154,7 +154,7 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
 }
 
 fn append_to_failure_file(test: &str, error: &str) -> io::Result<()> {
-    let Some(path) = env::var_os(FAILURES) else {
+    let Some(path) = env::var_os(FAILURES_VARIABLE) else {
         return Ok(());
     };
     let head: String = error
@@ -194,7 +194,7 @@ impl Suite {
             return Ok(Completion::ignored_with("skipped: it needs a real node"));
         }
         let env = TestEnv {
-            uses_charts: env::var_os(CHARTS).is_some(),
+            uses_charts: env::var_os(CHARTS_VARIABLE).is_some(),
             ..TestEnv::create(cluster, self.binaries.clone()).await?
         };
         let result = AssertUnwindSafe((case.run)(env.clone()))

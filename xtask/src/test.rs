@@ -72,8 +72,8 @@ impl E2e {
             suite::provider_variable(&provider).1
         );
         let mut test = cargo(&["test", "--workspace", "--test=cluster"]);
-        test.env(suite::PORTABLE_ONLY, "1")
-            .envs(self.charts.then_some((suite::CHARTS, "1")));
+        test.env(suite::PORTABLE_ONLY_VARIABLE, "1")
+            .envs(self.charts.then_some((suite::CHARTS_VARIABLE, "1")));
         run(test, &provider, &self.args)
     }
 }
@@ -82,7 +82,7 @@ fn run(mut test: Command, provider: &Provider, args: &[String]) -> Result<()> {
     // Hundreds of lines can follow a failure, so the failures are printed again at the end.
     let failures = tempfile::NamedTempFile::new()?;
     let status = test
-        .env(suite::FAILURES, failures.path())
+        .env(suite::FAILURES_VARIABLE, failures.path())
         .envs([suite::provider_variable(provider)])
         .arg("--")
         .args(args)

@@ -7,7 +7,7 @@
 //! Unknown ──recycler──▶ Idle ──binder──▶ Bound ──binder──▶ Draining ──recycler──▶ Idle, or deleted
 //! ```
 //!
-//! A pool is the pods that have the label [`keys::PHASE`]. The second line shows the values of that label,
+//! A pool is the pods that have the label [`keys::PHASE_LABEL`]. The second line shows the values of that label,
 //! and the reconciler that makes each change. The binder reconciles claims, and the recycler reconciles the
 //! pods that no claim holds. A draining pod has been released by its claim, and is finishing its work.
 //!
@@ -39,7 +39,7 @@ pub const PROGRAM: Program = Program {
 pub fn register(manager: &mut Manager, options: &Options) {
     let sets = manager.watch(Watch::all());
     let claims = manager.watch(Watch::all());
-    let pods = manager.watch(Watch::labelled(keys::PHASE));
+    let pods = manager.watch(Watch::labelled(keys::PHASE_LABEL));
     set::register(manager, &sets, &claims, &pods, options.binder);
     if options.binder {
         let caches = Caches::new(manager, claims, pods);

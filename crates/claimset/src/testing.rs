@@ -64,7 +64,7 @@ impl Fixture {
     pub(crate) fn binder() -> Self {
         Self::start(|manager| {
             let claims = manager.watch(Watch::all());
-            let pods = manager.watch(Watch::labelled(keys::PHASE));
+            let pods = manager.watch(Watch::labelled(keys::PHASE_LABEL));
             let caches = Caches::new(manager, claims, pods);
             binder::register(manager, &caches, parse_args::<Options>(&[]).migration_delay);
         })
@@ -88,7 +88,7 @@ impl Fixture {
     /// Adds a ready, idle pod with the label `pool=a`, after applying `patch` to it.
     pub(crate) fn add_pod(&mut self, name: &str, patch: Value) -> &mut Self {
         let pod = json!({
-            "metadata": {"labels": {"pool": "a", keys::PHASE: "Idle"}},
+            "metadata": {"labels": {"pool": "a", keys::PHASE_LABEL: "Idle"}},
             "spec": {"nodeName": "n"},
             "status": {"phase": "Running", "podIP": format!("ip-{name}"), "conditions": [{"type": "Ready", "status": "True"}]},
         });
@@ -108,7 +108,7 @@ impl Fixture {
     /// Adds a ReplicaSet of the Deployment `warm`. The ReplicaSet is named after the hash of its
     /// template.
     pub(crate) fn add_replica_set(&mut self, hash: &str, revision: u8) -> &mut Self {
-        let labels = labels(json!({"pod-template-hash": hash, keys::PHASE: "Idle"}));
+        let labels = labels(json!({"pod-template-hash": hash, keys::PHASE_LABEL: "Idle"}));
         let owner = controlled_by("apps/v1", "Deployment", "warm");
         self.add("ReplicaSet", hash, [labels, owner])
             .set_revision(hash, revision)
@@ -184,7 +184,7 @@ impl Fixture {
 
     /// A pod's phase label and its claim, such as `Bound a`. It is empty if the pod is gone.
     pub(crate) fn pod_state(&self, pod: &str) -> String {
-        let parts = [keys::PHASE, keys::CLAIMED_BY].map(|key| self.label(pod, key));
+        let parts = [keys::PHASE_LABEL, keys::CLAIMED_BY_LABEL].map(|key| self.label(pod, key));
         parts.join(" ").trim().to_owned()
     }
 

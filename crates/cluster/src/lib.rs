@@ -197,7 +197,7 @@ impl Cluster {
             .await
     }
 
-    /// Returns the loopback port of etcd [inside](Self::inside) the cluster's network. This needs a
+    /// Returns the loopback port of etcd [inside](Self::command_inside) the cluster's network. This needs a
     /// local cluster.
     pub fn etcd_port(&self) -> Result<u16> {
         Ok(self.local()?.etcd_port)
@@ -206,7 +206,7 @@ impl Cluster {
     /// Returns a command that runs `program` inside the cluster's network and mount namespaces,
     /// where it can reach pods, the registry and containerd. `KUBECONFIG` is set to the
     /// controllers' kubeconfig for that network. This needs a local cluster.
-    pub fn inside(&self, program: &Path) -> Result<Command> {
+    pub fn command_inside(&self, program: &Path) -> Result<Command> {
         let local = self.local()?;
         let mut command = local.command_in_cluster(program);
         command.env("KUBECONFIG", &local.controller_kubeconfig_inside);
@@ -214,12 +214,12 @@ impl Cluster {
     }
 
     /// Returns a command that runs one of the cluster's own programs, such as `ctr` or
-    /// `docker-registry`, [inside](Self::inside) the cluster.
-    pub fn tool(&self, name: &str) -> Result<Command> {
+    /// `docker-registry`, [inside](Self::command_inside) the cluster.
+    pub fn tool_command(&self, name: &str) -> Result<Command> {
         self.local()?.tool_command(&self.state, name)
     }
 
-    /// Forwards a loopback port of this machine to the loopback `port` [inside](Self::inside) the
+    /// Forwards a loopback port of this machine to the loopback `port` [inside](Self::command_inside) the
     /// cluster. Returns the local port, and a handle that stops the forwarding when it is dropped.
     pub fn forward(&self, port: u16) -> Result<(u16, impl Send + Sync + use<>)> {
         self.local()?.forward(port)

@@ -52,8 +52,8 @@ impl Caches {
         }
         let (sets, decorations) = (manager.watch(Watch::all()), manager.watch(Watch::all()));
         let (rules, services) = (manager.watch(Watch::all()), manager.watch(Watch::all()));
-        let pods = manager.watch(Watch::labelled(keys::CONTROL));
-        let pvcs = manager.watch(Watch::labelled(keys::CONTROL));
+        let pods = manager.watch(Watch::labelled(keys::CONTROL_LABEL));
+        let pvcs = manager.watch(Watch::labelled(keys::CONTROL_LABEL));
         let revisions = manager.watch(Watch::labelled(revision::HASH_LABEL));
         Self {
             sets_by_namespace: sets.index_by_namespace(),

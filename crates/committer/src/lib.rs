@@ -15,8 +15,8 @@ mod containerd;
 mod error;
 mod freeze;
 mod image;
-mod options;
 mod in_memory;
+mod options;
 mod push;
 mod registry;
 mod report;
@@ -26,8 +26,8 @@ mod unsaved;
 mod volume;
 
 pub use error::Error;
-pub use options::{Options, USAGE};
 pub use in_memory::push_image;
+pub use options::{Options, USAGE};
 pub use report::Report;
 pub use restore::{RestoreError, restore};
 

@@ -36,7 +36,8 @@ pub(super) async fn crash(env: &TestEnv, fault: Fault) -> Result<()> {
         if fault == Fault::Restart {
             restart_container(env, pod.name(), "c").await?;
         } else {
-            let crashed = json!({"metadata": {"annotations": {CRASHED_ANNOTATION: pod.at(CONTAINER_ID)}}});
+            let crashed =
+                json!({"metadata": {"annotations": {CRASHED_ANNOTATION: pod.at(CONTAINER_ID)}}});
             env.api(POD).patch(pod.name(), crashed).await?;
         }
     }

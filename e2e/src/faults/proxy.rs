@@ -553,14 +553,23 @@ impl Shared {
                 .send_modify(|lasting| lasting.answers_404 = true),
             Some(fault @ (Fault::Lasting403 | Fault::Lasting429 { .. } | Fault::LastingHang)) => {
                 self.lasting.send_modify(|lasting| {
-                    _ = lasting.blocked.insert(recorded.resource().to_owned(), fault)
+                    _ = lasting
+                        .blocked
+                        .insert(recorded.resource().to_owned(), fault)
                 })
             }
             _ => {}
         }
         // A fault that needs its write to be applied takes precedence over a lasting fault.
-        if recorded.is_write() && !matches!(recorded.fault, Some(Fault::KillAfter | Fault::LoseReply)) {
-            recorded.blocked_by = self.lasting.borrow().blocked.get(recorded.resource()).copied();
+        if recorded.is_write()
+            && !matches!(recorded.fault, Some(Fault::KillAfter | Fault::LoseReply))
+        {
+            recorded.blocked_by = self
+                .lasting
+                .borrow()
+                .blocked
+                .get(recorded.resource())
+                .copied();
         }
         state.requests.push(recorded.clone());
         (state.requests.len() - 1, recorded)

@@ -175,7 +175,10 @@ async fn compare(
 ) -> Summary {
     let violation =
         |replay: &str, error: anyhow::Error| format!("cargo xtask faults {replay}\n    {error:#}");
-    let undisturbed = match ScenarioRun::execute(env, subject, scenario, &[], None).await.0 {
+    let undisturbed = match ScenarioRun::execute(env, subject, scenario, &[], None)
+        .await
+        .0
+    {
         Ok(outcome) => outcome,
         Err(error) => {
             return Summary {

@@ -119,7 +119,7 @@ async fn a_job_gets_its_secret_its_payload_edited_variables_and_a_service(
         env.api(SERVICE).get("b-x").await?.text("/spec/clusterIP")
     );
     let page = poll("an answer through the Service", || async {
-        let mut wget = tokio::process::Command::from(env.cluster.tool("busybox")?);
+        let mut wget = tokio::process::Command::from(env.cluster.tool_command("busybox")?);
         // Until kube-proxy knows the Service, a request gets no answer at all.
         let request = wget
             .args(["wget", "-qO-", &url])

@@ -84,7 +84,7 @@ pub async fn check(env: &TestEnv) -> Result<()> {
     fs::write(directory.join("prometheus.yml"), config.to_string())?;
     let mut prometheus = env
         .cluster
-        .inside(&drover_cluster::program("prometheus", "prometheus").await?)?;
+        .command_inside(&drover_cluster::program("prometheus", "prometheus").await?)?;
     prometheus.arg("--web.listen-address=127.0.0.1:9090");
     prometheus.arg(format!(
         "--config.file={}/prometheus.yml",
@@ -159,7 +159,7 @@ fn scrape_config(monitor: &Value, service: &Value, pods: &[Value]) -> Value {
 async fn query_prometheus(env: &TestEnv, query: &str) -> Result<Vec<Value>> {
     let mut promtool = tokio::process::Command::from(
         env.cluster
-            .inside(&drover_cluster::program("promtool", "prometheus").await?)?,
+            .command_inside(&drover_cluster::program("promtool", "prometheus").await?)?,
     );
     let output = promtool
         .args([

@@ -134,7 +134,10 @@ async fn check(env: &TestEnv, binary: Binary, values: Value, tests: &[&str]) -> 
         .into_iter()
         .filter(|granted| !is_used(granted))
         .collect();
-    assert_eq!(unused, [""; 0], "the chart grants these permissions, but no test used them");
+    assert_eq!(
+        unused, [""; 0],
+        "the chart grants these permissions, but no test used them"
+    );
     Ok(())
 }
 

@@ -53,7 +53,9 @@ pub fn score_patch(score: &str) -> Value {
 
 pub async fn until_pool_phase(env: &TestEnv, pod: &str, phase: &str) -> Result<Value> {
     env.api(POD)
-        .until(pod, &format!("is {phase}"), |pod| pod.label(PHASE_LABEL) == phase)
+        .until(pod, &format!("is {phase}"), |pod| {
+            pod.label(PHASE_LABEL) == phase
+        })
         .await
 }
 

@@ -19,8 +19,8 @@ use kube::api::{Api, EvictParams};
 use serde_json::{Value, json};
 
 use crate::claimset::{
-    CLAIMED_BY_LABEL, NO_DELAYS, PHASE_LABEL, bound_pod_names, create_idle_pods, metadata_patch, migrate_from,
-    score_patch, start_with_bound_set, until_pool_phase,
+    CLAIMED_BY_LABEL, NO_DELAYS, PHASE_LABEL, bound_pod_names, create_idle_pods, metadata_patch,
+    migrate_from, score_patch, start_with_bound_set, until_pool_phase,
 };
 
 cases! {
@@ -143,7 +143,9 @@ async fn a_claim_that_migrates_to_a_bound_pod_waits_and_never_releases_that_pod(
 
     delete_claim(&env, "b").await?;
     for pods in history
-        .until("p2 is released", |all| all[1].label(PHASE_LABEL) == "Draining")
+        .until("p2 is released", |all| {
+            all[1].label(PHASE_LABEL) == "Draining"
+        })
         .await?
     {
         assert_eq!(
@@ -161,7 +163,10 @@ async fn every_claim_that_names_a_deleted_pod_is_lost(env: TestEnv) -> Result<()
     env.api(POD)
         .patch(
             "p1",
-            metadata_patch("labels", json!({PHASE_LABEL: "Bound", CLAIMED_BY_LABEL: "a"})),
+            metadata_patch(
+                "labels",
+                json!({PHASE_LABEL: "Bound", CLAIMED_BY_LABEL: "a"}),
+            ),
         )
         .await?;
     let status =
@@ -200,7 +205,11 @@ async fn a_deleted_claim_transfers_its_pod_to_another_that_names_it(env: TestEnv
             all[0].label(CLAIMED_BY_LABEL) == "b"
         })
         .await?;
-    assert!(states.iter().all(|all| all[0].label(PHASE_LABEL) == "Bound"));
+    assert!(
+        states
+            .iter()
+            .all(|all| all[0].label(PHASE_LABEL) == "Bound")
+    );
     env.api(CLAIM).until_is("b", "Ready").await.map(drop)
 }
 
@@ -241,7 +250,10 @@ async fn a_binding_that_is_repeated_on_a_stale_cache_takes_one_pod(env: TestEnv)
         } else {
             ["Idle", ""]
         };
-        assert_eq!([PHASE_LABEL, CLAIMED_BY_LABEL].map(|key| pod.label(key)), expected);
+        assert_eq!(
+            [PHASE_LABEL, CLAIMED_BY_LABEL].map(|key| pod.label(key)),
+            expected
+        );
     }
     Ok(())
 }
@@ -316,8 +328,7 @@ async fn a_starting_pod_is_bound_once_it_is_ready_but_a_matrixone_database_pod_n
     let mut matrixone_pods = Vec::new();
     for phase in ["Unknown", "Idle", "Draining", "Terminating"] {
         let (name, mut pod) = (phase.to_lowercase(), idle_pod());
-        pod["metadata"] =
-            json!({"labels": {"pool": "a", PHASE_LABEL: phase, "matrixorigin.io/component": "CNSet"}});
+        pod["metadata"] = json!({"labels": {"pool": "a", PHASE_LABEL: phase, "matrixorigin.io/component": "CNSet"}});
         env.api(POD).create(&name, pod).await?;
         matrixone_pods.push(env.api(POD).until_is(&name, "Ready").await?);
     }
@@ -354,7 +365,12 @@ async fn the_pod_of_a_claim_that_was_deleted_by_force_is_released(env: TestEnv) 
         .await?;
     env.api(CLAIM).force_delete("a").await?;
     let _controller = env.start_with(ClaimSet, NO_DELAYS).await?;
-    assert_eq!(until_pool_phase(&env, "p1", "Idle").await?.label(CLAIMED_BY_LABEL), "");
+    assert_eq!(
+        until_pool_phase(&env, "p1", "Idle")
+            .await?
+            .label(CLAIMED_BY_LABEL),
+        ""
+    );
     Ok(())
 }
 

@@ -17,7 +17,9 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::claimset::{NO_DELAYS, PHASE_LABEL, bound_pod_names, migrate_from, score_patch, until_pool_phase};
+use crate::claimset::{
+    NO_DELAYS, PHASE_LABEL, bound_pod_names, migrate_from, score_patch, until_pool_phase,
+};
 
 cases! {
     Namespace: [
@@ -254,7 +256,9 @@ async fn a_foreground_or_forced_deletion_waits_for_the_drain(env: TestEnv) -> Re
         .await?;
     for name in bound_pod_names(&claims) {
         assert!(
-            !until_pool_phase(&env, name, "Draining").await?.is_terminating(),
+            !until_pool_phase(&env, name, "Draining")
+                .await?
+                .is_terminating(),
             "{name}"
         );
         env.api(POD).patch(name, score_patch("0")).await?;

@@ -250,7 +250,10 @@ async fn pvcs_are_recreated_in_an_update_and_follow_the_retention_policy(
         patch_spec(&env, json!({"volumeClaimTemplates": pvc_templates("2Gi"), "template": {"spec": {"containers": idle_containers(NEW)}}})).await?;
         let after = until_rolled_out(&env).await?;
         for (old, new) in before.iter().zip(&after) {
-            assert!(new.label(INSTANCE_ID_LABEL) == old.label(INSTANCE_ID_LABEL) && new.uid() != old.uid());
+            assert!(
+                new.label(INSTANCE_ID_LABEL) == old.label(INSTANCE_ID_LABEL)
+                    && new.uid() != old.uid()
+            );
             assert_eq!(
                 env.api(PVC).get(new.text(MOUNTED_PVC)).await?.text(SIZE),
                 "2Gi"

@@ -138,7 +138,10 @@ async fn the_images_of_two_containers_have_their_changed_files(env: TestEnv) -> 
         "{outcome:#?}"
     );
     let blobs = ctr(&env, &["content", "list", "--quiet"]).await?;
-    assert!(!blobs.contains(&foreign), "expected the node to lack the other platform's manifest");
+    assert!(
+        !blobs.contains(&foreign),
+        "expected the node to lack the other platform's manifest"
+    );
     for (index, source) in sources.iter().enumerate() {
         assert_eq!(
             (
@@ -322,7 +325,9 @@ async fn a_private_ca_is_trusted_only_if_it_is_configured(env: TestEnv) -> Resul
         ("ca.crt", &authority),
     ];
 
-    let untrusted = CommitterRun::start(&env, &args, &[], &files[..1])?.wait().await?;
+    let untrusted = CommitterRun::start(&env, &args, &[], &files[..1])?
+        .wait()
+        .await?;
     assert!(
         untrusted
             .early_failure()

@@ -448,7 +448,8 @@ async fn a_snapshot_saves_only_the_sandboxs_pod_and_the_pool_never_reuses_that_p
         .remove(0);
     env.exec(&pod, "c", "echo mine >/kept").await?;
     let mut copy = pooled_sandbox(1);
-    copy["metadata"] = json!({"annotations": {ALLOC_STATUS: json!({"pods": [pod]}).to_string()}});
+    copy["metadata"] =
+        json!({"annotations": {ALLOC_STATUS_ANNOTATION: json!({"pods": [pod]}).to_string()}});
     env.api(SANDBOX).create("copy", copy).await?;
     for (name, sandbox) in [
         ("of-copy", "copy"),

@@ -117,12 +117,15 @@ async fn a_pool_grants_pods_follows_scaling_and_replaces_released_pods(env: Test
     sandboxes
         .patch(
             "s",
-            annotations_patch(json!({ALLOC_RELEASE: json!({"pods": [first[0]]}).to_string()})),
+            annotations_patch(
+                json!({ALLOC_RELEASE_ANNOTATION: json!({"pods": [first[0]]}).to_string()}),
+            ),
         )
         .await?;
     let released = sandboxes
         .until("s", "has released the pod", |s| {
-            pods_in_annotation(s, ALLOC_RELEASED) == first[..1] && s.at("/status/ready") == 1
+            pods_in_annotation(s, ALLOC_RELEASED_ANNOTATION) == first[..1]
+                && s.at("/status/ready") == 1
         })
         .await?;
     assert_eq!(
@@ -166,7 +169,7 @@ async fn a_lost_pod_is_replaced_and_reported(env: TestEnv) -> Result<()> {
             .api(SANDBOX)
             .until("s", "has another pod", reports_the_loss)
             .await?;
-        pod = pods_in_annotation(&replaced, ALLOC_STATUS).concat();
+        pod = pods_in_annotation(&replaced, ALLOC_STATUS_ANNOTATION).concat();
         assert_eq!(
             endpoints(&replaced),
             [env.api(POD).get(&pod).await?.text("/status/podIP")]
@@ -396,7 +399,7 @@ async fn a_sandbox_can_be_deleted_after_it_has_released_its_pods_or_its_pool_is_
     let released = create_ready_sandbox(&env, "released", pooled_sandbox(1)).await?;
     let orphan = create_ready_sandbox(&env, "poolless", pooled_sandbox(1)).await?;
     let mut release_patch =
-        annotations_patch(json!({ALLOC_RELEASE: json!({"pods": released}).to_string()}));
+        annotations_patch(json!({ALLOC_RELEASE_ANNOTATION: json!({"pods": released}).to_string()}));
     release_patch["metadata"]["finalizers"] = json!([
         "example.com/other",
         "pool.sandbox.opensandbox.io/pool-allocation"
@@ -404,7 +407,7 @@ async fn a_sandbox_can_be_deleted_after_it_has_released_its_pods_or_its_pool_is_
     sandboxes.patch("released", release_patch).await?;
     sandboxes
         .until("released", "has released its pod", |s| {
-            pods_in_annotation(s, ALLOC_RELEASED) == released
+            pods_in_annotation(s, ALLOC_RELEASED_ANNOTATION) == released
         })
         .await?;
     sandboxes.delete("released").await?;

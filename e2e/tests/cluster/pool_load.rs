@@ -94,9 +94,10 @@ async fn an_allocation_takes_three_writes_for_one_pod_or_500(env: TestEnv) -> Re
                 .parse::<u64>()
                 .unwrap()
         };
-        let marked = pods
-            .iter()
-            .filter(|pod| pod.annotation(HOLDER_ANNOTATION).contains(ready_sandbox.uid()));
+        let marked = pods.iter().filter(|pod| {
+            pod.annotation(HOLDER_ANNOTATION)
+                .contains(ready_sandbox.uid())
+        });
         assert_eq!(
             marked
                 .filter(|pod| version(pod) > version(&ready_sandbox))

@@ -54,17 +54,17 @@ async fn a_copied_manifest_neither_gets_nor_releases_the_pod(env: TestEnv) -> Re
         .await?;
     let other_pods = create_ready_sandbox(&env, "original", pooled_sandbox(1)).await?;
     let original = sandboxes.get("original").await?;
-    let list = original.annotation(ALLOC_STATUS);
+    let list = original.annotation(ALLOC_STATUS_ANNOTATION);
     let copies = [
         ("whole", original.at("/metadata/annotations").clone(), 1),
         (
             "list",
-            json!({ALLOC_STATUS: list, ENDPOINTS: original.annotation(ENDPOINTS)}),
+            json!({ALLOC_STATUS_ANNOTATION: list, ENDPOINTS_ANNOTATION: original.annotation(ENDPOINTS_ANNOTATION)}),
             1,
         ),
         (
             "releasing",
-            json!({ALLOC_STATUS: list, ALLOC_RELEASE: list}),
+            json!({ALLOC_STATUS_ANNOTATION: list, ALLOC_RELEASE_ANNOTATION: list}),
             0,
         ),
     ];
@@ -120,7 +120,7 @@ async fn allocations_of_opensandbox_are_kept_and_an_unreadable_one_stalls_only_i
         .await?
     {
         assert!(
-            holder(state).annotation(ENDPOINTS) == address
+            holder(state).annotation(ENDPOINTS_ANNOTATION) == address
                 && holder(state).text("/status/phase") != "Pending"
         );
     }
@@ -190,7 +190,9 @@ async fn two_shards_share_a_pool(env: TestEnv) -> Result<()> {
     env.api(SANDBOX)
         .patch(
             "b",
-            annotations_patch(json!({ALLOC_RELEASE: json!({"pods": other_pods}).to_string()})),
+            annotations_patch(
+                json!({ALLOC_RELEASE_ANNOTATION: json!({"pods": other_pods}).to_string()}),
+            ),
         )
         .await?;
     assert_eq!(create_ready_sandbox(&env, "c", sharded).await?, other_pods);
@@ -235,17 +237,20 @@ async fn create_as_opensandbox(env: &TestEnv) -> Result<(Vec<Value>, String)> {
         // This sandbox has released the pod that the next sandbox now has.
         (
             "earlier",
-            json!({ALLOC_STATUS: list("p-evict"), ALLOC_RELEASE: list("p-evict"), ALLOC_RELEASED: list("p-evict")}),
+            json!({ALLOC_STATUS_ANNOTATION: list("p-evict"), ALLOC_RELEASE_ANNOTATION: list("p-evict"), ALLOC_RELEASED_ANNOTATION: list("p-evict")}),
         ),
         (
             "holder",
-            json!({ALLOC_STATUS: list("p-evict"), ENDPOINTS: address}),
+            json!({ALLOC_STATUS_ANNOTATION: list("p-evict"), ENDPOINTS_ANNOTATION: address}),
         ),
-        ("garbled", json!({ALLOC_STATUS: r#"{"pods":["p-garbled""#})),
-        ("deleted", json!({ALLOC_STATUS: list("p-left")})),
+        (
+            "garbled",
+            json!({ALLOC_STATUS_ANNOTATION: r#"{"pods":["p-garbled""#}),
+        ),
+        ("deleted", json!({ALLOC_STATUS_ANNOTATION: list("p-left")})),
         (
             "returning",
-            json!({ALLOC_STATUS: list("p-returned"), ALLOC_RELEASE: list("p-returned")}),
+            json!({ALLOC_STATUS_ANNOTATION: list("p-returned"), ALLOC_RELEASE_ANNOTATION: list("p-returned")}),
         ),
     ] {
         let mut sandbox = pooled_sandbox(1);

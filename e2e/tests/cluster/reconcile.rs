@@ -157,7 +157,9 @@ async fn until_status(env: &TestEnv, name: &str, field: &str, value: i64) -> Res
         .map(drop)
 }
 
-async fn a_panic_affects_only_its_object_and_only_until_the_object_is_fixed(env: TestEnv) -> Result<()> {
+async fn a_panic_affects_only_its_object_and_only_until_the_object_is_fixed(
+    env: TestEnv,
+) -> Result<()> {
     with_controller(&env, "panic", async {
         assert!(
             env.until_event("s", "ReconcilePanicked")

@@ -6,7 +6,7 @@
 use anyhow::Result;
 use drover_cluster::images;
 use drover_e2e::{
-    Binary::Sandbox, Json, TestEnv, cases, fixtures::*, kinds::*, sandboxes::ENDPOINTS,
+    Binary::Sandbox, Json, TestEnv, cases, fixtures::*, kinds::*, sandboxes::ENDPOINTS_ANNOTATION,
 };
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -51,7 +51,10 @@ async fn a_sandbox_creates_its_pods_and_scales_in_and_out(env: TestEnv) -> Resul
         let pods = pods.all().await?;
         assert_eq!(names(&pods), ["s-0", "s-1", "s-2"][..replicas]);
         let addresses: Value = pods.iter().map(|pod| pod.text("/status/podIP")).collect();
-        assert_eq!(settled.annotation(ENDPOINTS), addresses.to_string());
+        assert_eq!(
+            settled.annotation(ENDPOINTS_ANNOTATION),
+            addresses.to_string()
+        );
         assert_eq!(
             ["replicas", "allocated", "ready"].map(|count| &settled["status"][count]),
             [replicas; 3]
@@ -82,7 +85,7 @@ async fn a_deleted_pod_is_recreated(env: TestEnv) -> Result<()> {
         .await?;
     let published = |all: &[Value]| {
         all[0].is("Ready")
-            && all[0].annotation(ENDPOINTS) == format!("[{}]", new.at("/status/podIP"))
+            && all[0].annotation(ENDPOINTS_ANNOTATION) == format!("[{}]", new.at("/status/podIP"))
     };
     let states = history
         .until("the sandbox has the new address", published)

@@ -195,7 +195,7 @@ async fn a_misspelt_sandbox_of_an_older_controller_gets_pods_until_its_template_
 ) -> Result<()> {
     // An older controller, which did not check for unknown fields, leaves this status. The
     // sandbox's pod was lost while no controller ran.
-    let mut stored = annotations_patch(json!({ENDPOINTS: r#"["127.0.0.9"]"#}));
+    let mut stored = annotations_patch(json!({ENDPOINTS_ANNOTATION: r#"["127.0.0.9"]"#}));
     stored["spec"] = json!({"template": misspelt(TYPO)});
     env.api(SANDBOX).create("s", stored).await?;
     let status = json!({"observedGeneration": 1, "phase": "Succeed", "replicas": 1, "allocated": 1, "ready": 1});

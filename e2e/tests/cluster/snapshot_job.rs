@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use crate::{
     charts::render,
     pool::create_ready_sandbox,
-    snapshot_freeze::{create_snapshot, snapshot_failure, set_quota, start_with_registry},
+    snapshot_freeze::{create_snapshot, set_quota, snapshot_failure, start_with_registry},
 };
 
 cases! {

@@ -160,7 +160,7 @@ async fn a_finished_task_releases_its_pod_and_keeps_its_result(env: TestEnv) -> 
         task_counts(s) == TaskCounts { succeeded: 1, failed: 1, ..NO_TASKS }
             && s.at("/status/replicas") == 0
             // One annotation lists the pods by name, and the other by index.
-            && BTreeSet::from_iter(pods_in_annotation(s, ALLOC_RELEASED)) == BTreeSet::from_iter(pods_in_annotation(s, ALLOC_STATUS))
+            && BTreeSet::from_iter(pods_in_annotation(s, ALLOC_RELEASED_ANNOTATION)) == BTreeSet::from_iter(pods_in_annotation(s, ALLOC_STATUS_ANNOTATION))
     };
     env.api(SANDBOX)
         .until_all(
@@ -211,7 +211,7 @@ async fn a_new_pod_runs_the_task_of_its_index_and_a_copied_sandbox_gets_its_own_
     let second = allocated_pods(&original);
 
     let mut copy = sandbox_with_task(1, "echo copy >>/runs");
-    copy["metadata"] = json!({"annotations": {ALLOC_STATUS: original.annotation(ALLOC_STATUS)}, "finalizers": original.at("/metadata/finalizers")});
+    copy["metadata"] = json!({"annotations": {ALLOC_STATUS_ANNOTATION: original.annotation(ALLOC_STATUS_ANNOTATION)}, "finalizers": original.at("/metadata/finalizers")});
     let own = create_ready_sandbox(&env, "copy", copy).await?;
     assert_eq!(until_file(&env, &own[0], "/runs").await?, "copy");
     env.api(SANDBOX).delete("copy").await?;

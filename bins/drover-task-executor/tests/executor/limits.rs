@@ -80,7 +80,10 @@ fn probes_and_the_controller_are_served_while_another_client_holds_connections()
         .map(|_| send_part(&executor, b"GET /health HT"))
         .collect();
     assert_eq!(executor.get("/health").0, 200);
-    assert_eq!(send(&executor, GET_TASKS, &sign(&executor, GET_TASKS)).0, 200);
+    assert_eq!(
+        send(&executor, GET_TASKS, &sign(&executor, GET_TASKS)).0,
+        200
+    );
     early.write_all(b"GET /health HTTP/1.0\r\n\r\n").unwrap();
     assert!(read_until_closed(early).contains("healthy"));
 }

@@ -167,7 +167,11 @@ fn clocks_may_differ_by_five_minutes() {
     let executor = start(&scratch);
     let signed_in = |minutes| {
         let time = Timestamp::now() + SignedDuration::from_mins(minutes);
-        send(&executor, GET_TASKS, &sign_at(&executor, &key(), GET_TASKS, time))
+        send(
+            &executor,
+            GET_TASKS,
+            &sign_at(&executor, &key(), GET_TASKS, time),
+        )
     };
     assert_eq!([signed_in(-4).0, signed_in(4).0], [200, 200]);
     assert_error(signed_in(-6), 401, "s ago by this node's clock");

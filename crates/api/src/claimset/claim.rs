@@ -250,7 +250,7 @@ impl CNClaim {
     /// Whether the claim accepts a pod of an older template when no current pod is idle. A set decides this
     /// for its claims, because a claim that is to replace an outdated one must not accept such a pod.
     pub fn accepts_outdated_pod(&self) -> bool {
-        self.set().is_none() || self.annotation(keys::ACCEPTS_OUTDATED) == Some("true")
+        self.set().is_none() || self.annotation(keys::ACCEPTS_OUTDATED_ANNOTATION) == Some("true")
     }
 
     /// The `Ready` condition, whatever its status.

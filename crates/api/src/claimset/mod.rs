@@ -18,39 +18,39 @@ pub const LONGEST_SET_NAME: usize = LABEL_LIMIT - SUFFIX_LENGTH - 1;
 /// The labels and annotations on claims and on the pods of pools.
 pub mod keys {
     /// This label holds a claim's ID within its set.
-    pub const INSTANCE_ID: &str = "claim.matrixorigin.io/instance-id";
+    pub const INSTANCE_ID_LABEL: &str = "claim.matrixorigin.io/instance-id";
     /// A set gives a claim this annotation, with the value `true`, if the claim may bind a pod of an older template.
-    pub const ACCEPTS_OUTDATED: &str = "drover.dev/accepts-outdated-pod";
+    pub const ACCEPTS_OUTDATED_ANNOTATION: &str = "drover.dev/accepts-outdated-pod";
     /// This label holds the set's name, on a claim and on its pod.
-    pub const SET_NAME: &str = "matrixorigin.io/claimset";
+    pub const SET_NAME_LABEL: &str = "matrixorigin.io/claimset";
     /// This label holds the pool's name, on a pod and on its claim.
-    pub const POOL_NAME: &str = "pool.matrixorigin.io/pool-name";
+    pub const POOL_NAME_LABEL: &str = "pool.matrixorigin.io/pool-name";
     /// This pod label is `Unknown`, `Idle`, `Bound`, `Draining` or `Terminating`. A pod without it is ignored.
-    pub const PHASE: &str = "pool.matrixorigin.io/phase";
+    pub const PHASE_LABEL: &str = "pool.matrixorigin.io/phase";
     /// This pod label holds the name of the pod's claim.
-    pub const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
+    pub const CLAIMED_BY_LABEL: &str = "pool.matrixorigin.io/claimed-by";
     /// This pod label holds the `ownerName` of the pod's claim.
-    pub const OWNER: &str = "matrixorigin.io/owner";
+    pub const OWNER_LABEL: &str = "matrixorigin.io/owner";
     /// This pod label holds the `ownerName` of the pod's previous claim.
-    pub const LAST_OWNER: &str = "matrixorigin.io/last-owner";
+    pub const LAST_OWNER_LABEL: &str = "matrixorigin.io/last-owner";
     /// A pod with this label gets no new binding, and a set replaces the claim that holds it.
-    pub const OUTDATED: &str = "matrixorigin.io/outdated";
+    pub const OUTDATED_LABEL: &str = "matrixorigin.io/outdated";
     /// This pod annotation holds the time at which a claim released the pod. The pod then drains, which means
     /// that it finishes its work.
-    pub const RECLAIMED_AT: &str = "matrixorigin.io/reclaimed-at";
+    pub const RECLAIMED_AT_ANNOTATION: &str = "matrixorigin.io/reclaimed-at";
     /// A pod with this label is deleted after its drain.
-    pub const DIRECT_POD: &str = "pool.matrixorigin.io/direct-pod";
+    pub const DIRECT_POD_LABEL: &str = "pool.matrixorigin.io/direct-pod";
     /// A pod with this annotation is deleted after its drain.
-    pub const DELETE_ON_RECLAIM: &str = "matrixorigin.io/delete-on-reclaim";
+    pub const DELETE_ON_RECLAIM_ANNOTATION: &str = "matrixorigin.io/delete-on-reclaim";
     /// This pod annotation reports the remaining work, which a drain waits for.
-    pub const SCORE: &str = "matrixorigin.io/score";
+    pub const SCORE_ANNOTATION: &str = "matrixorigin.io/score";
     /// If this annotation is `true`, a pod that has a controller returns to the pool after its drain.
-    pub const REUSE: &str = "drover.dev/reuse";
+    pub const REUSE_ANNOTATION: &str = "drover.dev/reuse";
     /// This pod annotation holds a hash of a set's claims. A change makes Kubernetes update the status of the
     /// pod's PodDisruptionBudget.
-    pub const CLAIMS_HASH: &str = "drover.dev/claims-hash";
+    pub const CLAIMS_HASH_ANNOTATION: &str = "drover.dev/claims-hash";
     /// This pod annotation holds the claim's UID, the labels that the binding replaced, and the pod's Deployment.
-    pub const BINDING: &str = "drover.dev/binding";
+    pub const BINDING_ANNOTATION: &str = "drover.dev/binding";
 }
 
 /// The CRDs that the controllers serve.

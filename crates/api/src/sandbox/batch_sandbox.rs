@@ -268,11 +268,11 @@ impl BatchSandbox {
 
     /// Whether missing pods should be created or allocated.
     pub fn wants_pods(&self) -> bool {
-        self.metadata.deletion_timestamp.is_none() && !self.is_suspended()
+        self.metadata.deletion_timestamp.is_none() && !self.is_pausing_or_paused()
     }
 
     /// Whether the stored phase is `Pausing` or `Paused`.
-    pub fn is_suspended(&self) -> bool {
+    pub fn is_pausing_or_paused(&self) -> bool {
         matches!(
             self.stored_phase(),
             Some(SandboxPhase::Pausing | SandboxPhase::Paused)

@@ -185,7 +185,9 @@ fn own_pods_by_job(
     let mut pods = HashMap::<_, Vec<_>>::new();
     for pod in &related.pods {
         let job = match pod.controller() {
-            Some(owner) if owner.kind != "Job" || related.foreign_job_uids.contains(&owner.uid) => None,
+            Some(owner) if owner.kind != "Job" || related.foreign_job_uids.contains(&owner.uid) => {
+                None
+            }
             Some(owner) => Some(owner.name.clone()),
             // The pod was orphaned when its Job was deleted, and it may still be running.
             None => pod

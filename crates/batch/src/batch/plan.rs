@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::{
-    decide::{JobAction, Create, Decision, JobDecision},
+    decide::{Create, Decision, JobAction, JobDecision},
     finalizer::FinalizerChange,
     observe::Observed,
     render,

@@ -49,7 +49,10 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
     }
 
     let work = async {
-        trial.user.create(CLAIM_SET, SET_NAME, set(SET_NAME, size)).await?;
+        trial
+            .user
+            .create(CLAIM_SET, SET_NAME, set(SET_NAME, size))
+            .await?;
         if let Some(floor) = &trial.floor {
             for_each_concurrently(&old, async |pod| bind(floor, pod).await).await?;
             floor
@@ -115,7 +118,9 @@ async fn bind(floor: &Writer, pod: &str) -> Result<()> {
     floor
         .patch(CLAIM, pod, spec(json!({"podName": pod})))
         .await?;
-    floor.patch_status(CLAIM, pod, json!({"phase": "Bound"})).await
+    floor
+        .patch_status(CLAIM, pod, json!({"phase": "Bound"}))
+        .await
 }
 
 async fn drain(floor: &Writer, pod: Option<&String>) -> Result<()> {

@@ -98,7 +98,11 @@ async fn run_floor(
         edit.await?;
         for_each_concurrently(&names, update).await?;
         floor
-            .patch_status(COLLASET, SET_NAME, json!({"updatedAvailableReplicas": size}))
+            .patch_status(
+                COLLASET,
+                SET_NAME,
+                json!({"updatedAvailableReplicas": size}),
+            )
             .await
     };
     Ok(trial.measure(rollout).await?.0)

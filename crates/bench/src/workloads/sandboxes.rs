@@ -11,7 +11,9 @@ use drover_e2e::{
     Json,
     fixtures::{idle_pod, sandbox},
     kinds::{POD, POOL, SANDBOX},
-    sandboxes::{ALLOC_STATUS, ENDPOINTS, POOL_NAME, endpoints, pool, pooled_sandbox},
+    sandboxes::{
+        ALLOC_STATUS_ANNOTATION, ENDPOINTS_ANNOTATION, POOL_NAME, endpoints, pool, pooled_sandbox,
+    },
 };
 use serde_json::{Value, json};
 
@@ -120,7 +122,7 @@ async fn report_ready(floor: &Writer, name: &str, replicas: usize) -> Result<Ins
         .patch(
             SANDBOX,
             name,
-            json!({"metadata": {"annotations": {ENDPOINTS: addresses, ALLOC_STATUS: pods}}}),
+            json!({"metadata": {"annotations": {ENDPOINTS_ANNOTATION: addresses, ALLOC_STATUS_ANNOTATION: pods}}}),
         )
         .await?;
     floor

@@ -116,7 +116,11 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
         let ready_pods = usize::from(readiness == Readiness::Ready);
         if let Some(floor) = &trial.floor {
             floor
-                .patch_status(owner_kind.kind, TOGGLED_OWNER, (owner_kind.status)(ready_pods))
+                .patch_status(
+                    owner_kind.kind,
+                    TOGGLED_OWNER,
+                    (owner_kind.status)(ready_pods),
+                )
                 .await?;
         }
         owners

@@ -136,7 +136,7 @@ fn last_used_by<'a>(
 
 fn index_keys(pod: &PoolPod) -> impl Iterator<Item = IndexKey> {
     let created = pod.view.metadata.creation_timestamp.as_ref();
-    let last_owner = pod.label(keys::LAST_OWNER).map(Some);
+    let last_owner = pod.label(keys::LAST_OWNER_LABEL).map(Some);
     once(None).chain(last_owner).map(move |owner| IndexKey {
         last_owner: owner.map(str::to_owned),
         created: created.map(|time| time.0),

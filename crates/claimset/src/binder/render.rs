@@ -17,8 +17,8 @@ pub(super) fn finalizer_and_pool_label(claim: &CNClaim) -> Option<Write> {
         let existing = claim.finalizers().iter().map(String::as_str);
         metadata["finalizers"] = existing.chain([FINALIZER]).collect();
     }
-    if !pool.is_empty() && claim.label(keys::POOL_NAME) != Some(pool) {
-        metadata["labels"] = json!({keys::POOL_NAME: pool});
+    if !pool.is_empty() && claim.label(keys::POOL_NAME_LABEL) != Some(pool) {
+        metadata["labels"] = json!({keys::POOL_NAME_LABEL: pool});
     }
     if metadata == json!({}) {
         return None;
@@ -30,7 +30,7 @@ pub(super) fn finalizer_and_pool_label(claim: &CNClaim) -> Option<Write> {
 pub(super) fn record_pod(claim: &CNClaim, pod: &PoolPod) -> Option<Write> {
     let (spec, node) = (&claim.spec, &pod.view.spec.node_name);
     let new_pool = pod
-        .label(keys::POOL_NAME)
+        .label(keys::POOL_NAME_LABEL)
         .filter(|pool| *pool != spec.pool_name);
     if spec.pod_name == pod.name() && spec.node_name == *node && new_pool.is_none() {
         return None;
@@ -38,7 +38,7 @@ pub(super) fn record_pod(claim: &CNClaim, pod: &PoolPod) -> Option<Write> {
     let mut patch = json!({"spec": {"podName": pod.name(), "nodeName": node}});
     if let Some(pool) = new_pool {
         patch["spec"]["poolName"] = pool.into();
-        patch["metadata"]["labels"] = json!({keys::POOL_NAME: pool});
+        patch["metadata"]["labels"] = json!({keys::POOL_NAME_LABEL: pool});
     }
     Some(Write::patch(claim, patch).tagged("pod"))
 }

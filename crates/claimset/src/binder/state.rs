@@ -168,7 +168,10 @@ pub(super) fn source_state(observed: &Observed) -> Option<SourceState<'_>> {
 
 pub(super) fn pod_gone(claim: &CNClaim) -> Cause {
     let name = &claim.spec.pod_name;
-    let message = format!("there is no pod {name} with the label {}", keys::PHASE);
+    let message = format!(
+        "there is no pod {name} with the label {}",
+        keys::PHASE_LABEL
+    );
     Cause::new(reasons::POD_GONE, message)
 }
 

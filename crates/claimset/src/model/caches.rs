@@ -33,7 +33,7 @@ impl Caches {
     /// Indexes `claims` and `pods`, and starts to watch ReplicaSets.
     pub(crate) fn new(manager: &mut Manager, claims: Cache<CNClaim>, pods: Cache<PoolPod>) -> Self {
         // A Deployment gives its ReplicaSets the labels of its pod template.
-        let replica_sets = manager.watch::<ReplicaSetView>(Watch::labelled(keys::PHASE));
+        let replica_sets = manager.watch::<ReplicaSetView>(Watch::labelled(keys::PHASE_LABEL));
         Self {
             claims_by_pod: claims.index(requested_pod),
             claims_by_source_pod: claims

@@ -55,7 +55,7 @@ pub(crate) fn validate(field: &str, claim: &CNClaimSpec) -> Result<Selector, Cau
             "is not a label key"
         } else if !is_label_value(value) {
             NOT_A_LABEL_VALUE
-        } else if key == keys::OUTDATED {
+        } else if key == keys::OUTDATED_LABEL {
             "would have every pod replaced as soon as it is bound"
         } else {
             continue;
@@ -64,7 +64,7 @@ pub(crate) fn validate(field: &str, claim: &CNClaimSpec) -> Result<Selector, Cau
     }
     let mut selector = spec::selector(&format!("{field}.selector"), &claim.selector)?;
     if !claim.pool_name.is_empty() {
-        let in_pool = Expression::Equal(keys::POOL_NAME.into(), claim.pool_name.clone());
+        let in_pool = Expression::Equal(keys::POOL_NAME_LABEL.into(), claim.pool_name.clone());
         selector.extend([in_pool]);
     }
     Ok(selector)

@@ -1,6 +1,6 @@
 //! A pod of a pool, and the meaning of its labels and annotations.
 //!
-//! The label [`keys::PHASE`] makes a pod part of a pool. A CNClaim binds an idle pod by changing that label.
+//! The label [`keys::PHASE_LABEL`] makes a pod part of a pool. A CNClaim binds an idle pod by changing that label.
 //! When the claim releases the pod, the pod drains, which means that it finishes its work.
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::replica_set::{DeploymentRevision, ReplicaSetView, TEMPLATE_HASH_LABEL, is_apps_kind};
 
-/// The values of the label [`keys::PHASE`].
+/// The values of the label [`keys::PHASE_LABEL`].
 pub(crate) mod phase {
     pub(crate) const UNKNOWN: &str = "Unknown";
     pub(crate) const IDLE: &str = "Idle";
@@ -27,7 +27,7 @@ pub(crate) mod phase {
     pub(crate) const TERMINATING: &str = "Terminating";
 }
 
-/// The cached fields of a pod, with its annotation [`keys::BINDING`] parsed.
+/// The cached fields of a pod, with its annotation [`keys::BINDING_ANNOTATION`] parsed.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "PodView")]
 pub(crate) struct PoolPod {
@@ -35,7 +35,7 @@ pub(crate) struct PoolPod {
     pub(crate) binding_record: Option<Box<BindingRecord>>,
 }
 
-/// The annotation [`keys::BINDING`]. It records what a binding has changed, so that a release can undo it.
+/// The annotation [`keys::BINDING_ANNOTATION`]. It records what a binding has changed, so that a release can undo it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct BindingRecord {
@@ -58,7 +58,7 @@ pub(crate) struct BindingRecord {
 impl From<PodView> for PoolPod {
     fn from(view: PodView) -> Self {
         Self {
-            binding_record: view.json_annotation(keys::BINDING),
+            binding_record: view.json_annotation(keys::BINDING_ANNOTATION),
             view: Arc::new(view),
         }
     }
@@ -69,11 +69,11 @@ drover_runtime::pod_view!(PoolPod);
 impl PoolPod {
     /// The value of the phase label, which is unrelated to `status.phase`.
     pub(crate) fn phase(&self) -> &str {
-        self.label(keys::PHASE).unwrap_or_default()
+        self.label(keys::PHASE_LABEL).unwrap_or_default()
     }
 
     pub(crate) fn is_labelled_outdated(&self) -> bool {
-        self.label(keys::OUTDATED).is_some()
+        self.label(keys::OUTDATED_LABEL).is_some()
     }
 
     pub(super) fn is_controlled_by(&self, replica_set: &ReplicaSetView) -> bool {
@@ -122,7 +122,8 @@ impl PoolPod {
         if self.phase() != phase::BOUND {
             return None;
         }
-        self.label(keys::CLAIMED_BY).filter(|name| !name.is_empty())
+        self.label(keys::CLAIMED_BY_LABEL)
+            .filter(|name| !name.is_empty())
     }
 
     /// The UID of the claim that Drover has bound the pod to.
@@ -146,13 +147,15 @@ impl PoolPod {
     /// Whether the pod may serve another claim after its present one.
     pub(crate) fn is_reusable(&self) -> bool {
         let is_standalone = self.former_deployment().is_none() && self.controller().is_none();
-        self.label(keys::DIRECT_POD).is_none()
-            && self.annotation(keys::DELETE_ON_RECLAIM).is_none()
+        self.label(keys::DIRECT_POD_LABEL).is_none()
+            && self
+                .annotation(keys::DELETE_ON_RECLAIM_ANNOTATION)
+                .is_none()
             && (is_standalone || self.has_reuse_annotation())
     }
 
     pub(super) fn has_reuse_annotation(&self) -> bool {
-        self.annotation(keys::REUSE) == Some("true")
+        self.annotation(keys::REUSE_ANNOTATION) == Some("true")
     }
 
     /// Whether a Job would count the pod's deletion as a failure. A Job that reaches its `backoffLimit`
@@ -179,7 +182,7 @@ impl PoolPod {
         }
     }
 
-    /// The work that the pod reports in [`keys::SCORE`], or `None` if that annotation cannot be parsed.
+    /// The work that the pod reports in [`keys::SCORE_ANNOTATION`], or `None` if that annotation cannot be parsed.
     pub(crate) fn remaining_work(&self) -> Option<Workload> {
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
@@ -188,7 +191,10 @@ impl PoolPod {
             pipeline_count: i64,
             replica_count: i64,
         }
-        let text = self.annotation(keys::SCORE).unwrap_or_default().trim();
+        let text = self
+            .annotation(keys::SCORE_ANNOTATION)
+            .unwrap_or_default()
+            .trim();
         let mut score = Score::default();
         if let Ok(sessions) = text.parse() {
             score.session_count = sessions;

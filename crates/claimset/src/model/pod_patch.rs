@@ -32,7 +32,7 @@ pub(crate) fn bind(
     // A controller whose selector includes the phase label orphans a bound pod. After that, only this
     // annotation shows that the pod had a controller, and therefore serves only one claim.
     if deployment.is_none() && pod.controller().is_some() && !pod.has_reuse_annotation() {
-        metadata["annotations"][keys::DELETE_ON_RECLAIM] = json!("true");
+        metadata["annotations"][keys::DELETE_ON_RECLAIM_ANNOTATION] = json!("true");
     }
     patch(pod, metadata).tagged("bind")
 }
@@ -55,7 +55,7 @@ pub(crate) fn transfer(pod: &PoolPod, from: &CNClaim, to: &CNClaim) -> Write {
     let own_labels = replaced_labels(pod, Some(from));
     let mut metadata =
         BindingPatch::new(pod, to, own_labels, pod.former_deployment()).into_metadata();
-    metadata["labels"][keys::LAST_OWNER] = json!(pod.label(keys::OWNER));
+    metadata["labels"][keys::LAST_OWNER_LABEL] = json!(pod.label(keys::OWNER_LABEL));
     patch(pod, metadata).tagged("transfer")
 }
 
@@ -63,20 +63,20 @@ pub(crate) fn transfer(pod: &PoolPod, from: &CNClaim, to: &CNClaim) -> Write {
 pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) -> Write {
     let mut restored = replaced_labels(pod, claim);
     restored.extend(labels([
-        (keys::PHASE, Some(phase::DRAINING)),
-        (keys::CLAIMED_BY, None),
-        (keys::SET_NAME, None),
-        (keys::OWNER, None),
-        (keys::LAST_OWNER, pod.label(keys::OWNER)),
+        (keys::PHASE_LABEL, Some(phase::DRAINING)),
+        (keys::CLAIMED_BY_LABEL, None),
+        (keys::SET_NAME_LABEL, None),
+        (keys::OWNER_LABEL, None),
+        (keys::LAST_OWNER_LABEL, pod.label(keys::OWNER_LABEL)),
     ]));
     let record = pod.former_deployment().map(|deployment| BindingRecord {
         deployment: Some(deployment.clone()),
         ..BindingRecord::default()
     });
     let annotations = json!({
-        keys::BINDING: record.as_ref().map(as_annotation),
-        keys::RECLAIMED_AT: stored_time(now),
-        keys::CLAIMS_HASH: null,
+        keys::BINDING_ANNOTATION: record.as_ref().map(as_annotation),
+        keys::RECLAIMED_AT_ANNOTATION: stored_time(now),
+        keys::CLAIMS_HASH_ANNOTATION: null,
     });
     let mut metadata = json!({"labels": restored, "annotations": annotations});
     // If the claim stayed an owner, the garbage collector would end the drain as soon as the claim is gone.
@@ -92,8 +92,8 @@ pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) ->
 /// the Deployment could miss the pod.
 pub(crate) fn make_idle(pod: &PoolPod, replica_set: Option<&ReplicaSetView>) -> Write {
     let mut metadata = json!({
-        "labels": {keys::PHASE: phase::IDLE},
-        "annotations": {keys::BINDING: null, keys::RECLAIMED_AT: null},
+        "labels": {keys::PHASE_LABEL: phase::IDLE},
+        "annotations": {keys::BINDING_ANNOTATION: null, keys::RECLAIMED_AT_ANNOTATION: null},
     });
     if let Some(replica_set) = replica_set {
         let mut owners = vec![controlled_by(replica_set)];
@@ -106,7 +106,7 @@ pub(crate) fn make_idle(pod: &PoolPod, replica_set: Option<&ReplicaSetView>) -> 
 
 /// Sets the time from which a drain is measured.
 pub(crate) fn restart_drain(pod: &PoolPod, now: Timestamp) -> Write {
-    let annotations = json!({keys::RECLAIMED_AT: stored_time(now)});
+    let annotations = json!({keys::RECLAIMED_AT_ANNOTATION: stored_time(now)});
     patch(pod, json!({"annotations": annotations}))
 }
 
@@ -127,10 +127,10 @@ impl BindingPatch {
         deployment: Option<&DeploymentRevision>,
     ) -> Self {
         let mut reserved = labels([
-            (keys::PHASE, Some(phase::BOUND)),
-            (keys::CLAIMED_BY, Some(claim.name())),
-            (keys::SET_NAME, claim.label(keys::SET_NAME)),
-            (keys::OWNER, claim.spec.owner_name.as_deref()),
+            (keys::PHASE_LABEL, Some(phase::BOUND)),
+            (keys::CLAIMED_BY_LABEL, Some(claim.name())),
+            (keys::SET_NAME_LABEL, claim.label(keys::SET_NAME_LABEL)),
+            (keys::OWNER_LABEL, claim.spec.owner_name.as_deref()),
         ]);
         // Without this label no ReplicaSet adopts and deletes the pod, even if its selector ignores the phase.
         if deployment.is_some() {
@@ -159,7 +159,7 @@ impl BindingPatch {
     }
 
     fn into_metadata(self) -> Value {
-        let mut metadata = json!({"labels": self.labels, "annotations": {keys::BINDING: as_annotation(&self.record)}});
+        let mut metadata = json!({"labels": self.labels, "annotations": {keys::BINDING_ANNOTATION: as_annotation(&self.record)}});
         if let Some(owners) = self.owners {
             metadata["ownerReferences"] = json!(owners);
         }

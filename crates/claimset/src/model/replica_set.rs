@@ -49,7 +49,10 @@ impl ReplicaSetView {
             name: deployment.name.clone(),
             uid: deployment.uid.clone(),
             revision: self.revision(),
-            template_hash: self.label(TEMPLATE_HASH_LABEL).unwrap_or_default().to_owned(),
+            template_hash: self
+                .label(TEMPLATE_HASH_LABEL)
+                .unwrap_or_default()
+                .to_owned(),
         })
     }
 

@@ -79,7 +79,7 @@ fn decide_newly_ready(observed: &Observed) -> Decision<'_> {
         return Decision::MakeIdle(None);
     };
     let mut labels = observed.pod.labels().clone();
-    labels.insert(keys::PHASE.into(), phase::IDLE.into());
+    labels.insert(keys::PHASE_LABEL.into(), phase::IDLE.into());
     match Selector::try_from(replica_set.spec.selector.clone()) {
         Ok(selector) if selector.matches(&labels) => Decision::MakeIdle(None),
         _ => Decision::WarnSelectorExcludesIdle,
@@ -108,7 +108,7 @@ fn replace(pod: &PoolPod, now: Timestamp) -> Decision<'_> {
 
 fn drain(observed: &Observed, now: Timestamp) -> Decision<'_> {
     let Observed { pod, drain, .. } = observed;
-    let released_at = match pod.annotation(keys::RECLAIMED_AT) {
+    let released_at = match pod.annotation(keys::RECLAIMED_AT_ANNOTATION) {
         Some(time) if !pod.view.is_finished() => time.parse::<Timestamp>(),
         _ => return finish_drain(observed),
     };

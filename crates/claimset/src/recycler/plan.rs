@@ -2,7 +2,7 @@
 
 use drover_api::claimset::{
     CNClaim,
-    keys::{PHASE, SCORE},
+    keys::{PHASE_LABEL, SCORE_ANNOTATION},
 };
 use drover_core::conditions::Cause;
 use drover_runtime::{Plan, Write};
@@ -21,7 +21,7 @@ pub(super) fn plan(pod: &PoolPod, decision: &Decision<'_>) -> Plan {
         Decision::MakeIdle(replica_set) => write(pod_patch::make_idle(pod, replica_set)),
         Decision::WarnSelectorExcludesIdle => {
             let message = format!(
-                "the selector of the pod's ReplicaSet excludes {PHASE}=Idle; use that phase in the selector and the template"
+                "the selector of the pod's ReplicaSet excludes {PHASE_LABEL}=Idle; use that phase in the selector and the template"
             );
             warn(reasons::NOT_OFFERED, &message)
         }
@@ -33,7 +33,8 @@ pub(super) fn plan(pod: &PoolPod, decision: &Decision<'_>) -> Plan {
         Decision::WaitUntil(end) => Plan::default().requeue_at(Some(end)),
         Decision::WaitWithInvalidScore(end) => {
             let expected = "a number, or JSON with sessionCount, pipelineCount and replicaCount";
-            let message = format!("{SCORE} is not {expected}, so the pod counts as busy");
+            let message =
+                format!("{SCORE_ANNOTATION} is not {expected}, so the pod counts as busy");
             warn(reasons::INVALID_SCORE, &message).requeue_at(Some(end))
         }
         Decision::Delete => write(Write::delete(pod)),

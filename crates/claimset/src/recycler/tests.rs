@@ -40,13 +40,16 @@ fn released(pod: Value) -> Fixture {
 }
 
 fn reusable(mut pod: Value) -> Value {
-    merge(&mut pod, &annotations(json!({keys::REUSE: "true"})));
+    merge(
+        &mut pod,
+        &annotations(json!({keys::REUSE_ANNOTATION: "true"})),
+    );
     pod
 }
 
 #[test]
 fn a_drain_lasts_for_its_minimum_delay_and_until_the_work_is_done_or_it_times_out() {
-    let score = |score: &str| annotations(json!({keys::SCORE: score}));
+    let score = |score: &str| annotations(json!({keys::SCORE_ANNOTATION: score}));
     let cases = [
         (json!({}), "Idle", 15),
         (score(""), "Idle", 15),
@@ -59,11 +62,23 @@ fn a_drain_lasts_for_its_minimum_delay_and_until_the_work_is_done_or_it_times_ou
         (score("2"), "", 300),
         (score(r#"{"pipelineCount":1}"#), "", 300),
         (score("junk"), "", 300),
-        (annotations(json!({keys::RECLAIMED_AT: null})), "Idle", 0),
-        (annotations(json!({keys::RECLAIMED_AT: "junk"})), "Idle", 15),
-        (annotations(json!({keys::DELETE_ON_RECLAIM: ""})), "", 15),
-        (labels(json!({keys::DIRECT_POD: "y"})), "", 15),
-        (labels(json!({keys::PHASE: "Terminating"})), "", 0),
+        (
+            annotations(json!({keys::RECLAIMED_AT_ANNOTATION: null})),
+            "Idle",
+            0,
+        ),
+        (
+            annotations(json!({keys::RECLAIMED_AT_ANNOTATION: "junk"})),
+            "Idle",
+            15,
+        ),
+        (
+            annotations(json!({keys::DELETE_ON_RECLAIM_ANNOTATION: ""})),
+            "",
+            15,
+        ),
+        (labels(json!({keys::DIRECT_POD_LABEL: "y"})), "", 15),
+        (labels(json!({keys::PHASE_LABEL: "Terminating"})), "", 0),
         (
             labels(json!({"matrixorigin.io/component": "CNSet"})),
             "Draining",
@@ -93,7 +108,7 @@ fn a_deployments_pod_is_deleted_after_its_drain_whatever_its_labels_say() {
         (String::new(), 0)
     );
     for mut test in [released(of_template("v1")), bound(of_template("v1"))] {
-        test.patch("p", labels(json!({keys::PHASE: "Idle"})));
+        test.patch("p", labels(json!({keys::PHASE_LABEL: "Idle"})));
         assert_eq!(
             test.add_claim("b", json!({})).settled("b"),
             "Pending - NoIdlePod"
@@ -109,12 +124,15 @@ fn a_reusable_pod_rejoins_its_replica_set_if_that_has_the_newest_template() {
     assert_eq!(outcome(&mut test), ("Idle".into(), 15));
     let metadata = &test.json("p")["metadata"];
     assert_eq!(metadata["ownerReferences"][0]["uid"], "v1");
-    assert_eq!(metadata["annotations"], json!({keys::REUSE: "true"}));
+    assert_eq!(
+        metadata["annotations"],
+        json!({keys::REUSE_ANNOTATION: "true"})
+    );
     assert_eq!(test.add_claim("b", json!({})).settle(), "b p b status");
 
     assert_eq!(outcome(released().add_replica_set("v2", 2)).0, "");
     assert_eq!(outcome(released().delete("v1")).0, "");
-    let outdated = labels(json!({keys::OUTDATED: "y"}));
+    let outdated = labels(json!({keys::OUTDATED_LABEL: "y"}));
     assert_eq!(outcome(released().patch("p", outdated)).0, "");
 }
 
@@ -138,7 +156,8 @@ fn the_pod_of_a_claim_that_was_deleted_by_force_is_released() {
 
 #[test]
 fn a_starting_pod_becomes_idle_once_it_is_ready_unless_its_replica_set_would_then_replace_it() {
-    let selects_starting = json!({"spec": {"selector": {"matchLabels": {keys::PHASE: "Unknown"}}}});
+    let selects_starting =
+        json!({"spec": {"selector": {"matchLabels": {keys::PHASE_LABEL: "Unknown"}}}});
     for (mut pod, replica_set, state) in [
         (json!({}), json!({}), "Idle"),
         (of_template("v1"), json!({}), "Idle"),
@@ -147,7 +166,7 @@ fn a_starting_pod_becomes_idle_once_it_is_ready_unless_its_replica_set_would_the
         (of_template("v1"), selects_starting.clone(), "Unknown"),
     ] {
         let mut test = Fixture::with_flags(&[]);
-        merge(&mut pod, &labels(json!({keys::PHASE: "Unknown"})));
+        merge(&mut pod, &labels(json!({keys::PHASE_LABEL: "Unknown"})));
         test.add_pod("p", pod)
             .add_replica_set("v1", 1)
             .patch("v1", replica_set.clone());
@@ -186,7 +205,7 @@ fn a_jobs_running_pod_is_not_deleted_after_its_drain_and_serves_no_other_claim()
     let of_job = || controlled_by("batch/v1", "Job", "w");
     for (score, second) in [("0", 15), ("1", 300)] {
         let mut test = released(of_job());
-        test.patch("p", annotations(json!({keys::SCORE: score})));
+        test.patch("p", annotations(json!({keys::SCORE_ANNOTATION: score})));
         assert_eq!(outcome(&mut test), ("Draining".into(), second));
         assert!(has_warning(&test, "JobPodKept"));
         assert_eq!(test.add_claim("b", json!({})).settle(), "b status");
@@ -200,7 +219,10 @@ fn a_jobs_running_pod_is_not_deleted_after_its_drain_and_serves_no_other_claim()
 fn a_pod_with_a_controller_serves_one_claim_even_if_its_binding_left_no_annotation() {
     for (patch, state) in [(json!({}), ""), (reusable(json!({})), "Idle")] {
         let mut test = released(controlled_by("apps/v1", "StatefulSet", "w"));
-        test.patch("p", annotations(json!({keys::DELETE_ON_RECLAIM: null})));
+        test.patch(
+            "p",
+            annotations(json!({keys::DELETE_ON_RECLAIM_ANNOTATION: null})),
+        );
         assert_eq!(outcome(test.patch("p", patch)).0, state);
     }
 }

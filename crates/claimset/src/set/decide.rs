@@ -182,12 +182,14 @@ fn scale<'a>(
 /// claim with another outdated claim, again and again.
 fn accept_outdated(observed: &Observed, replicas: usize) -> Vec<Write> {
     let mut pending = Vec::from_iter(observed.active_claims().filter(|claim| !claim.is_ready()));
-    pending.sort_by_cached_key(|claim| claim.annotation(keys::ACCEPTS_OUTDATED) != Some("true"));
+    pending.sort_by_cached_key(|claim| {
+        claim.annotation(keys::ACCEPTS_OUTDATED_ANNOTATION) != Some("true")
+    });
     let lacking = replicas.saturating_sub(observed.bound);
     let desired = repeat_n(Some("true"), lacking).chain(repeat(None));
     zip(pending, desired)
-        .filter(|(claim, desired)| claim.annotation(keys::ACCEPTS_OUTDATED) != *desired)
-        .map(|(claim, desired)| Write::annotate(claim, keys::ACCEPTS_OUTDATED, desired))
+        .filter(|(claim, desired)| claim.annotation(keys::ACCEPTS_OUTDATED_ANNOTATION) != *desired)
+        .map(|(claim, desired)| Write::annotate(claim, keys::ACCEPTS_OUTDATED_ANNOTATION, desired))
         .take(WRITES_PER_RECONCILE)
         .collect()
 }
@@ -235,7 +237,7 @@ fn new_claims(
     let set = &*observed.set;
     // If the set is deleted with orphaning, the cache can show the orphaned claims before it shows
     // the deletion. The creates are then guarded by a live read of the set.
-    let was_ours = |orphan: &Arc<CNClaim>| orphan.label(keys::SET_NAME) == Some(set.name());
+    let was_ours = |orphan: &Arc<CNClaim>| orphan.label(keys::SET_NAME_LABEL) == Some(set.name());
     let may_be_deleted = observed.orphans.iter().any(was_ours);
     zip(ids, observed.active.len()..)
         .map(|(id, claims_before)| render::create(observed, id, spec, claims_before < replicas))

@@ -25,6 +25,6 @@ pub(super) fn update_annotation(observed: &Observed) -> Option<Write> {
     let generation = observed.set.metadata.generation.unwrap_or_default();
     let uids: String = observed.active_claims().map(MetaExt::uid_str).collect();
     let hash = names::suffix([&*generation.to_string(), &*uids]);
-    let is_changed = pod.annotation(keys::CLAIMS_HASH) != Some(&hash);
-    is_changed.then(|| Write::annotate(pod, keys::CLAIMS_HASH, Some(&hash)))
+    let is_changed = pod.annotation(keys::CLAIMS_HASH_ANNOTATION) != Some(&hash);
+    is_changed.then(|| Write::annotate(pod, keys::CLAIMS_HASH_ANNOTATION, Some(&hash)))
 }

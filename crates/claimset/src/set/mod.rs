@@ -61,7 +61,7 @@ fn affects_set(old: &CNClaim, new: &CNClaim) -> bool {
     }
     new.is_terminating()
         || old.status != new.status
-        || old.label(keys::INSTANCE_ID) != new.label(keys::INSTANCE_ID)
+        || old.label(keys::INSTANCE_ID_LABEL) != new.label(keys::INSTANCE_ID_LABEL)
         || old.spec.source_pod.is_some() != new.spec.source_pod.is_some()
         || old.accepts_outdated_pod() != new.accepts_outdated_pod()
 }

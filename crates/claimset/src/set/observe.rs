@@ -117,5 +117,5 @@ pub(super) fn is_adoptable(claim: &CNClaim) -> bool {
 
 /// Whether the claim has the instance ID that a set gives to each claim that it creates.
 fn has_id(claim: &CNClaim) -> bool {
-    matches!(claim.label(keys::INSTANCE_ID), Some(id) if !id.is_empty())
+    matches!(claim.label(keys::INSTANCE_ID_LABEL), Some(id) if !id.is_empty())
 }

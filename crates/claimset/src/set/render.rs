@@ -13,8 +13,8 @@ use crate::model::claim;
 
 pub(super) fn claim_labels(set: &CNClaimSet, id: &str) -> BTreeMap<String, String> {
     let mut labels = set.spec.template.metadata.labels.clone();
-    labels.insert(keys::SET_NAME.into(), set.name().into());
-    labels.insert(keys::INSTANCE_ID.into(), id.into());
+    labels.insert(keys::SET_NAME_LABEL.into(), set.name().into());
+    labels.insert(keys::INSTANCE_ID_LABEL.into(), id.into());
     labels
 }
 
@@ -33,9 +33,9 @@ pub(super) fn create(
     let labels = claim_labels(set, id);
     let mut annotations = set.spec.template.metadata.annotations.clone();
     if accepts_outdated {
-        annotations.insert(keys::ACCEPTS_OUTDATED.into(), "true".into());
+        annotations.insert(keys::ACCEPTS_OUTDATED_ANNOTATION.into(), "true".into());
     } else {
-        annotations.remove(keys::ACCEPTS_OUTDATED);
+        annotations.remove(keys::ACCEPTS_OUTDATED_ANNOTATION);
     }
     // Adding the claim's finalizer here saves a write, but is safe only if this process will remove it again.
     let is_bound_here = matches!(&observed.binder_shard, Some(shard) if shard.matches(&labels));
@@ -55,7 +55,7 @@ pub(super) fn create(
 pub(super) fn adopt(set: &CNClaimSet, orphan: &CNClaim) -> Write {
     let mut owners = orphan.owner_references().to_vec();
     owners.push(controlled_by(set));
-    let metadata = json!({"ownerReferences": owners, "labels": {keys::SET_NAME: set.name()}});
+    let metadata = json!({"ownerReferences": owners, "labels": {keys::SET_NAME_LABEL: set.name()}});
     Write::patch(orphan, json!({"metadata": metadata}))
         .if_alive(set)
         .tagged("adopt")

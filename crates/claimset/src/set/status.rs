@@ -17,14 +17,14 @@ pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> Option<CNC
     let stored = set.status.as_ref();
     let mut conditions = stored.map_or(Vec::new(), |status| status.conditions.clone());
     Editor::standard(&mut conditions, set.metadata.generation, decision.now).readiness(readiness);
-    let of_set = format!("{}={}", keys::SET_NAME, set.name());
+    let of_set = format!("{}={}", keys::SET_NAME_LABEL, set.name());
     Some(CNClaimSetStatus {
         observed_generation: set.metadata.generation,
         replicas: count_i32(0..observed.active.len()),
         ready_replicas: count_i32(0..observed.bound),
         updated_replicas: Some(count_i32(0..observed.updated)),
         claims: bindings(observed, room_for_claims(set)),
-        label_selector: format!("{of_set},{}={}", keys::PHASE, phase::BOUND),
+        label_selector: format!("{of_set},{}={}", keys::PHASE_LABEL, phase::BOUND),
         pod_selector: String::new(),
         conditions,
     })

@@ -49,7 +49,9 @@ pub(crate) fn old_container_ids(
     pod: &PodView,
     allowed_since: Option<Timestamp>,
 ) -> BTreeMap<String, String> {
-    let record: LastStatus = pod.json_annotation(LAST_STATUS_ANNOTATION).unwrap_or_default();
+    let record: LastStatus = pod
+        .json_annotation(LAST_STATUS_ANNOTATION)
+        .unwrap_or_default();
     let old_id = |(name, last): (String, LastState)| {
         let status = pod.container_status(&name)?;
         let started = status.state.started_at().map(|time| time.0.as_second());

@@ -172,7 +172,11 @@ impl ResourceContextView {
 }
 
 /// The write that makes `changes` to the context called `name`. An empty context is deleted.
-pub(crate) fn write(stored: Option<&ResourceContextView>, name: &str, changes: &EntryChanges) -> Option<Write> {
+pub(crate) fn write(
+    stored: Option<&ResourceContextView>,
+    name: &str,
+    changes: &EntryChanges,
+) -> Option<Write> {
     if changes.is_empty() {
         return None;
     }
@@ -204,7 +208,10 @@ pub(crate) fn size_after(stored: Option<&ResourceContextView>, changes: &EntryCh
 }
 
 /// The `changes` for which the context has room. The others have to wait until entries shrink.
-pub(crate) fn changes_that_fit(stored: Option<&ResourceContextView>, changes: &EntryChanges) -> EntryChanges {
+pub(crate) fn changes_that_fit(
+    stored: Option<&ResourceContextView>,
+    changes: &EntryChanges,
+) -> EntryChanges {
     let is_stored = |id: i64| stored.is_some_and(|context| context.get(id).is_some());
     let may_use_reserve = |id: i64| match changes.get(&id) {
         Some(Some(new)) if is_stored(id) => {

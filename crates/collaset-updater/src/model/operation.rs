@@ -133,7 +133,7 @@ impl<'a> Operations<'a> {
         if !pod.is_active() {
             return NextStep::default();
         }
-        if pod.has_label(keys::TO_DELETE) || labels.contains_key(keys::TO_DELETE) {
+        if pod.has_label(keys::TO_DELETE_LABEL) || labels.contains_key(keys::TO_DELETE_LABEL) {
             desired_operation = DesiredOperation::Delete;
         }
         let mut lifecycle = lifecycle_for(pod, desired_operation, now);
@@ -152,7 +152,9 @@ impl<'a> Operations<'a> {
 
         let purpose = match desired_operation {
             DesiredOperation::Delete => Some(DrainPurpose::Deletion),
-            DesiredOperation::InPlace { .. } | DesiredOperation::Recreate { .. } => Some(DrainPurpose::Update),
+            DesiredOperation::InPlace { .. } | DesiredOperation::Recreate { .. } => {
+                Some(DrainPurpose::Update)
+            }
             DesiredOperation::ScaleIn { .. } => Some(DrainPurpose::ScaleIn),
             DesiredOperation::None => None,
         };
@@ -170,7 +172,10 @@ impl<'a> Operations<'a> {
             DesiredOperation::InPlace { change, to } if may_act || !change.restarts() => {
                 (Some(in_place_update(pod, change, to, labels)), true)
             }
-            _ => (self.lifecycle_write(pod, &lifecycle, desired_operation, labels), false),
+            _ => (
+                self.lifecycle_write(pod, &lifecycle, desired_operation, labels),
+                false,
+            ),
         };
         let resize_deadline = pod.progress.as_deref().and_then(Progress::deadline);
         let deadlines = [due, traffic::unready_deadline(&pod.view), resize_deadline];
@@ -192,10 +197,12 @@ impl<'a> Operations<'a> {
         let gate = gate_patch(pod, lifecycle, self.now);
         let has_stale_owners = !owner_reference_removals(pod).is_empty();
         let mut body = json!({});
-        if matches!(desired_operation, DesiredOperation::None | DesiredOperation::Delete)
-            && pod.progress.as_deref().is_some_and(Progress::is_complete)
+        if matches!(
+            desired_operation,
+            DesiredOperation::None | DesiredOperation::Delete
+        ) && pod.progress.as_deref().is_some_and(Progress::is_complete)
         {
-            labels.insert(keys::UPDATE_INCLUDED.into(), None);
+            labels.insert(keys::UPDATE_INCLUDED_LABEL.into(), None);
             body = in_place::cleanup_patch();
         } else if labels.is_empty() && !has_stale_owners && gate.is_none() {
             return self.resize(pod);
@@ -302,7 +309,10 @@ fn lifecycle_for(pod: &Pod, desired_operation: DesiredOperation<'_>, now: Timest
     }
 
     let had_operation = was_running(SET_OPERATION) || was_running(DELETE_OPERATION);
-    if let DesiredOperation::Delete | DesiredOperation::Recreate { .. } | DesiredOperation::ScaleIn { .. } = desired_operation {
+    if let DesiredOperation::Delete
+    | DesiredOperation::Recreate { .. }
+    | DesiredOperation::ScaleIn { .. } = desired_operation
+    {
         lifecycle.set_preparing_to_delete(Some(timestamp));
     } else if had_operation && lifecycle.all_running().all(|id| id == SET_OPERATION) {
         lifecycle.set_preparing_to_delete(None);
@@ -312,8 +322,11 @@ fn lifecycle_for(pod: &Pod, desired_operation: DesiredOperation<'_>, now: Timest
 
 fn in_place_update(pod: &Pod, change: &InPlaceChange, to: &Variant, labels: LabelChanges) -> Write {
     let mut update = change.patch(&pod.view);
-    if pod.has_label(keys::UPDATE_INCLUDED) && change.is_metadata_only() && pod.progress.is_none() {
-        update["metadata"]["labels"][keys::UPDATE_INCLUDED] = Value::Null;
+    if pod.has_label(keys::UPDATE_INCLUDED_LABEL)
+        && change.is_metadata_only()
+        && pod.progress.is_none()
+    {
+        update["metadata"]["labels"][keys::UPDATE_INCLUDED_LABEL] = Value::Null;
     }
     let (name, from) = (pod.name(), &pod.variant);
     let message = format!("Updating pod {name} from {from} to {to} in place");

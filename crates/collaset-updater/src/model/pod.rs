@@ -62,6 +62,6 @@ impl Pod {
 
 /// The id of the instance to which a pod or a PVC belongs.
 pub(crate) fn instance_id(object: &impl Resource) -> Option<i64> {
-    let id: i64 = object.label(keys::INSTANCE_ID)?.parse().ok()?;
+    let id: i64 = object.label(keys::INSTANCE_ID_LABEL)?.parse().ok()?;
     (id >= 0).then_some(id)
 }

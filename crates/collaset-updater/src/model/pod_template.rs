@@ -28,16 +28,16 @@ use crate::{
 pub(crate) fn is_managed_label(key: &String) -> bool {
     use keys::*;
     [
-        CONTROL,
-        REVISION,
-        INSTANCE_ID,
-        TO_DELETE,
-        TO_REPLACE,
-        TO_EXCLUDE,
-        REPLACED_BY_UPDATE,
-        PAIR_NEW_ID,
-        PAIR_ORIGIN_NAME,
-        ORPHANED,
+        CONTROL_LABEL,
+        REVISION_LABEL,
+        INSTANCE_ID_LABEL,
+        TO_DELETE_LABEL,
+        TO_REPLACE_LABEL,
+        TO_EXCLUDE_LABEL,
+        REPLACED_BY_UPDATE_LABEL,
+        PAIR_NEW_ID_LABEL,
+        PAIR_ORIGIN_NAME_LABEL,
+        ORPHANED_LABEL,
     ]
     .contains(&&**key)
         || key.starts_with(DECORATION_PREFIX)
@@ -83,14 +83,17 @@ impl RenderedTemplate {
 
         let (labels, annotations) = (&mut template.labels, &mut template.annotations);
         labels.retain(|key, _| !is_managed_label(key));
-        labels.insert(keys::CONTROL.into(), "true".into());
-        labels.insert(keys::REVISION.into(), variant.revision.to_string());
+        labels.insert(keys::CONTROL_LABEL.into(), "true".into());
+        labels.insert(keys::REVISION_LABEL.into(), variant.revision.to_string());
         for applied in variant.decorations() {
             let key = format!("{}{}", keys::DECORATION_PREFIX, applied.name);
             labels.insert(key, applied.revision.clone());
         }
         annotations.retain(|key, _| !in_place::ANNOTATIONS.contains(&key.as_str()));
-        annotations.insert(keys::DECORATIONS.into(), variant.decorations_as_json());
+        annotations.insert(
+            keys::DECORATIONS_ANNOTATION.into(),
+            variant.decorations_as_json(),
+        );
         Ok(Self {
             template,
             source: templates.clone(),
@@ -106,7 +109,10 @@ impl RenderedTemplate {
         pvcs: &[&str],
     ) -> Value {
         let id = id.to_string();
-        let labels = labels.iter().copied().chain([(keys::INSTANCE_ID, &*id)]);
+        let labels = labels
+            .iter()
+            .copied()
+            .chain([(keys::INSTANCE_ID_LABEL, &*id)]);
         let mut template = self.template.clone().with_labels(labels);
         let spec = &mut template.spec;
         let gate = json!({"conditionType": traffic::READINESS_GATE});

@@ -59,7 +59,9 @@ struct AvailableConditions {
 /// Returns `None` for a pod that was created without the gate, which cannot be added later.
 pub(crate) fn is_gate_open(pod: &PodView) -> Option<bool> {
     let gates = &pod.spec.readiness_gates;
-    let has_gate = gates.iter().any(|gate| gate.condition_type == READINESS_GATE);
+    let has_gate = gates
+        .iter()
+        .any(|gate| gate.condition_type == READINESS_GATE);
     has_gate.then(|| conditions::is_true(&pod.status.conditions, READINESS_GATE))
 }
 
@@ -74,10 +76,11 @@ pub(crate) fn unready_deadline(pod: &PodView) -> Option<Timestamp> {
     if is_gate_open(pod) != Some(false) || !pod.is_ready() {
         return None;
     }
-    let closed_at = match &conditions::find(&pod.status.conditions, READINESS_GATE)?.last_transition_time {
-        Some(time) => time.0,
-        None => Timestamp::UNIX_EPOCH,
-    };
+    let closed_at =
+        match &conditions::find(&pod.status.conditions, READINESS_GATE)?.last_transition_time {
+            Some(time) => time.0,
+            None => Timestamp::UNIX_EPOCH,
+        };
     closed_at.checked_add(UNREADY_TIMEOUT).ok()
 }
 

@@ -15,7 +15,7 @@ use crate::{
 
 pub(super) fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) -> NextStep {
     let pod = &*observed.pod;
-    if pod.view.is_finished() && pod.has_label(keys::TO_DELETE) && !pod.is_terminating() {
+    if pod.view.is_finished() && pod.has_label(keys::TO_DELETE_LABEL) && !pod.is_terminating() {
         return NextStep {
             write: Some(Write::delete(pod)),
             ..NextStep::default()

@@ -224,7 +224,7 @@ fn create_pod(
     let (creation_label, timestamp) = (Lifecycle::creation_label(entry.is_new), inputs.timestamp());
     let mut labels = vec![(&*creation_label, &*timestamp)];
     if let Some(replaced) = &instance.replaced_pod_name {
-        labels.push((keys::PAIR_ORIGIN_NAME, replaced));
+        labels.push((keys::PAIR_ORIGIN_NAME_LABEL, replaced));
     }
     // Unknown fields give only a warning, because the set must be able to replace lost pods from a
     // revision that was stored without strict validation.

@@ -53,7 +53,7 @@ impl<'a> Inputs<'a> {
         };
         let adoptable_pods = observed.ownerless_pods.iter().filter(|pod| {
             pod.instance_id.is_some()
-                && !pod.has_label(keys::ORPHANED)
+                && !pod.has_label(keys::ORPHANED_LABEL)
                 && !pod.is_terminating()
                 && History::is_named_after(set, &pod.variant.revision)
                 && is_selected(pod)

@@ -15,7 +15,7 @@ use super::{inputs::Desired, pvc_update::PvcPatch, pvcs::Pvcs, update_checks::Up
 use crate::{
     api::keys,
     model::{
-        context::{EntryChanges, ResourceContextView, Entry},
+        context::{Entry, EntryChanges, ResourceContextView},
         in_place::InPlaceChange,
         lifecycle::SET_OPERATION,
         operation::LabelChanges,
@@ -141,7 +141,7 @@ impl Instances {
         pods.sort_by_cached_key(|pod| {
             (
                 !pod.is_active(),
-                pod.has_label(keys::TO_DELETE),
+                pod.has_label(keys::TO_DELETE_LABEL),
                 pod.controller().is_none(),
                 !pod.is_available(),
                 &pod.view.metadata.creation_timestamp,
@@ -209,7 +209,7 @@ impl Instances {
     fn restore_origins(&mut self) {
         let by_new_id = |origin: &Instance| {
             let pod = origin.active_pod()?;
-            let new_id = pod.label(keys::PAIR_NEW_ID)?.parse().ok()?;
+            let new_id = pod.label(keys::PAIR_NEW_ID_LABEL)?.parse().ok()?;
             Some((new_id, (origin.id, pod.clone())))
         };
         let origins: HashMap<i64, _> = self.iter().filter_map(by_new_id).collect();
@@ -217,7 +217,7 @@ impl Instances {
             if self.stored(new_id).is_none()
                 && let Some(new) = self.get_mut(new_id)
                 && let Some(new_pod) = new.active_pod()
-                && new_pod.label(keys::PAIR_ORIGIN_NAME) == Some(origin_pod.name())
+                && new_pod.label(keys::PAIR_ORIGIN_NAME_LABEL) == Some(origin_pod.name())
             {
                 new.entry.origin = Some(origin_id);
             }
@@ -352,12 +352,12 @@ impl Instance {
     }
 
     pub(super) fn is_marked_for_deletion(&self) -> bool {
-        self.has_label(keys::TO_DELETE)
+        self.has_label(keys::TO_DELETE_LABEL)
     }
 
     /// Whether a user has asked for the replacement of the pod, rather than the update policy.
     pub(super) fn is_replacement_requested(&self) -> bool {
-        self.has_label(keys::TO_REPLACE) && !self.has_label(keys::REPLACED_BY_UPDATE)
+        self.has_label(keys::TO_REPLACE_LABEL) && !self.has_label(keys::REPLACED_BY_UPDATE_LABEL)
     }
 
     pub(super) fn set_label(&mut self, key: &str, value: Option<&str>) {

@@ -63,7 +63,7 @@ fn exclude(instances: &mut Instances, inputs: &Inputs<'_>) {
         let Some(pod) = instance.active_pod() else {
             continue;
         };
-        let is_requested = pod.has_label(keys::TO_EXCLUDE) || listed.contains(pod.name());
+        let is_requested = pod.has_label(keys::TO_EXCLUDE_LABEL) || listed.contains(pod.name());
         if !is_requested || matches!(instance.action, Action::Adopt) {
             continue;
         }
@@ -92,7 +92,8 @@ fn exclusion_error(pod: &Pod, inputs: &Inputs<'_>) -> Option<Cause> {
     if inputs.set.has_sequence_names() {
         return Some(cannot_exclude(pod, "its successor needs its name"));
     }
-    let is_released = |pvc: &Pvc| pvc.owner_uid().is_none() && pvc.label(keys::ORPHANED).is_some();
+    let is_released =
+        |pvc: &Pvc| pvc.owner_uid().is_none() && pvc.label(keys::ORPHANED_LABEL).is_some();
     let is_allowed = |pvc: &Pvc| inputs.pvcs.is_owned(pvc) || is_released(pvc);
     let pvc = pvc_names(pod).find(|name| !inputs.pvcs.get(name).is_some_and(is_allowed))?;
     let why = format!("its PVC {pvc} is not the set's");
@@ -121,7 +122,10 @@ fn pods_to_include(desired: &Desired<'_>, warnings: &mut Vec<Cause>) -> Vec<Arc<
         }
         let error = match pod {
             Some(pod) => inclusion_error(pod, desired),
-            None => Some(format!("there is none with the label {}", keys::CONTROL)),
+            None => Some(format!(
+                "there is none with the label {}",
+                keys::CONTROL_LABEL
+            )),
         };
         if let Some(why) = error {
             let message = format!("pod {name:?} cannot be included: {why}");
@@ -151,7 +155,8 @@ fn inclusion_error(pod: &Pod, desired: &Desired<'_>) -> Option<String> {
 
 /// Adopts `pod` as instance `id`. A later decision adopts its PVCs.
 pub(super) fn adopt(pod: &Pod, set: &CollaSet, id: i64) -> Write {
-    let metadata = json!({"labels": {keys::INSTANCE_ID: id.to_string(), keys::ORPHANED: null}});
+    let metadata =
+        json!({"labels": {keys::INSTANCE_ID_LABEL: id.to_string(), keys::ORPHANED_LABEL: null}});
     let message = format!("Adopted pod {} as instance {id}", pod.name());
     ownership::add_reference(pod, set, metadata).with_event(reasons::INCLUDE_TARGET, message)
 }
@@ -163,7 +168,8 @@ pub(super) fn exclusion(pod: &Pod, inputs: &Inputs<'_>) -> Vec<Write> {
     let owned = pvcs.mounted_by(pod).filter(|(_, pvc)| pvcs.is_owned(pvc));
     let mut writes: Vec<_> = owned.map(|(_, pvc)| pvcs.release(pvc)).collect();
     if writes.is_empty() {
-        let metadata = json!({"labels": {keys::ORPHANED: "true", keys::TO_EXCLUDE: null}});
+        let metadata =
+            json!({"labels": {keys::ORPHANED_LABEL: "true", keys::TO_EXCLUDE_LABEL: null}});
         let message = format!("Excluded pod {}", pod.name());
         let write = ownership::remove_reference(pod, inputs.set, metadata);
         writes.push(write.with_event(reasons::EXCLUDE_TARGET, message));

@@ -13,7 +13,7 @@ use crate::{
     api::{CollaSet, PodDecoration, PodTransitionRule},
     caches::{Caches, NO_CONTROLLER},
     model::{
-        context::{ResourceContextView, Entry},
+        context::{Entry, ResourceContextView},
         decoration::{SetWithPods, has_partition},
         pod::Pod,
         pvc::Pvc,
@@ -28,7 +28,7 @@ pub(super) struct Observed {
     /// Every pod that the set controls.
     pub(super) pods: Vec<Arc<Pod>>,
     /// The pods of the namespace that have no controller. Like all cached pods, they have the label
-    /// [`CONTROL`](crate::api::keys::CONTROL).
+    /// [`CONTROL`](crate::api::keys::CONTROL_LABEL).
     pub(super) ownerless_pods: Vec<Arc<Pod>>,
     /// The pods that `podToInclude` names, by name.
     pub(super) pods_to_include: HashMap<String, Arc<Pod>>,

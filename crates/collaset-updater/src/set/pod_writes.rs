@@ -95,13 +95,26 @@ impl<'a> PodWrites<'a> {
         }
     }
 
-    fn next_step(&mut self, pod: &Pod, desired_operation: DesiredOperation<'_>, labels: LabelChanges) -> NextStep {
-        let step = self.inputs.operations.next_step(pod, desired_operation, labels);
+    fn next_step(
+        &mut self,
+        pod: &Pod,
+        desired_operation: DesiredOperation<'_>,
+        labels: LabelChanges,
+    ) -> NextStep {
+        let step = self
+            .inputs
+            .operations
+            .next_step(pod, desired_operation, labels);
         self.writes.requeue_by(step.requeue_at);
         step
     }
 
-    fn add_step(&mut self, pod: &Pod, desired_operation: DesiredOperation<'_>, labels: LabelChanges) {
+    fn add_step(
+        &mut self,
+        pod: &Pod,
+        desired_operation: DesiredOperation<'_>,
+        labels: LabelChanges,
+    ) {
         // The plan would drop a write beyond the budget, and another reconcile follows at once.
         if self.writes.pods.len() < self.budget {
             let write = self.next_step(pod, desired_operation, labels).write;
@@ -118,8 +131,8 @@ impl<'a> PodWrites<'a> {
     pub(super) fn delete(&mut self, pod: &Pod) {
         if pod.is_active() {
             let mut labels = LabelChanges::new();
-            if !pod.has_label(keys::TO_DELETE) {
-                labels.insert(keys::TO_DELETE.into(), Some(self.inputs.timestamp()));
+            if !pod.has_label(keys::TO_DELETE_LABEL) {
+                labels.insert(keys::TO_DELETE_LABEL.into(), Some(self.inputs.timestamp()));
             }
             self.add_step(pod, DesiredOperation::None, labels);
         } else if !pod.is_terminating() {
@@ -195,7 +208,11 @@ impl<'a> PodWrites<'a> {
         dry_run: Option<&RenderedTemplate>,
     ) {
         let (set, to) = (self.inputs.set, &instance.target);
-        let step = self.next_step(pod, DesiredOperation::InPlace { change, to }, instance.labels.clone());
+        let step = self.next_step(
+            pod,
+            DesiredOperation::InPlace { change, to },
+            instance.labels.clone(),
+        );
         let Some(mut write) = step.write else { return };
         if instance.operation() == Some(UPDATE) && change.restarts() {
             if step.is_update {
@@ -225,7 +242,11 @@ impl<'a> PodWrites<'a> {
     /// No pod is drained or deleted if the API server refuses its deletion, or the `new` pod, in a
     /// dry run.
     fn recreate(&mut self, instance: &'a Instance, pod: &Pod, why: &str, new: &RenderedTemplate) {
-        let step = self.next_step(pod, DesiredOperation::Recreate { why }, instance.labels.clone());
+        let step = self.next_step(
+            pod,
+            DesiredOperation::Recreate { why },
+            instance.labels.clone(),
+        );
         let Some(write) = step.write else { return };
         let set = self.inputs.set;
         let with_dry_run = |write| new.guard(set, write, FieldValidation::Ignore);

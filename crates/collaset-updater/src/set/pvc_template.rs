@@ -10,8 +10,8 @@ use crate::{
     api::{CollaSet, keys},
     model::{
         pvc::{
-            EXPANSION_REFUSED_ANNOTATION, KEPT_BY_ANNOTATION, Pvc, SUPERSEDED_ANNOTATION, TEMPLATE_HASH_LABEL, TEMPLATE_NAME_LABEL,
-            requested_size,
+            EXPANSION_REFUSED_ANNOTATION, KEPT_BY_ANNOTATION, Pvc, SUPERSEDED_ANNOTATION,
+            TEMPLATE_HASH_LABEL, TEMPLATE_NAME_LABEL, requested_size,
         },
         revision::PvcTemplate,
     },
@@ -68,15 +68,22 @@ pub(super) fn render(
     for (key, value) in &spec.selected_labels {
         labels.insert(key.clone(), json!(value));
     }
-    labels.remove(keys::ORPHANED);
+    labels.remove(keys::ORPHANED_LABEL);
     let managed = [
-        (keys::CONTROL, "true"),
-        (keys::INSTANCE_ID, &id.to_string()),
+        (keys::CONTROL_LABEL, "true"),
+        (keys::INSTANCE_ID_LABEL, &id.to_string()),
         (TEMPLATE_NAME_LABEL, &template.name),
         (TEMPLATE_HASH_LABEL, &template.hash),
     ];
     labels.extend(managed.map(|(key, value)| (key.to_owned(), json!(value))));
-    annotations.retain(|key, _| ![KEPT_BY_ANNOTATION, SUPERSEDED_ANNOTATION, EXPANSION_REFUSED_ANNOTATION].contains(&&**key));
+    annotations.retain(|key, _| {
+        ![
+            KEPT_BY_ANNOTATION,
+            SUPERSEDED_ANNOTATION,
+            EXPANSION_REFUSED_ANNOTATION,
+        ]
+        .contains(&&**key)
+    });
     let mut owners = Vec::new();
     if set.retains_pvcs_when_deleted() {
         annotations.extend(argo_cd_annotations(|key| annotations.get(key)?.as_str()));
@@ -126,7 +133,8 @@ pub(super) fn patch(pvc: &Pvc, old: Option<&Value>, new: &Value) -> Option<Value
     if patch == json!({}) {
         return None;
     }
-    patch["metadata"]["labels"][TEMPLATE_HASH_LABEL] = new["metadata"]["labels"][TEMPLATE_HASH_LABEL].clone();
+    patch["metadata"]["labels"][TEMPLATE_HASH_LABEL] =
+        new["metadata"]["labels"][TEMPLATE_HASH_LABEL].clone();
     Some(patch)
 }
 

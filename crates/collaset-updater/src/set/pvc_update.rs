@@ -58,7 +58,9 @@ fn volumes(template: &PodTemplate) -> impl Iterator<Item = &Value> {
 
 fn compare(desired: &Desired<'_>, pvc: &Pvc, template: &PvcTemplate) -> TemplateMatch {
     let inputs = desired.inputs;
-    if inputs.pvcs.may_recreate && pvc.annotation(EXPANSION_REFUSED_ANNOTATION) == Some(&template.hash) {
+    if inputs.pvcs.may_recreate
+        && pvc.annotation(EXPANSION_REFUSED_ANNOTATION) == Some(&template.hash)
+    {
         return TemplateMatch::Incompatible("cannot be expanded".into());
     }
     pvc.compare(template, &inputs.history, desired.updated_is_current)

@@ -9,7 +9,7 @@ use drover_runtime::Write;
 use super::{
     inputs::{Desired, Inputs},
     instances::{Action, Instance, Instances},
-    pvcs::{pvc_volumes, is_exact_match},
+    pvcs::{is_exact_match, pvc_volumes},
     writes::Writes,
 };
 use crate::{
@@ -84,7 +84,8 @@ fn sync_with_pod(
     };
     for (volume, pvc) in pvcs.mounted_by(pod) {
         // A PVC that the pod template mounts by name belongs to no single instance.
-        let was_excluded_with_pod = own_revision.is_none() && pvc.label(keys::ORPHANED).is_some();
+        let was_excluded_with_pod =
+            own_revision.is_none() && pvc.label(keys::ORPHANED_LABEL).is_some();
         let is_per_pod = mounts.get(pvc.name()) == Some(&1)
             && (was_excluded_with_pod || templates.has_pvc(&volume.name))
             && pvcs.is_from_template(pvc, &volume.name);

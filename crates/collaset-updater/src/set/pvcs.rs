@@ -69,7 +69,7 @@ impl<'a> Pvcs<'a> {
                 && selector.is_some_and(|selector| selector.matches(pvc.labels()));
             if (pvc.owner_uid() == Some(set.uid_str()) || is_adoptable)
                 && !pvc.is_terminating()
-                && pvc.label(keys::ORPHANED).is_none()
+                && pvc.label(keys::ORPHANED_LABEL).is_none()
                 && let Some(id) = instance_id(pvc)
             {
                 by_id.entry(id).or_default().push(pvc);
@@ -189,9 +189,9 @@ impl<'a> Pvcs<'a> {
     /// Makes the set the owner of `pvc`. If `whenDeleted` retains PVCs, an annotation takes the
     /// place of the owner reference, so that the garbage collector leaves the PVC alone.
     pub(super) fn adopt(&self, pvc: &Pvc, id: Option<i64>) -> Write {
-        let mut metadata = json!({"labels": {keys::ORPHANED: null}});
+        let mut metadata = json!({"labels": {keys::ORPHANED_LABEL: null}});
         if let Some(id) = id {
-            metadata["labels"][keys::INSTANCE_ID] = id.to_string().into();
+            metadata["labels"][keys::INSTANCE_ID_LABEL] = id.to_string().into();
         }
         if self.set.retains_pvcs_when_deleted() {
             metadata["annotations"] = argo_cd_annotations(|key| pvc.annotation(key)).into();
@@ -226,7 +226,8 @@ impl<'a> Pvcs<'a> {
             let mounted = self.mounted_as(id, pod, pvc.template_name(self.set.name())?)?;
             let is_superseded = mounted.name() != pvc.name();
             let value = is_superseded.then_some("true");
-            (is_superseded != pvc.is_superseded()).then(|| Write::annotate(pvc, SUPERSEDED_ANNOTATION, value))
+            (is_superseded != pvc.is_superseded())
+                .then(|| Write::annotate(pvc, SUPERSEDED_ANNOTATION, value))
         })
     }
 
@@ -234,7 +235,8 @@ impl<'a> Pvcs<'a> {
     pub(super) fn release(&self, pvc: &Pvc) -> Write {
         let mut annotations = argo_cd_annotations(|key| pvc.annotation(key));
         annotations.insert(KEPT_BY_ANNOTATION.into(), json!(null));
-        let metadata = json!({"labels": {keys::ORPHANED: "true"}, "annotations": annotations});
+        let metadata =
+            json!({"labels": {keys::ORPHANED_LABEL: "true"}, "annotations": annotations});
         ownership::remove_reference(pvc, self.set, metadata)
     }
 }

@@ -86,7 +86,7 @@ fn is_serving(instance: &Instance) -> bool {
 fn advance(origin: &mut Instance, new: &mut Instance, timestamp: &str) {
     origin.entry.replacement = Some(new.id);
     let origin_name = origin.active_pod().map(|pod| pod.name().to_owned());
-    new.set_label(keys::PAIR_ORIGIN_NAME, origin_name.as_deref());
+    new.set_label(keys::PAIR_ORIGIN_NAME_LABEL, origin_name.as_deref());
     new.replaced_pod_name = origin_name;
     if origin.is_surplus {
         return;
@@ -97,9 +97,9 @@ fn advance(origin: &mut Instance, new: &mut Instance, timestamp: &str) {
         || origin.active_pod().is_none();
     match new.active_pod() {
         Some(_) if is_ending => {}
-        Some(_) if is_serving(new) => origin.add_label(keys::TO_DELETE, timestamp),
+        Some(_) if is_serving(new) => origin.add_label(keys::TO_DELETE_LABEL, timestamp),
         Some(pod) if is_needed && pod.variant == origin.target => {}
-        Some(_) => new.add_label(keys::TO_DELETE, timestamp),
+        Some(_) => new.add_label(keys::TO_DELETE_LABEL, timestamp),
         None if is_needed => new.entry.variant.clone_from(&origin.target),
         None => {
             (new.entry.origin, new.entry.is_scaling_in) = (None, true);
@@ -116,19 +116,19 @@ fn sync_labels(instance: &mut Instance, timestamp: &str) {
         return;
     }
     let new_id = instance.entry.replacement.map(|id| id.to_string());
-    instance.set_label(keys::PAIR_NEW_ID, new_id.as_deref());
+    instance.set_label(keys::PAIR_NEW_ID_LABEL, new_id.as_deref());
     if instance.entry.origin.is_none() {
-        instance.set_label(keys::PAIR_ORIGIN_NAME, None);
+        instance.set_label(keys::PAIR_ORIGIN_NAME_LABEL, None);
     }
     if instance.is_replacement_requested() {
         return;
     }
     if matches!(instance.action, Action::Replace) {
         let revision = instance.target.revision.clone();
-        instance.add_label(keys::TO_REPLACE, timestamp);
-        instance.set_label(keys::REPLACED_BY_UPDATE, Some(&revision));
+        instance.add_label(keys::TO_REPLACE_LABEL, timestamp);
+        instance.set_label(keys::REPLACED_BY_UPDATE_LABEL, Some(&revision));
     } else {
-        instance.set_label(keys::TO_REPLACE, None);
-        instance.set_label(keys::REPLACED_BY_UPDATE, None);
+        instance.set_label(keys::TO_REPLACE_LABEL, None);
+        instance.set_label(keys::REPLACED_BY_UPDATE_LABEL, None);
     }
 }

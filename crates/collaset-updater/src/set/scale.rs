@@ -55,7 +55,7 @@ pub(super) fn scale(instances: &mut Instances, desired: &Desired<'_>) {
         if instance.is_surplus {
             scale_in(instance, desired);
         } else if listed.contains(&instance.id) {
-            instance.add_label(keys::TO_DELETE, &timestamp);
+            instance.add_label(keys::TO_DELETE_LABEL, &timestamp);
         }
     }
 }

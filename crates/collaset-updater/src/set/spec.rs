@@ -120,7 +120,7 @@ fn selector(set: &CollaSet) -> Result<Selector, Cause> {
     }
     // A pod would stop matching the selector, and leave the set, as soon as the controller changed
     // such a label.
-    let is_managed = |key: &String| key != keys::CONTROL && is_managed_label(key);
+    let is_managed = |key: &String| key != keys::CONTROL_LABEL && is_managed_label(key);
     if let Some(key) = label_keys(&selector).find(is_managed) {
         let error = format!("cannot go by {key}, which the controller writes");
         return Err(invalid(FIELD, &error));

@@ -40,7 +40,7 @@ pub(super) fn update_order(instances: &Instances, desired: &Desired<'_>) -> Vec<
         [
             is_updated(instance.variant()),
             instance.operation() == Some(UPDATE),
-            instance.has_label(keys::REPLACED_BY_UPDATE)
+            instance.has_label(keys::REPLACED_BY_UPDATE_LABEL)
                 || replacement.is_some_and(|new| is_updated(&new.entry.variant)),
             is_updated(&instance.entry.variant),
             pod.is_some(),
@@ -132,7 +132,7 @@ fn select_for_rollout(instances: &mut Instances, desired: &Desired<'_>) {
     }
     for instance in instances.iter_mut() {
         let is_selected = if spec.is_by_label {
-            instance.has_label(keys::UPDATE_INCLUDED)
+            instance.has_label(keys::UPDATE_INCLUDED_LABEL)
         } else {
             spec.partition == 0 || by_partition.contains(&instance.id)
         };
@@ -186,7 +186,7 @@ fn with_decorations(
             break;
         };
         let mut labels = rendered.template.labels.clone();
-        labels.insert(keys::INSTANCE_ID.into(), instance.id.to_string());
+        labels.insert(keys::INSTANCE_ID_LABEL.into(), instance.id.to_string());
         if instance.entry.is_new
             && let Some(cause) = desired.decorations.waiting_for(&labels)
         {

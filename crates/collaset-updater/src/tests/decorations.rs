@@ -61,7 +61,7 @@ fn a_first_pod_waits_for_its_decoration_and_the_status_counts_it() {
         (1, revision)
     );
     assert_eq!(
-        pod["metadata"]["annotations"][keys::DECORATIONS],
+        pod["metadata"]["annotations"][keys::DECORATIONS_ANNOTATION],
         json!([{"name": "d", "revision": revision}]).to_string()
     );
     assert_eq!(
@@ -187,7 +187,7 @@ fn a_selector_chooses_the_pods_to_update() {
     let mut world = with_sidecar(2);
     change(
         &mut world,
-        json!({"updateStrategy": {"rollingUpdate": {"selector": {"matchLabels": {keys::INSTANCE_ID: "1"}}}}}),
+        json!({"updateStrategy": {"rollingUpdate": {"selector": {"matchLabels": {keys::INSTANCE_ID_LABEL: "1"}}}}}),
     );
     change(&mut world, sidecar("2"))
         .settle()
@@ -233,7 +233,7 @@ fn a_deleted_decoration_stays_until_no_pod_has_it_and_says_which_does() {
 #[test]
 fn a_missing_revision_is_named_and_one_that_a_pod_has_is_not_pruned() {
     let mut world = with_sidecar(2);
-    let by_id = |id: &str| json!({"historyLimit": 1, "updateStrategy": {"rollingUpdate": {"selector": {"matchLabels": {keys::INSTANCE_ID: id}}}}});
+    let by_id = |id: &str| json!({"historyLimit": 1, "updateStrategy": {"rollingUpdate": {"selector": {"matchLabels": {keys::INSTANCE_ID_LABEL: id}}}}});
     change(change(&mut world, by_id("1")), sidecar("2")).settle();
     let held = world
         .pod(1)
@@ -358,7 +358,7 @@ fn a_refused_sidecar_does_not_delay_the_pods_of_another_decoration() {
     let mut world = World::new(2);
     for (name, id) in [("a", "0"), ("b", "1")] {
         let mut spec = sidecar(name);
-        spec["selector"] = json!({"matchLabels": {keys::INSTANCE_ID: id}});
+        spec["selector"] = json!({"matchLabels": {keys::INSTANCE_ID_LABEL: id}});
         world.create(KIND, name, json!({"spec": spec}));
     }
     assert_eq!(sidecars(world.settle()), ["a", "b"]);

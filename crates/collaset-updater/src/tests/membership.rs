@@ -3,7 +3,8 @@
 use super::*;
 
 fn is_orphan(object: &Value) -> bool {
-    object.list("/metadata/ownerReferences").is_empty() && object.label_value(keys::ORPHANED) == "true"
+    object.list("/metadata/ownerReferences").is_empty()
+        && object.label_value(keys::ORPHANED_LABEL) == "true"
 }
 
 #[test]
@@ -55,7 +56,7 @@ fn an_excluded_pod_keeps_running_with_its_pvc_and_the_set_refills_unless_it_shri
 fn an_included_pod_and_its_pvc_get_a_free_id_and_its_updates_go_in_place() {
     let mut world = with_disposable_pvcs(2);
     let pod = world.settle().pod(0).clone();
-    world.label(0, keys::TO_EXCLUDE, Some("1")).settle();
+    world.label(0, keys::TO_EXCLUDE_LABEL, Some("1")).settle();
     world
         .edit("scaleStrategy.podToInclude", json!([pod.object_name()]))
         .edit("replicas", json!(3))
@@ -72,8 +73,8 @@ fn an_included_pod_and_its_pvc_get_a_free_id_and_its_updates_go_in_place() {
     );
     assert_eq!(
         [
-            pvc.label_value(keys::INSTANCE_ID),
-            pvc.label_value(keys::ORPHANED),
+            pvc.label_value(keys::INSTANCE_ID_LABEL),
+            pvc.label_value(keys::ORPHANED_LABEL),
             pvc.text("/metadata/ownerReferences/0/name")
         ],
         ["2", "", "s"]
@@ -90,7 +91,7 @@ fn a_pod_of_another_set_brings_its_pvc_whatever_the_templates_are_called() {
     let pod = world.settle().pod(0).clone();
     let pvc = pod.text("/spec/volumes/0/persistentVolumeClaim/claimName");
     world
-        .label(0, keys::TO_EXCLUDE, Some("1"))
+        .label(0, keys::TO_EXCLUDE_LABEL, Some("1"))
         .edit("replicas", json!(0))
         .settle();
     world.delete("CollaSet", "s").settle().add_set("s", 1);
@@ -106,7 +107,7 @@ fn a_pod_of_another_set_brings_its_pvc_whatever_the_templates_are_called() {
 
     // The set has no template for the PVC, so the instance's next pod would not mount the PVC.
     world
-        .label(0, keys::UPDATE_INCLUDED, Some("1"))
+        .label(0, keys::UPDATE_INCLUDED_LABEL, Some("1"))
         .settle()
         .assert_ready_condition_contains(&format!("would not mount PVC {pvc}"));
     world
@@ -122,7 +123,7 @@ fn including_a_pod_in_a_full_set_scales_one_in() {
     let mut world = World::settled(1);
     let name = world.pod(0).object_name().to_owned();
     world
-        .label(0, keys::TO_EXCLUDE, Some("1"))
+        .label(0, keys::TO_EXCLUDE_LABEL, Some("1"))
         .wait(5)
         .settle()
         .edit("scaleStrategy.podToInclude", json!([name]))
@@ -146,7 +147,7 @@ fn an_impossible_exclusion_or_inclusion_says_why_and_changes_nothing() {
         .settle();
     let theirs = world.all("Pod").last().unwrap().object_name().to_owned();
     world
-        .label(0, keys::TO_EXCLUDE, Some("1"))
+        .label(0, keys::TO_EXCLUDE_LABEL, Some("1"))
         .edit("scaleStrategy.podToInclude", json!(["absent", theirs]))
         .settle();
     for part in [
@@ -177,7 +178,7 @@ fn another_operators_pod_goes_through_the_lifecycle_and_is_deleted_on_request() 
         .create(
             "Pod",
             "p",
-            json!({"metadata": {"labels": {keys::CONTROL: "true"}}, "spec": spec}),
+            json!({"metadata": {"labels": {keys::CONTROL_LABEL: "true"}}, "spec": spec}),
         )
         .settle();
     let operating = "operating.podopslifecycle.kusionstack.io/other";
@@ -200,7 +201,7 @@ fn another_operators_pod_goes_through_the_lifecycle_and_is_deleted_on_request() 
             .patch(
                 "Pod",
                 "p",
-                json!({"metadata": {"labels": {keys::TO_DELETE: ""}}})
+                json!({"metadata": {"labels": {keys::TO_DELETE_LABEL: ""}}})
             )
             .settle()
             .all("Pod")
@@ -218,7 +219,7 @@ fn a_pod_that_cannot_be_excluded_is_not_scaled_in_instead() {
         )
         .settle();
     world
-        .label(0, keys::TO_EXCLUDE, Some("1"))
+        .label(0, keys::TO_EXCLUDE_LABEL, Some("1"))
         .edit("replicas", json!(0))
         .settle()
         .assert_ready_condition_contains("cannot be excluded");
@@ -239,7 +240,13 @@ fn a_pod_that_is_being_replaced_is_excluded_when_the_set_shrinks() {
         .edit("replicas", json!(0))
         .settle();
     world.finalizers(1, &[]).settle().assert_clean();
-    assert!(world.all("Pod").into_iter().map(Object::object_name).eq([&*name]));
+    assert!(
+        world
+            .all("Pod")
+            .into_iter()
+            .map(Object::object_name)
+            .eq([&*name])
+    );
 }
 
 #[test]
@@ -250,7 +257,7 @@ fn shrinking_by_the_new_pod_of_a_replacement_spares_the_other_pods() {
             let bystander = world.pod(1 - origin).object_name().to_owned();
             world.has_node = false;
             let new = world
-                .label(origin, keys::TO_REPLACE, Some("1"))
+                .label(origin, keys::TO_REPLACE_LABEL, Some("1"))
                 .settle()
                 .pod(2)
                 .object_name()
@@ -294,5 +301,5 @@ fn only_pods_without_a_set_are_reconciled_on_their_own() {
     };
     let mut world = World::settled(1);
     assert_eq!(reconciles(world.image("b").settle()), 0.0);
-    assert!(reconciles(world.label(0, keys::TO_EXCLUDE, Some("1")).settle()) > 0.0);
+    assert!(reconciles(world.label(0, keys::TO_EXCLUDE_LABEL, Some("1")).settle()) > 0.0);
 }

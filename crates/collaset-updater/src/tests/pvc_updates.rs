@@ -88,7 +88,10 @@ fn a_change_that_needs_a_new_pvc_is_blocked_even_for_a_lost_pod_until_the_policy
             .settle()
             .assert_ready_condition_contains(why);
         assert!(world.set().is("Stalled") && world.pod(0).is_clean());
-        world.lose_pod(0).settle().assert_ready_condition_contains(why);
+        world
+            .lose_pod(0)
+            .settle()
+            .assert_ready_condition_contains(why);
         assert_eq!(
             (mounted(&world, 0), world.images()),
             (pvc.clone(), vec!["a"])
@@ -181,7 +184,10 @@ fn a_retained_pvc_is_reused_and_patched_whatever_template_it_came_from() {
         .settle();
     world.edit("replicas", json!(1)).settle().assert_clean();
     assert_eq!(
-        (mounted(&world, 0).object_name(), mounted(&world, 0).text(SIZE)),
+        (
+            mounted(&world, 0).object_name(),
+            mounted(&world, 0).text(SIZE)
+        ),
         (&*name, "2Gi")
     );
 }
@@ -305,7 +311,7 @@ fn a_requested_replacement_that_would_lose_data_is_blocked_too() {
     let mut world = with_pvcs(1);
     world
         .settle()
-        .label(0, keys::TO_REPLACE, Some("1"))
+        .label(0, keys::TO_REPLACE_LABEL, Some("1"))
         .settle()
         .assert_ready_condition_contains("would not mount PVC");
     assert_eq!(world.all(PVC).len(), 1);

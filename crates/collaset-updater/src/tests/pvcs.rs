@@ -19,7 +19,7 @@ fn a_pvc_has_kusionstacks_labels_and_displaces_a_volume_of_its_name() {
     );
     assert!(pvc.object_name().starts_with("s-www-"));
     let labels = json!({
-        "app": "s", keys::CONTROL: "true", keys::INSTANCE_ID: "0",
+        "app": "s", keys::CONTROL_LABEL: "true", keys::INSTANCE_ID_LABEL: "0",
         "collaset.kusionstack.io/pvc-template-name": "www", TEMPLATE_HASH_LABEL: "6997d7f946",
     });
     assert_eq!(pvc["metadata"]["labels"], labels);
@@ -232,9 +232,15 @@ fn a_new_pod_waits_for_any_pod_that_still_uses_its_pvc() {
     ];
     for leave in leavings {
         let mut world = with_pvcs(1);
-        let (old, pvc) = (world.settle().pod(0).object_name().to_owned(), mounted(&world, 0));
+        let (old, pvc) = (
+            world.settle().pod(0).object_name().to_owned(),
+            mounted(&world, 0),
+        );
         leave(world.finalizers(0, &["example.com/slow"])).settle();
-        world.assert_ready_condition_contains(&format!("pod {old} still uses its PVC {}", pvc.object_name()));
+        world.assert_ready_condition_contains(&format!(
+            "pod {old} still uses its PVC {}",
+            pvc.object_name()
+        ));
         assert_eq!(world.all("Pod").len(), 1);
         world
             .patch("Pod", &old, json!({"status": {"phase": "Failed"}}))

@@ -40,14 +40,14 @@ fn the_replacement_is_stored_first_and_the_origin_serves_until_the_new_pod_does(
     world.run_until(|world| world.members().len() == 2);
     assert_eq!(
         [
-            world.pod(0).label_value(keys::PAIR_NEW_ID),
-            world.pod(1).label_value(keys::PAIR_ORIGIN_NAME)
+            world.pod(0).label_value(keys::PAIR_NEW_ID_LABEL),
+            world.pod(1).label_value(keys::PAIR_ORIGIN_NAME_LABEL)
         ],
         ["1", &origin]
     );
     assert_eq!(
-        world.pod(0).label_value(keys::REPLACED_BY_UPDATE),
-        world.pod(1).label_value(keys::REVISION)
+        world.pod(0).label_value(keys::REPLACED_BY_UPDATE_LABEL),
+        world.pod(1).label_value(keys::REVISION_LABEL)
     );
     assert_no_pair(world.settle());
     assert_eq!(
@@ -82,7 +82,7 @@ fn a_pod_that_is_labelled_is_replaced_on_its_own_revision() {
         .settle()
         .edit(PARTITION, json!(1))
         .image("b")
-        .label(0, keys::TO_REPLACE, Some("1"));
+        .label(0, keys::TO_REPLACE_LABEL, Some("1"));
     assert_no_pair(world.settle());
     assert_eq!((world.ids(), world.images()), (vec!["1"], vec!["a"]));
 }
@@ -105,10 +105,16 @@ fn a_replacement_that_is_not_available_is_cancelled() {
     let mut world = with_disposable_pvcs(1);
     world.settle().has_node = false;
     assert_eq!(
-        world.label(0, keys::TO_REPLACE, Some("1")).settle().ids(),
+        world
+            .label(0, keys::TO_REPLACE_LABEL, Some("1"))
+            .settle()
+            .ids(),
         ["0", "1"]
     );
-    world.label(0, keys::TO_REPLACE, None).settle().wait(60);
+    world
+        .label(0, keys::TO_REPLACE_LABEL, None)
+        .settle()
+        .wait(60);
     assert_no_pair(world.settle());
     assert_eq!(world.ids(), ["0"]);
 }

@@ -78,7 +78,7 @@ fn the_ownerless_pod_of_another_set_is_not_adopted() {
     let mut world = World::settled(1);
     let mut foreign = world.pod(0).clone();
     foreign["metadata"]["ownerReferences"] = json!([]);
-    foreign["metadata"]["labels"][keys::REVISION] = json!("t-64785cc885");
+    foreign["metadata"]["labels"][keys::REVISION_LABEL] = json!("t-64785cc885");
     world.create("Pod", "foreign", foreign).settle();
     assert_eq!(
         world.get("Pod", "foreign").at("/metadata/ownerReferences"),

@@ -36,7 +36,7 @@ fn a_stored_revision_that_means_the_same_keeps_its_name_and_its_pods() {
     world
         .delete(REVISION, theirs.object_name())
         .create(REVISION, "s-theirs", theirs)
-        .label(0, keys::REVISION, Some("s-theirs"));
+        .label(0, keys::REVISION_LABEL, Some("s-theirs"));
     world.edit("replicas", json!(1)).settle().assert_clean();
     assert_eq!(
         (
@@ -86,11 +86,11 @@ fn twenty_unused_revisions_are_kept_by_default_and_any_that_an_id_names() {
     world
         .edit("updateStrategy.rollingUpdate.byLabel", json!({}))
         .image("b")
-        .label(0, keys::UPDATE_INCLUDED, Some("1"))
+        .label(0, keys::UPDATE_INCLUDED_LABEL, Some("1"))
         .settle();
     let name = world.pod(0).object_name().to_owned();
     world
-        .label(0, keys::REVISION, None)
+        .label(0, keys::REVISION_LABEL, None)
         .finalizers(0, &["example.com/slow"])
         .delete("Pod", &name);
     ["c", "d", "e"]

@@ -74,7 +74,9 @@ fn a_label_check_holds_until_the_label_is_there_at_either_stage() {
         rule(&mut world, "p", check)
             .image("b")
             .settle()
-            .assert_ready_condition_contains("PodTransitionRule p holds it: its labels do not match approved=yes");
+            .assert_ready_condition_contains(
+                "PodTransitionRule p holds it: its labels do not match approved=yes",
+            );
         assert_eq!(
             (world.pod(0).image(), world.pod(0).is("Ready")),
             (image, image == "a")

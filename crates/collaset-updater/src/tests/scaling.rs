@@ -22,7 +22,7 @@ fn ids_are_stored_before_their_pods_and_the_lowest_free_is_taken() {
     world.settle().assert_clean();
     assert_eq!(
         world.entries()[0],
-        json!({"id": 0, "data": {"Owner": "s", "Revision": world.pod(0).label_value(keys::REVISION)}})
+        json!({"id": 0, "data": {"Owner": "s", "Revision": world.pod(0).label_value(keys::REVISION_LABEL)}})
     );
     assert_eq!(world.set()["status"]["selector"], "app=s");
 
@@ -68,7 +68,10 @@ fn a_lost_pod_is_recreated_at_once_under_a_name_that_was_stored_first() {
 fn a_pod_named_by_its_id_is_recreated_only_after_the_old_pod_is_gone() {
     let mut world = in_sequence(2);
     assert_eq!(
-        [world.pod(1).object_name(), world.pod(1).text("/spec/hostname")],
+        [
+            world.pod(1).object_name(),
+            world.pod(1).text("/spec/hostname")
+        ],
         ["s-1"; 2]
     );
     assert_eq!(
@@ -160,7 +163,7 @@ fn a_listed_or_labelled_pod_is_drained_and_deleted_once() {
         world
             .finalizers(0, &[])
             .settle()
-            .label(1, keys::TO_DELETE, Some(""))
+            .label(1, keys::TO_DELETE_LABEL, Some(""))
             .settle()
             .assert_clean();
         assert_eq!(
@@ -315,7 +318,7 @@ fn managed_labels_that_were_copied_into_a_template_reach_no_pod() {
     let mut world = World::new(1);
     world.edit(
         "template.metadata.labels",
-        json!({keys::TO_DELETE: "1", keys::TO_REPLACE: "1", keys::INSTANCE_ID: "7"}),
+        json!({keys::TO_DELETE_LABEL: "1", keys::TO_REPLACE_LABEL: "1", keys::INSTANCE_ID_LABEL: "7"}),
     );
     world.settle().assert_clean();
     assert_eq!(

@@ -126,7 +126,7 @@ fn a_pod_behind_a_service_drains_for_five_seconds_unless_the_set_says_otherwise(
         |world| world.image("b"),
         |world| world.container(json!({"image": "b", "command": ["x"]})),
         |world| world.edit("replicas", json!(0)),
-        |world| world.label(0, keys::TO_DELETE, Some("1")),
+        |world| world.label(0, keys::TO_DELETE_LABEL, Some("1")),
     ];
     for operate in operations {
         for (selected, delay, waits) in [
@@ -179,7 +179,7 @@ fn the_next_template_replaces_a_canary_and_the_old_one_reverts_it() {
         .settle();
     assert_eq!(
         world
-            .label(0, keys::UPDATE_INCLUDED, Some("1"))
+            .label(0, keys::UPDATE_INCLUDED_LABEL, Some("1"))
             .settle()
             .count("b"),
         1
@@ -307,7 +307,7 @@ fn the_update_of_a_pod_that_leaves_the_rollout_is_finished_if_written_and_else_u
         world.edit(PARTITION, json!(1)).settle().assert_clean();
         assert_eq!(
             (world.images(), world.entries()[0].text("/data/Revision")),
-            (vec![image], world.pod(0).label_value(keys::REVISION))
+            (vec![image], world.pod(0).label_value(keys::REVISION_LABEL))
         );
     }
 }
@@ -432,12 +432,15 @@ fn by_label_updates_the_labelled_pods_and_removes_the_label() {
             .image("b")
             .settle();
         world
-            .label(1, keys::UPDATE_INCLUDED, Some("1"))
+            .label(1, keys::UPDATE_INCLUDED_LABEL, Some("1"))
             .edit("replicas", json!(3))
             .settle()
             .assert_clean();
         assert_eq!(
-            (world.images(), world.pod(1).label_value(keys::UPDATE_INCLUDED)),
+            (
+                world.images(),
+                world.pod(1).label_value(keys::UPDATE_INCLUDED_LABEL)
+            ),
             (vec!["a", "b", "a"], "")
         );
     }
@@ -483,7 +486,7 @@ fn a_resize_that_the_node_refuses_falls_back_by_policy() {
 #[test]
 fn a_pod_of_an_unknown_revision_is_recreated() {
     let mut world = World::settled(1);
-    world.label(0, keys::REVISION, Some("lost"));
+    world.label(0, keys::REVISION_LABEL, Some("lost"));
     world.edit("replicas", json!(1)).settle().assert_clean();
     assert!(world.warnings().contains("TargetCurrentRevisionNotFound"));
     assert_eq!(world.writes_like("delete Pod"), 1);
@@ -507,7 +510,7 @@ fn any_act() -> impl Strategy<Value = Act> {
         2 => select(&["InPlaceIfPossible", "Recreate", "Replace"]).prop_map(|policy| Act::Edit(POLICY, json!(policy))),
         1 => select(&["slow", "fast"]).prop_map(|class| Act::Edit("volumeClaimTemplates", of_class(class))),
         1 => select(&["1Gi", "2Gi"]).prop_map(|size| Act::Edit("volumeClaimTemplates", pvc_template(size))),
-        2 => (0..4_usize, select(&[keys::TO_DELETE, keys::TO_REPLACE]), prop::option::weighted(0.8, Just("1")))
+        2 => (0..4_usize, select(&[keys::TO_DELETE_LABEL, keys::TO_REPLACE_LABEL]), prop::option::weighted(0.8, Just("1")))
             .prop_map(|(position, key, value)| Act::Label(position, key, value)),
         1 => (0..4_usize).prop_map(Act::Lose),
     ]

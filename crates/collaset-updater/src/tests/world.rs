@@ -269,21 +269,21 @@ impl World {
             pod.text("/metadata/ownerReferences/0/name") == "s"
                 && pod.at("/metadata/deletionTimestamp").is_null()
         });
-        pods.sort_by_key(|pod| pod.label_value(keys::INSTANCE_ID).parse::<i64>().ok());
+        pods.sort_by_key(|pod| pod.label_value(keys::INSTANCE_ID_LABEL).parse::<i64>().ok());
         pods
     }
 
     pub(super) fn pod(&self, id: usize) -> &Value {
         self.members()
             .into_iter()
-            .find(|pod| pod.label_value(keys::INSTANCE_ID) == id.to_string())
+            .find(|pod| pod.label_value(keys::INSTANCE_ID_LABEL) == id.to_string())
             .unwrap()
     }
 
     pub(super) fn ids(&self) -> Vec<&str> {
         self.members()
             .into_iter()
-            .map(|pod| pod.label_value(keys::INSTANCE_ID))
+            .map(|pod| pod.label_value(keys::INSTANCE_ID_LABEL))
             .collect()
     }
 
@@ -340,7 +340,11 @@ impl World {
 
     #[track_caller]
     pub(super) fn assert_ready_condition_contains(&self, part: &str) {
-        assert!(self.ready_condition_text().contains(part), "{}", self.ready_condition_text());
+        assert!(
+            self.ready_condition_text().contains(part),
+            "{}",
+            self.ready_condition_text()
+        );
     }
 
     #[track_caller]

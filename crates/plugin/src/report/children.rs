@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use drover_api::{
-    claimset::{CNClaim, keys::CLAIMED_BY},
+    claimset::{CNClaim, keys::CLAIMED_BY_LABEL},
     collaset::PodDecoration,
     sandbox::{ALLOC_RELEASE_ANNOTATION, ALLOC_STATUS_ANNOTATION, HOLDER_ANNOTATION},
 };
@@ -94,7 +94,7 @@ impl<'a> ChildIndex<'a> {
                 let named = [&spec.pod_name].into_iter().chain(&source);
                 children.extend(
                     self.pods(named)
-                        .filter(|pod| pod.label(CLAIMED_BY) == parent.name()),
+                        .filter(|pod| pod.label(CLAIMED_BY_LABEL) == parent.name()),
                 );
             }
             Kind::PodDecoration => {

@@ -88,7 +88,7 @@ impl Cluster {
     }
 
     /// Like [`new`](Self::new), but statuses are debounced and reconciles are rate-limited, as in production.
-    pub fn paced(register: impl FnOnce(&mut Manager)) -> Self {
+    pub fn rate_limited(register: impl FnOnce(&mut Manager)) -> Self {
         Self::start(true, register)
     }
 

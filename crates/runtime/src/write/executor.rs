@@ -10,14 +10,15 @@ use serde_json::Value;
 use tracing::debug;
 
 use super::{
-    Failure, FailureReason, FieldValidation, Guard, Retries, WriteTarget, UNKNOWN_FIELD, Verb, Write,
+    Failure, FailureReason, FieldValidation, Guard, Retries, UNKNOWN_FIELD, Verb, Write,
+    WriteTarget,
     failure::{WriteFingerprint, unknown_fields},
 };
 use crate::{
     Key,
     cache::{AnyCache, LiveObject},
     clock::Clock,
-    plan::{WriteGroup, WRITES_PER_RECONCILE},
+    plan::{WRITES_PER_RECONCILE, WriteGroup},
     reconcile::events::EventType,
 };
 

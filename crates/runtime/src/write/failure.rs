@@ -13,7 +13,7 @@ use drover_core::{
 use kube::core::Status;
 use serde_json::Value;
 
-use super::{WriteTarget, Verb, Write, WriteClass};
+use super::{Verb, Write, WriteClass, WriteTarget};
 use crate::spec::LIMIT_EXCEEDED;
 
 /// The condition reason for a template with a field that the API server does not know.

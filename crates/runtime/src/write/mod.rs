@@ -336,7 +336,10 @@ impl Write {
     /// Reads the whole JSON of `source`, and lets `fill` complete the body from it. Use it for fields that
     /// the cached view leaves out.
     pub fn filled_from<V: View>(self, source: &V, fill: fn(&mut Value, Value)) -> Self {
-        let (target, uid) = (WriteTarget::of::<V>(source.name()), source.uid_str().to_owned());
+        let (target, uid) = (
+            WriteTarget::of::<V>(source.name()),
+            source.uid_str().to_owned(),
+        );
         self.guarded(Guard::FillFromObject(target, uid, Fill(Arc::new(fill))))
     }
 

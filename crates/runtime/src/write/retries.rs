@@ -7,7 +7,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{Failure, FailureReason, WriteTarget, Write, WriteClass};
+use super::{Failure, FailureReason, Write, WriteClass, WriteTarget};
 use crate::backoff::Backoff;
 
 /// The longest delay is only a minute, because some fixes, such as a raised quota, cause no watch
@@ -84,7 +84,8 @@ impl Retries {
             backoff.attempts = backoff.attempts.saturating_add(1);
         }
         backoff.is_slow_start |= is_slow_start;
-        self.failed_at.insert(failure.fingerprint.target.clone(), now);
+        self.failed_at
+            .insert(failure.fingerprint.target.clone(), now);
         self.failures.push(failure);
     }
 

@@ -11,8 +11,11 @@ use crate::reasons::RESUME_FAILED;
 
 /// Whether `snapshot` may hold the only copy of the files of `sandbox`.
 pub(crate) fn depends_on(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
-    let is_paused = sandbox.is_suspended() || is_resuming(sandbox);
-    is_paused && !sandbox.is_terminating() && is_own_snapshot(sandbox, snapshot) && has_succeeded(snapshot)
+    let is_paused = sandbox.is_pausing_or_paused() || is_resuming(sandbox);
+    is_paused
+        && !sandbox.is_terminating()
+        && is_own_snapshot(sandbox, snapshot)
+        && has_succeeded(snapshot)
 }
 
 /// Whether `sandbox` has created `snapshot`. The snapshot's name does not show that, because anyone

@@ -104,7 +104,12 @@ impl PoolPod {
     }
 
     pub(crate) fn store_restart_record(&self, record: &RestartRecord) -> Write {
-        Write::annotate(self, RESTART_RECORD_ANNOTATION, Some(&json!(record).to_string())).tagged("restart")
+        Write::annotate(
+            self,
+            RESTART_RECORD_ANNOTATION,
+            Some(&json!(record).to_string()),
+        )
+        .tagged("restart")
     }
 
     /// Records `holder` on the pod, in an annotation and an owner reference.
@@ -117,7 +122,8 @@ impl PoolPod {
             uid: holder.uid.clone(),
             ..OwnerReference::default()
         });
-        let annotations = json!({HOLDER_ANNOTATION: json!(holder).to_string(), LAST_HOLDER_ANNOTATION: null});
+        let annotations =
+            json!({HOLDER_ANNOTATION: json!(holder).to_string(), LAST_HOLDER_ANNOTATION: null});
         self.patch_metadata(annotations, &owners).tagged("mark")
     }
 
@@ -129,8 +135,7 @@ impl PoolPod {
     /// Removes `holder` from the pod, so that the pod can go to another sandbox.
     pub(crate) fn free(&self, holder: &Holder) -> Write {
         let owners = self.owners_except(holder);
-        let annotations =
-            json!({HOLDER_ANNOTATION: null, LAST_HOLDER_ANNOTATION: holder.uid, RESTART_RECORD_ANNOTATION: null});
+        let annotations = json!({HOLDER_ANNOTATION: null, LAST_HOLDER_ANNOTATION: holder.uid, RESTART_RECORD_ANNOTATION: null});
         self.patch_metadata(annotations, &owners).tagged("free")
     }
 

@@ -20,7 +20,7 @@ use super::{
     executor_access,
     executors::{
         access_check::AccessCheckId,
-        report::{ExecutorRequest, ExecutorId},
+        report::{ExecutorId, ExecutorRequest},
     },
     field_checks, losses, metadata,
     observe::Observed,

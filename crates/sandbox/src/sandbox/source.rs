@@ -48,7 +48,7 @@ fn source_pod(observed: &Observed, pod: &SandboxPod) -> SourcePod {
 /// Drover's, and keeps that environment on disk. A pause is exempt, because it deletes the task
 /// first.
 fn check_executor(observed: &Observed, pod: &SandboxPod) -> Result<(), Cause> {
-    if observed.sandbox.is_suspended() || !executor_access::is_unprotected(observed, pod) {
+    if observed.sandbox.is_pausing_or_paused() || !executor_access::is_unprotected(observed, pod) {
         return Ok(());
     }
     let process = Processes::of(&observed.sandbox).and_then(|all| all.get(pod.index).ok());

@@ -9,7 +9,7 @@ use drover_core::meta::MetaExt;
 use super::{
     assessment::Assessment,
     executor_access,
-    executors::report::{ExecutorRequest, ExecutorId, TaskState},
+    executors::report::{ExecutorId, ExecutorRequest, TaskState},
     pause::step::PauseStep,
     pods::SandboxPod,
     tasks::TaskPhase,
@@ -92,14 +92,16 @@ fn desired(assessed: &Assessment<'_>, pod: &SandboxPod) -> Option<ExecutorReques
     if outcome.is_some() && outcome == stored_outcome {
         return must_delete_for_pause(assessed, pod).then_some(ExecutorRequest::Stop);
     }
-    if sandbox.is_suspended() {
+    if sandbox.is_pausing_or_paused() {
         // A stop deletes the task, so a task that has ended since the last poll must first have its
         // outcome stored.
         let is_refreshed = report.is_some_and(|it| {
             it.is_refreshed || matches!(it.state, TaskState::Stopping | TaskState::Stopped)
         });
         return match assessed.step {
-            PauseStep::StoppingTasks if is_refreshed && outcome.is_none() => Some(ExecutorRequest::Stop),
+            PauseStep::StoppingTasks if is_refreshed && outcome.is_none() => {
+                Some(ExecutorRequest::Stop)
+            }
             PauseStep::StoppingTasks => Some(ExecutorRequest::Refresh),
             _ => None,
         };

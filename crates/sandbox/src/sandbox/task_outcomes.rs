@@ -41,8 +41,8 @@ pub(super) fn collect(
 ) -> BTreeMap<usize, TaskOutcome> {
     let (sandbox, status) = (&observed.sandbox, observed.sandbox.stored_status());
     // A pod that a pause is saving is not released.
-    let releases_pods =
-        sandbox.spec.task_resource_policy_when_completed == "Release" && !sandbox.is_suspended();
+    let releases_pods = sandbox.spec.task_resource_policy_when_completed == "Release"
+        && !sandbox.is_pausing_or_paused();
     // A sandbox has a status but no stored outcomes after `kubectl replace`, and if another
     // controller has managed it. The outcomes for pods that are gone then come from the counts.
     let has_no_state = observed.stored_state.uid.is_empty();
@@ -56,7 +56,7 @@ pub(super) fn collect(
         let is_released = observed.allocated.is_released_at(index);
         let pod = pods.get(&index).copied();
         let mut outcome = observed.stored_state.outcomes.get(&index).cloned();
-        if outcome.is_none() && !sandbox.is_suspended() && !is_released {
+        if outcome.is_none() && !sandbox.is_pausing_or_paused() && !is_released {
             outcome = match observed.allocated.ended.get(&index) {
                 Some(ended_pod) => killed_outcome(ended_pod),
                 None => pod

@@ -84,7 +84,7 @@ impl TaskSummary {
                 }
                 None if observed.allocated.is_released_at(index) => TaskPhase::Unknown,
                 // A pause stops a task that has not ended, and the task runs again after the resume.
-                None if sandbox.is_suspended() => TaskPhase::Pending,
+                None if sandbox.is_pausing_or_paused() => TaskPhase::Pending,
                 None => match unfinished_phase(observed, pod, task, processes.as_ref()) {
                     TaskPhase::ReadyToStart(..) if !may_start => TaskPhase::Pending,
                     phase => phase,

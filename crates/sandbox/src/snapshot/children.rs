@@ -7,7 +7,7 @@ use drover_core::{job::JobView, meta::MetaExt};
 use drover_runtime::{Cache, Index, Key, Manager, View, Watch};
 
 use super::{
-    job::{self, CommitPod, LegacyCommitPod, JobRole},
+    job::{self, CommitPod, JobRole, LegacyCommitPod},
     outcome::{ObservedJob, WarningEvent},
     target,
 };

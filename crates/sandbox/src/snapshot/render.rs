@@ -94,7 +94,12 @@ pub(super) fn unpause(observed: &Observed, pod: &PodView) -> Write {
     create(observed, JobRole::Unpause, spec, &inputs)
 }
 
-fn create(observed: &Observed, role: JobRole, mut spec: Value, inputs: &CommitterInputs<'_>) -> Write {
+fn create(
+    observed: &Observed,
+    role: JobRole,
+    mut spec: Value,
+    inputs: &CommitterInputs<'_>,
+) -> Write {
     let (snapshot, options) = (&*observed.snapshot, &observed.options);
     let name = job::name(snapshot, role, options);
     let mut template = committer_pod::template(inputs);

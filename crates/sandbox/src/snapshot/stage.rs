@@ -113,7 +113,8 @@ fn without_commit_job(observed: &Observed) -> Result<Stage<'_>, Cause> {
     UnsavedVolumes::of(snapshot).check()?;
     let has_started = snapshot.stored_phase() == Some(SnapshotPhase::Committing)
         || target::is_freezing_pod(snapshot);
-    if observed.is_pod_frozen_by_pause || (observed.is_another_snapshot_committing && !has_started) {
+    if observed.is_pod_frozen_by_pause || (observed.is_another_snapshot_committing && !has_started)
+    {
         return Ok(Stage::Waiting);
     }
     Ok(Stage::ReadyToCommit(target))

@@ -37,7 +37,9 @@ pub(super) fn is_needed(context: Context<'_>) -> bool {
     let may_be_frozen = observed.commit.as_ref().map_or(is_stored, |commit| {
         // A deletion stops the committer of an ordinary snapshot, which then thaws the pod itself.
         let may_freeze = commit.is_running() && (is_for_pause || !snapshot.is_terminating());
-        may_freeze || commit.has_left_frozen(is_for_pause) || (is_stored && commit.job.is_terminating())
+        may_freeze
+            || commit.has_left_frozen(is_for_pause)
+            || (is_stored && commit.job.is_terminating())
     });
     may_be_frozen && !matches!(context.unpause_outcome(), Some(JobOutcome::Succeeded(_)))
 }

@@ -99,7 +99,13 @@ pub(super) const SUBJECT: Subject = Subject {
     state,
     side_effects: |namespace| json!(pods_in_pool_phase(namespace, "Idle").len()),
     scenarios: || {
-        let pool = || vec![Edit::Create(DEPLOYMENT, POOL_NAME.into(), pool_deployment())];
+        let pool = || {
+            vec![Edit::Create(
+                DEPLOYMENT,
+                POOL_NAME.into(),
+                pool_deployment(),
+            )]
+        };
         let ownerless_pods = || {
             ["p1", "p2"]
                 .map(|name| Edit::Create(POD, name.into(), fixtures::idle_pool_pod()))
@@ -180,7 +186,8 @@ fn keeps_its_ready_claims(transition: &Transition<'_>) -> Option<bool> {
     // A deleted claim was checked at its deletion. Such a claim reports `Lost` once it has released
     // its pod.
     let has_released = |pod: &Value| {
-        old.is_terminating() && (pod.label(PHASE_LABEL), pod.label(CLAIMED_BY_LABEL)) != ("Bound", old.name())
+        old.is_terminating()
+            && (pod.label(PHASE_LABEL), pod.label(CLAIMED_BY_LABEL)) != ("Bound", old.name())
     };
     let pod = transition.namespace.get(POD, old.text(BOUND_POD));
     Some(pod.is_none_or(|pod| pod.is_terminating() || !pod.is("Ready") || has_released(pod)))
@@ -310,7 +317,9 @@ fn is_settled(namespace: &NamespaceState) -> bool {
         let version = pool.at("/spec/template").annotation(VERSION_ANNOTATION);
         is_observed(pool)
             && pool.at("/spec/replicas") == idle
-            && pods.iter().all(|pod| pod.annotation(VERSION_ANNOTATION) == version)
+            && pods
+                .iter()
+                .all(|pod| pod.annotation(VERSION_ANNOTATION) == version)
     };
     set.is("Ready")
         && [set.at("/spec/replicas"); 2] == [claims.len(), bound.len()]

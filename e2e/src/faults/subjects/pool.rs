@@ -272,8 +272,8 @@ fn is_settled(namespace: &NamespaceState) -> bool {
             && !sandbox.is_terminating()
             && addresses.eq(endpoints(sandbox))
             && *sandbox.at("/status/ready") == allocated_pods(sandbox).len()
-            && pods_in_annotation(sandbox, ALLOC_RELEASE)
-                == pods_in_annotation(sandbox, ALLOC_RELEASED)
+            && pods_in_annotation(sandbox, ALLOC_RELEASE_ANNOTATION)
+                == pods_in_annotation(sandbox, ALLOC_RELEASED_ANNOTATION)
             && (sandbox.is("PoolAllocationPending") || (is_complete && !sandbox.is("Reconciling")))
     };
     let in_use: usize = sandboxes

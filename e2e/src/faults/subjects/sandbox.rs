@@ -13,7 +13,7 @@ use crate::{
     faults::{Invariant, NamespaceState, PARENT, Scenario, Step, Subject},
     fixtures,
     kinds::{POD, SANDBOX},
-    sandboxes::ENDPOINTS,
+    sandboxes::ENDPOINTS_ANNOTATION,
 };
 
 pub(super) const SUBJECT: Subject = Subject {
@@ -42,7 +42,7 @@ pub(super) const SUBJECT: Subject = Subject {
                 let (old, new) = transition.updated(SANDBOX)?;
                 let starts = old.text("/status/phase") != "Succeed"
                     && new.text("/status/phase") == "Succeed";
-                starts.then(|| new.annotation(ENDPOINTS).contains('.'))
+                starts.then(|| new.annotation(ENDPOINTS_ANNOTATION).contains('.'))
             },
         },
     ],
@@ -110,7 +110,7 @@ fn is_settled(namespace: &NamespaceState) -> bool {
             .all(|(position, pod)| index(pod) == Some(position) && !pod.is_terminating())
         && [sandbox.at("/spec/replicas"), sandbox.at("/status/replicas")] == [ready + failed; 2]
         && (pods.len(), &json!(ready)) == (ready + failed, sandbox.at("/status/ready"))
-        && serde_json::from_str::<Value>(sandbox.annotation(ENDPOINTS))
+        && serde_json::from_str::<Value>(sandbox.annotation(ENDPOINTS_ANNOTATION))
             .is_ok_and(|endpoints| endpoints == addresses)
         && sandbox.is(if failed > 0 { "Stalled" } else { "AllReady" })
 }

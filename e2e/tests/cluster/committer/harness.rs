@@ -49,7 +49,7 @@ impl CommitterRun {
         files
             .iter()
             .try_for_each(|(name, text)| fs::write(directory.path().join(name), text))?;
-        let mut command = env.cluster.inside(Path::new("setpriv"))?;
+        let mut command = env.cluster.command_inside(Path::new("setpriv"))?;
         command
             .args(["--bounding-set=-all", "--inh-caps=-all", "--no-new-privs"])
             .arg(env.binaries.join(COMMITTER))
@@ -201,7 +201,7 @@ impl Container {
 
 /// Runs containerd's command-line client, and returns what it prints.
 pub async fn ctr(env: &TestEnv, args: &[&str]) -> Result<String> {
-    let mut command = tokio::process::Command::from(env.cluster.tool("ctr")?);
+    let mut command = tokio::process::Command::from(env.cluster.tool_command("ctr")?);
     command
         .arg("--namespace=k8s.io")
         .args(args)

@@ -85,8 +85,9 @@ fn every_kind_of_disruption_fails_the_job_by_name_whatever_the_exit_code() {
     ];
     for (condition, is_deleted, reason) in cases {
         for (code, end) in [(0, ended("Complete")), (143, out_of_attempts(1))] {
-            let status =
-                condition.map_or(exited(code), |condition| with_disruption_target(exited(code), condition));
+            let status = condition.map_or(exited(code), |condition| {
+                with_disruption_target(exited(code), condition)
+            });
             let scenario = one_job().with_finalizer_pod(0, status).with_job("x", end);
             let scenario = if is_deleted {
                 scenario.deleted_at(11)
@@ -117,7 +118,9 @@ fn a_pod_that_provably_ended_before_its_deletion_has_succeeded() {
     reported.pods[0]["status"]["observedGeneration"] = json!(2);
     assert_eq!(reported.phases(), [JobPhase::Failed]);
     reported.pods[0]["status"]["observedGeneration"] = json!(1);
-    let never_deleted = done.clone().with_finalizer_pod(0, with_disruption_target(exited(0), EVICTED));
+    let never_deleted = done
+        .clone()
+        .with_finalizer_pod(0, with_disruption_target(exited(0), EVICTED));
     for scenario in [seen, reported, done.clone().deleted_at(71), never_deleted] {
         assert_eq!(scenario.phases(), [JobPhase::Succeeded]);
     }
@@ -302,7 +305,8 @@ fn the_rule_for_disruptions_comes_first_if_the_job_may_run_again_and_there_is_ro
     let actions = |is_safe: bool, rules: usize| {
         let job = json!({"name": "x", "safeToRestart": is_safe, "failurePolicy": {"rules": vec![&rule; rules]}});
         let rules =
-            Scenario::inline(json!([job])).first_write_body()["spec"]["podFailurePolicy"]["rules"].take();
+            Scenario::inline(json!([job])).first_write_body()["spec"]["podFailurePolicy"]["rules"]
+                .take();
         (rules[0]["action"].clone(), rules.as_array().unwrap().len())
     };
     assert_eq!(actions(true, 1), (json!("Ignore"), 2));
@@ -388,7 +392,8 @@ fn a_dropped_attempt_counts_only_if_it_was_counted_before() {
         .set("jobs/0/backoffLimit", json!(1))
         .with_finalizer_pod(0, exited(1));
     for second in 1..14 {
-        scenario = scenario.with_finalizer_pod(second, with_disruption_target(exited(143), EVICTED));
+        scenario =
+            scenario.with_finalizer_pod(second, with_disruption_target(exited(143), EVICTED));
         scenario = scenario.with_job("x", json!({"failed": 1})).stored();
     }
     assert_eq!(
@@ -556,8 +561,10 @@ fn a_stored_exit_does_not_hide_a_disruption_of_a_pod_that_still_ran() {
             .with_job("x", json!({}))
             .stored()
     };
-    let killed =
-        stored(exited(137)).with_finalizer_pod(0, with_disruption_target(exited(137), "TerminationByKubelet"));
+    let killed = stored(exited(137)).with_finalizer_pod(
+        0,
+        with_disruption_target(exited(137), "TerminationByKubelet"),
+    );
     assert_eq!(
         killed.entry().pod_statuses[0].reason,
         "TerminationByKubelet"

@@ -234,7 +234,9 @@ fn a_foreign_pod_with_the_batchs_labels_takes_no_slot() {
         .set("maxParallel", json!(1))
         .with_pod(0, running());
     let [mut of_another_job, mut by_hand] = [(); 2].map(|()| of_a_job_of_the_same_name.clone());
-    of_a_job_of_the_same_name.foreign_job_uids.insert("x".into());
+    of_a_job_of_the_same_name
+        .foreign_job_uids
+        .insert("x".into());
     of_another_job.pods[0]["metadata"]["ownerReferences"][0]["name"] = json!("debug");
     by_hand.pods[0]["metadata"] = json!({"name": "b-x-abcde-copy", "labels": {JOB_LABEL: "x"}});
     for scenario in [of_a_job_of_the_same_name, of_another_job, by_hand] {

@@ -254,7 +254,10 @@ fn only_a_secret_that_is_labelled_as_a_payload_is_mounted_or_has_its_keys_checke
         )
     };
     assert_eq!(
-        [scenario.waiting_reason(), with(&scenario, &labels, "other").waiting_reason()],
+        [
+            scenario.waiting_reason(),
+            with(&scenario, &labels, "other").waiting_reason()
+        ],
         ["PayloadNotFound"; 2]
     );
     for label in labels.as_object().unwrap().keys() {

@@ -12,9 +12,9 @@ use crate::{
 #[test]
 fn a_binding_takes_four_writes_and_no_more_later() {
     let spec = json!({"ownerName": "me", "cnLabels": [{"key": "z"}, {"key": "y"}]});
-    let mut test = Fixture::binder().bound(spec, labels(json!({keys::POOL_NAME: "warm"})));
+    let mut test = Fixture::binder().bound(spec, labels(json!({keys::POOL_NAME_LABEL: "warm"})));
     assert_eq!(
-        [test.pod_state("p"), test.label("p", keys::OWNER)],
+        [test.pod_state("p"), test.label("p", keys::OWNER_LABEL)],
         ["Bound a", "me"]
     );
     let (spec, status) = (&test.json("a")["spec"], &test.json("a")["status"]);
@@ -27,7 +27,10 @@ fn a_binding_takes_four_writes_and_no_more_later() {
         ["y", "ip-p"]
     );
     assert_eq!(
-        [test.claim_state("a"), test.label("a", keys::POOL_NAME)],
+        [
+            test.claim_state("a"),
+            test.label("a", keys::POOL_NAME_LABEL)
+        ],
         ["Bound p Bound", "warm"]
     );
     test.advance(99)
@@ -41,15 +44,15 @@ fn only_a_ready_idle_current_and_matching_pod_is_bound_and_a_pending_claim_has_i
         json!({"status": {"conditions": []}}),
         json!({"status": {"phase": "Failed"}}),
         terminating(),
-        labels(json!({keys::OUTDATED: ""})),
+        labels(json!({keys::OUTDATED_LABEL: ""})),
         labels(json!({"pool": "b"})),
-        labels(json!({keys::POOL_NAME: "cold"})),
-        labels(json!({keys::PHASE: "Draining"})),
-        labels(json!({keys::PHASE: "Unknown"})),
+        labels(json!({keys::POOL_NAME_LABEL: "cold"})),
+        labels(json!({keys::PHASE_LABEL: "Draining"})),
+        labels(json!({keys::PHASE_LABEL: "Unknown"})),
         database_pod(),
         json!({"metadata": {"labels": null}}),
     ];
-    let warm = || labels(json!({keys::POOL_NAME: "warm"}));
+    let warm = || labels(json!({keys::POOL_NAME_LABEL: "warm"}));
     let mut test = Fixture::binder();
     for (index, patch) in unusable.into_iter().enumerate() {
         let name = format!("p{index}");
@@ -60,7 +63,10 @@ fn only_a_ready_idle_current_and_matching_pod_is_bound_and_a_pending_claim_has_i
         "a status"
     );
     assert_eq!(
-        [test.claim_state("a"), test.label("a", keys::POOL_NAME)],
+        [
+            test.claim_state("a"),
+            test.label("a", keys::POOL_NAME_LABEL)
+        ],
         ["Pending - NoIdlePod", "warm"]
     );
     assert_eq!(test.add_pod("usable", warm()).settle(), "usable a status");
@@ -78,7 +84,7 @@ fn the_last_owners_pod_is_preferred_and_then_the_oldest_by_its_whole_timestamp()
         test.add_pod("new", created("02:01"))
             .add_pod("old", created("01:59"))
             .add_pod("mine", created("03:00"));
-        test.patch("mine", labels(json!({keys::LAST_OWNER: "me"})))
+        test.patch("mine", labels(json!({keys::LAST_OWNER_LABEL: "me"})))
             .settle();
         assert_eq!(test.add_claim("a", spec).settle(), expected);
     }
@@ -134,8 +140,11 @@ fn a_claim_gets_no_bound_pod_by_naming_it_or_by_having_the_name_of_its_claim() {
 fn the_status_follows_the_pod_and_lost_is_final() {
     let mut test = bound();
     for (patch, expected) in [
-        (labels(json!({keys::OUTDATED: "y"})), "Outdated p Outdated"),
-        (labels(json!({keys::OUTDATED: null})), "Bound p Bound"),
+        (
+            labels(json!({keys::OUTDATED_LABEL: "y"})),
+            "Outdated p Outdated",
+        ),
+        (labels(json!({keys::OUTDATED_LABEL: null})), "Bound p Bound"),
         (json!({"status": {"conditions": []}}), "Bound p PodNotReady"),
         (json!({"status": {"phase": "Failed"}}), "Lost - PodEnded"),
         (json!({"status": {"phase": "Running"}}), "Lost - PodEnded"),
@@ -162,7 +171,7 @@ fn a_claim_is_lost_at_once_if_its_pod_is_deleted_replaced_or_relabelled() {
             test.delete("p")
                 .add_pod("p", json!({"metadata": {"uid": "later"}}))
         },
-        |test| test.patch("p", labels(json!({keys::PHASE: "Draining"}))),
+        |test| test.patch("p", labels(json!({keys::PHASE_LABEL: "Draining"}))),
     ];
     for change in changes {
         let mut test = bound();
@@ -205,7 +214,7 @@ fn a_claim_with_an_invalid_spec_gets_no_pod_and_names_the_field() {
             "spec.additionalPodLabels[a]: must",
         ),
         (
-            json!({"additionalPodLabels": {keys::OUTDATED: "y"}}),
+            json!({"additionalPodLabels": {keys::OUTDATED_LABEL: "y"}}),
             "spec.additionalPodLabels[matrixorigin",
         ),
         (
@@ -246,27 +255,31 @@ fn a_database_pod_and_its_claim_are_left_alone() {
         assert_eq!(test.add_patched_claim(name, claim.clone()).settle(), "");
     }
     assert_eq!(test.delete("a").settle(), "");
-    assert_eq!(test.delete("b").settle(), "b", "claim b kept its finalizer although it does not hold the pod");
+    assert_eq!(
+        test.delete("b").settle(),
+        "b",
+        "claim b kept its finalizer although it does not hold the pod"
+    );
 }
 
 #[test]
 fn a_release_undoes_exactly_what_the_binding_did_before_the_finalizer_is_removed() {
     let additional =
-        json!({"tier": "gold", "extra": "1", "dropped": "1", keys::CLAIMED_BY: "forged"});
+        json!({"tier": "gold", "extra": "1", "dropped": "1", keys::CLAIMED_BY_LABEL: "forged"});
     let spec = json!({"ownerName": "me", "additionalPodLabels": additional});
     let mut test = Fixture::binder().bound(spec, labels(json!({"tier": "plain"})));
     assert_eq!(
         [test.label("p", "tier"), test.pod_state("p")],
         ["gold", "Bound a"]
     );
-    test.patch("a", labels(json!({keys::SET_NAME: "s"})));
+    test.patch("a", labels(json!({keys::SET_NAME_LABEL: "s"})));
     test.patch(
         "a",
         json!({"spec": {"additionalPodLabels": {"dropped": null}}}),
     )
     .settle();
     assert_eq!(
-        ["dropped", keys::SET_NAME].map(|key| test.label("p", key)),
+        ["dropped", keys::SET_NAME_LABEL].map(|key| test.label("p", key)),
         ["", "s"]
     );
 
@@ -274,11 +287,11 @@ fn a_release_undoes_exactly_what_the_binding_did_before_the_finalizer_is_removed
     let metadata = &test.json("p")["metadata"];
     assert_eq!(
         metadata["labels"],
-        json!({"pool": "a", "tier": "plain", keys::PHASE: "Draining", keys::LAST_OWNER: "me"})
+        json!({"pool": "a", "tier": "plain", keys::PHASE_LABEL: "Draining", keys::LAST_OWNER_LABEL: "me"})
     );
     assert_eq!(
         metadata["annotations"],
-        json!({keys::RECLAIMED_AT: START_TIME})
+        json!({keys::RECLAIMED_AT_ANNOTATION: START_TIME})
     );
 }
 
@@ -290,14 +303,14 @@ fn a_deleted_claim_transfers_its_pod_to_one_that_names_it_unless_the_pod_serves_
         test.add_claim("b", json!({"podName": "p"})).settle();
         assert!(test.delete("a").settle().starts_with("p a "));
         assert_eq!(
-            ["mine", keys::LAST_OWNER].map(|key| test.label("p", key)),
+            ["mine", keys::LAST_OWNER_LABEL].map(|key| test.label("p", key)),
             ["", "me"]
         );
         [test.pod_state("p"), test.claim_state("b")]
     };
     assert_eq!(outcome(json!({})), ["Bound b", "Bound p Bound"]);
     for single_use in [
-        annotations(json!({keys::DELETE_ON_RECLAIM: ""})),
+        annotations(json!({keys::DELETE_ON_RECLAIM_ANNOTATION: ""})),
         of_template("v1"),
     ] {
         assert_eq!(

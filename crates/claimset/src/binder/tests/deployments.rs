@@ -26,7 +26,7 @@ fn a_binding_makes_the_claim_the_controller_until_the_release_and_records_the_de
     pod["metadata"]["ownerReferences"] = json!([pod["metadata"]["ownerReferences"][0], other]);
     let mut test = Fixture::binder().bound(json!({}), pod);
     let record = |test: &Fixture| -> Value {
-        let text = &test.json("p")["metadata"]["annotations"][keys::BINDING];
+        let text = &test.json("p")["metadata"]["annotations"][keys::BINDING_ANNOTATION];
         serde_json::from_str(text.as_str().unwrap()).unwrap()
     };
     let origin = json!({"deployment": "warm", "uid": "warm", "revision": 1, "templateHash": "v1"});
@@ -93,7 +93,7 @@ fn a_pod_of_an_older_replica_set_is_bound_only_while_the_newest_template_has_no_
     assert_eq!(test.settled("b"), "Outdated old Outdated");
     assert_eq!(test.claim_state("surge"), "Pending - NoIdlePod");
     let mut needed = of_a_set();
-    needed["metadata"]["annotations"] = json!({keys::ACCEPTS_OUTDATED: "true"});
+    needed["metadata"]["annotations"] = json!({keys::ACCEPTS_OUTDATED_ANNOTATION: "true"});
     assert_eq!(
         test.add_patched_claim("needed", needed).settled("needed"),
         "Outdated older Outdated"

@@ -29,7 +29,7 @@ fn migrating() -> Fixture {
 #[test]
 fn a_migration_binds_the_target_waits_releases_the_source_and_reports_its_drain() {
     let mut test = with_idle_target();
-    test.patch("p", labels(json!({keys::OUTDATED: "y"})))
+    test.patch("p", labels(json!({keys::OUTDATED_LABEL: "y"})))
         .settle();
     assert_eq!(test.patch("a", migrate_to("q")).settle(), "q a status");
     assert_eq!(
@@ -50,14 +50,14 @@ fn a_migration_binds_the_target_waits_releases_the_source_and_reports_its_drain(
         ["p status", "Draining"]
     );
     let score = r#"{"sessionCount":3,"replicaCount":1}"#;
-    test.patch("p", annotations(json!({keys::SCORE: score})))
+    test.patch("p", annotations(json!({keys::SCORE_ANNOTATION: score})))
         .settle();
     assert_eq!(
         test.json("a")["status"]["migrate"],
         json!({"source": {"connections": 3, "replicas": 1}})
     );
 
-    test.patch("p", labels(json!({keys::PHASE: "Idle"})));
+    test.patch("p", labels(json!({keys::PHASE_LABEL: "Idle"})));
     assert_eq!(test.settle(), "status a status");
     assert_eq!(test.json("a")["status"]["migrate"], Value::Null);
     assert_eq!(test.json("a")["spec"]["sourcePod"], Value::Null);
@@ -67,8 +67,8 @@ fn a_migration_binds_the_target_waits_releases_the_source_and_reports_its_drain(
 fn a_source_that_the_claim_must_not_release_ends_the_migration_and_is_not_changed() {
     let sources = [
         held_by("b"),
-        labels(json!({keys::PHASE: "Unknown"})),
-        labels(json!({keys::PHASE: "Odd"})),
+        labels(json!({keys::PHASE_LABEL: "Unknown"})),
+        labels(json!({keys::PHASE_LABEL: "Odd"})),
     ];
     for source in sources.into_iter().map(Some).chain([None]) {
         let mut test = with_idle_target();
@@ -153,7 +153,7 @@ fn an_outdated_pod_is_not_transferred_and_a_claim_that_another_finalizer_keeps_h
         json!({"metadata": {"finalizers": ["example.com/theirs"]}}),
     );
     test.add_claim("b", json!({"podName": "p"})).settle();
-    test.patch("p", labels(json!({keys::OUTDATED: "y"})))
+    test.patch("p", labels(json!({keys::OUTDATED_LABEL: "y"})))
         .delete("a");
     assert_eq!(
         [test.settled("a"), test.pod_state("p")],

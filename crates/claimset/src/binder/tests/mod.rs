@@ -16,9 +16,9 @@ fn bound() -> Fixture {
     Fixture::binder().bound(json!({}), json!({}))
 }
 
-/// A patch that binds a pod as MatrixOne's operator does, without the annotation [`keys::BINDING`].
+/// A patch that binds a pod as MatrixOne's operator does, without the annotation [`keys::BINDING_ANNOTATION`].
 fn held_by(claim: &str) -> Value {
-    labels(json!({keys::PHASE: "Bound", keys::CLAIMED_BY: claim}))
+    labels(json!({keys::PHASE_LABEL: "Bound", keys::CLAIMED_BY_LABEL: claim}))
 }
 
 fn database_pod() -> Value {

@@ -58,7 +58,7 @@ fn claims_of_one_second_keep_the_order_in_which_they_came() {
 fn a_pod_is_reserved_once_and_by_its_latest_labels() {
     let used = |name: &str, owner: &str, year: u32| {
         let created = format!("{year}-01-01T00:00:00Z");
-        let metadata = json!({"name": name, "creationTimestamp": created, "labels": {keys::LAST_OWNER: owner}});
+        let metadata = json!({"name": name, "creationTimestamp": created, "labels": {keys::LAST_OWNER_LABEL: owner}});
         Some(IdlePod {
             pod: view(&json!({"metadata": metadata})),
             deployment: None,

@@ -65,7 +65,7 @@ fn a_rollout_adds_one_claim_waits_for_it_and_deletes_an_outdated_one() {
 fn only_the_claims_that_the_set_lacks_accept_an_outdated_pod() {
     let accepts = |replicas, phases: &[&str]| -> Vec<_> {
         let accepts = |write: &Write| {
-            write.body()["metadata"]["annotations"][keys::ACCEPTS_OUTDATED] == "true"
+            write.body()["metadata"]["annotations"][keys::ACCEPTS_OUTDATED_ANNOTATION] == "true"
         };
         writes(set(replicas), phases).iter().map(accepts).collect()
     };
@@ -95,7 +95,7 @@ fn a_lost_claim_is_deleted_once_and_replaced_at_once() {
 #[test]
 fn a_new_claim_is_the_template_with_the_sets_name_and_a_predictable_id() {
     let claim = writes(set(1), &[])[0].body().clone();
-    let id = claim["metadata"]["labels"][keys::INSTANCE_ID]
+    let id = claim["metadata"]["labels"][keys::INSTANCE_ID_LABEL]
         .as_str()
         .unwrap();
     assert_eq!(
@@ -104,7 +104,7 @@ fn a_new_claim_is_the_template_with_the_sets_name_and_a_predictable_id() {
     );
     assert_eq!(
         (
-            &claim["metadata"]["labels"][keys::SET_NAME],
+            &claim["metadata"]["labels"][keys::SET_NAME_LABEL],
             &claim["spec"]["ownerName"]
         ),
         (&json!("s"), &json!("s"))
@@ -277,7 +277,7 @@ fn each_claim_has_labels_of_its_own_and_the_selector_may_use_the_sets_name() {
     let mut labelled = set(2);
     labelled["spec"]["template"]["metadata"] =
         json!({"labels": {"app": "x"}, "annotations": {"note": "y"}});
-    labelled["spec"]["selector"] = json!({"matchLabels": {"app": "x", keys::SET_NAME: "s"}});
+    labelled["spec"]["selector"] = json!({"matchLabels": {"app": "x", keys::SET_NAME_LABEL: "s"}});
     let creates = writes(labelled, &[]);
     assert_eq!(creates.len(), 2);
     for metadata in creates.iter().map(|create| &create.body()["metadata"]) {
@@ -288,11 +288,11 @@ fn each_claim_has_labels_of_its_own_and_the_selector_may_use_the_sets_name() {
             .unwrap();
         assert_eq!(
             metadata["labels"],
-            json!({"app": "x", keys::SET_NAME: "s", keys::INSTANCE_ID: id})
+            json!({"app": "x", keys::SET_NAME_LABEL: "s", keys::INSTANCE_ID_LABEL: id})
         );
         assert_eq!(
             metadata["annotations"],
-            json!({"note": "y", keys::ACCEPTS_OUTDATED: "true"})
+            json!({"note": "y", keys::ACCEPTS_OUTDATED_ANNOTATION: "true"})
         );
     }
 }
@@ -323,7 +323,7 @@ fn a_set_keeps_its_claims_when_its_selector_is_edited() {
 }
 
 fn orphan(metadata: Value) -> Arc<CNClaim> {
-    let labels = json!({"app": "x", keys::INSTANCE_ID: "id"});
+    let labels = json!({"app": "x", keys::INSTANCE_ID_LABEL: "id"});
     let mut claim =
         json!({"metadata": {"name": "orphan", "labels": labels}, "spec": {"selector": {}}});
     merge(&mut claim["metadata"], &metadata);
@@ -336,7 +336,7 @@ fn only_an_orphan_with_an_id_is_adopted_and_only_by_a_selector_that_names_labels
     assert!(is_adoptable(&orphan(json!({}))));
     assert!(!is_adoptable(&orphan(json!({"ownerReferences": [owner]}))));
     assert!(!is_adoptable(&orphan(
-        json!({"labels": {keys::INSTANCE_ID: null}})
+        json!({"labels": {keys::INSTANCE_ID_LABEL: null}})
     )));
 
     let first_write = |selector: Value| {

@@ -26,8 +26,8 @@ fn replica(index: usize, state: &str) -> Replica {
         "name": format!("c{index}"),
         "uid": format!("uid{index}"),
         "creationTimestamp": format!("2026-01-01T00:00:{index:02}Z"),
-        "labels": {keys::INSTANCE_ID: "id"},
-        "annotations": (phase != "Surge").then(|| json!({keys::ACCEPTS_OUTDATED: "true"})),
+        "labels": {keys::INSTANCE_ID_LABEL: "id"},
+        "annotations": (phase != "Surge").then(|| json!({keys::ACCEPTS_OUTDATED_ANNOTATION: "true"})),
         "deletionTimestamp": (phase == "Deleting").then_some("2026-01-01T00:00:00Z"),
     });
     let pod = matches!(phase, "Bound" | "Outdated").then(|| view(&json!({"metadata": metadata})));

@@ -102,9 +102,9 @@ fn a_full_quota_costs_one_request_and_does_not_delay_the_deletion_of_a_lost_clai
 /// Settles, and returns the writes that release a pod or make Kubernetes recount a budget, in order.
 fn releases_and_recounts(test: &mut Fixture) -> Vec<&'static str> {
     let writes = test.cluster.settle().take_writes().into_iter();
-    let hash = |pod: &Value| pod["metadata"]["annotations"][keys::CLAIMS_HASH].clone();
+    let hash = |pod: &Value| pod["metadata"]["annotations"][keys::CLAIMS_HASH_ANNOTATION].clone();
     let relevant = writes.filter_map(|write| {
-        if write.object["metadata"]["labels"][keys::PHASE] == "Draining" {
+        if write.object["metadata"]["labels"][keys::PHASE_LABEL] == "Draining" {
             Some("release")
         } else {
             (hash(&write.object) != hash(&write.old)).then_some("recount")
@@ -128,7 +128,7 @@ fn a_remaining_pod_is_annotated_once_and_only_after_the_releases() {
 fn a_refused_create_does_not_delay_a_recount() {
     let mut test = with_two_bound_claims();
     test.cluster.refuse(Verb::Create, "CNClaim", 403, QUOTA);
-    let claim = test.label("q", keys::CLAIMED_BY);
+    let claim = test.label("q", keys::CLAIMED_BY_LABEL);
     assert_eq!(
         releases_and_recounts(test.delete(&claim)),
         ["release", "recount"]

@@ -103,7 +103,9 @@ fn add_containers(decoration: &DecorationTemplate, containers: &mut Vec<Object>)
         let has_same_name = |other: &&mut Object| other.get("name") == container.get("name");
         match containers.iter_mut().find(has_same_name) {
             Some(existing) => *existing = container,
-            None if policy.is_some_and(|policy| policy == INJECT_AFTER) => containers.push(container),
+            None if policy.is_some_and(|policy| policy == INJECT_AFTER) => {
+                containers.push(container)
+            }
             None => in_front.push(container),
         }
     }

@@ -85,7 +85,8 @@ fn check_template(template: &DecorationTemplate) -> Result<(), Cause> {
     )?;
     let unknown_policy = format!("must be {INJECT_BEFORE} or {INJECT_AFTER}");
     check_each("containers", &template.containers, |container| {
-        let is_known = ["", INJECT_BEFORE, INJECT_AFTER].contains(&text(&container.to_map(), INJECT_POLICY));
+        let is_known =
+            ["", INJECT_BEFORE, INJECT_AFTER].contains(&text(&container.to_map(), INJECT_POLICY));
         (!is_known).then_some((INJECT_POLICY, &*unknown_policy))
     })?;
     for (list, items) in [

@@ -30,7 +30,11 @@ const RECORD_ANNOTATION: &str = "drover.dev/in-place-update";
 /// An annotation with the API server's refusal of the recorded resize.
 const REFUSAL_ANNOTATION: &str = "drover.dev/resize-refused";
 /// All annotations that record an in-place update.
-pub(crate) const ANNOTATIONS: [&str; 3] = [LAST_STATUS_ANNOTATION, RECORD_ANNOTATION, REFUSAL_ANNOTATION];
+pub(crate) const ANNOTATIONS: [&str; 3] = [
+    LAST_STATUS_ANNOTATION,
+    RECORD_ANNOTATION,
+    REFUSAL_ANNOTATION,
+];
 
 /// Drover's record of an update. The keys of its maps are container names.
 #[derive(Default, Deserialize, Serialize)]
@@ -160,7 +164,9 @@ impl Record {
             return record;
         }
         let mut record = Self::default();
-        let has_last_status = pod.annotation(LAST_STATUS_ANNOTATION).is_some_and(|text| text != "{}");
+        let has_last_status = pod
+            .annotation(LAST_STATUS_ANNOTATION)
+            .is_some_and(|text| text != "{}");
         if !has_last_status && pod.annotation(RECORD_ANNOTATION).is_none() {
             return record;
         }

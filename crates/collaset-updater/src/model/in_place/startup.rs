@@ -87,7 +87,7 @@ fn stale_field(change: &InPlaceChange, container: &Object, source: &Value) -> Op
 /// they are named.
 fn refers_to(path: &str, field: &str, changed: &BTreeMap<String, Option<String>>) -> bool {
     let is_record = |key: &String| {
-        [keys::REVISION, keys::DECORATIONS].contains(&&**key)
+        [keys::REVISION_LABEL, keys::DECORATIONS_ANNOTATION].contains(&&**key)
             || key.starts_with(keys::DECORATION_PREFIX)
     };
     match path.strip_prefix(field) {

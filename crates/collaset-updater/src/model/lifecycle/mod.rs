@@ -283,7 +283,8 @@ impl Lifecycle {
         };
         if !self.0.has(passed, id) {
             self.0.add(waiting, id, timestamp);
-            let is_blocked = |request: RuleRequest<'_>| request.id == id && !(state.passes)(request);
+            let is_blocked =
+                |request: RuleRequest<'_>| request.id == id && !(state.passes)(request);
             if self.requests(stage).any(is_blocked) {
                 return false;
             }

@@ -175,7 +175,7 @@ impl SetTemplates {
 
     pub(crate) fn is_selected_by(&self, selector: &Selector) -> bool {
         let mut labels = self.pod.labels.clone();
-        labels.insert(keys::CONTROL.into(), "true".into());
+        labels.insert(keys::CONTROL_LABEL.into(), "true".into());
         selector.matches(&labels)
     }
 }

@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 
 use super::{
     content::{self, Content, SetTemplates},
-    view::{COLLISION_LABEL, HASH_LABEL, LazyRevision, Revision, Revisions, UPDATE_CHECKS_ANNOTATION},
+    view::{
+        COLLISION_LABEL, HASH_LABEL, LazyRevision, Revision, Revisions, UPDATE_CHECKS_ANNOTATION,
+    },
 };
 use crate::model::failures::is_name_taken;
 

@@ -54,9 +54,9 @@ impl Variant {
             Some(DecorationRevision::new(name, revision))
         };
         let decorations: Vec<_> = pod
-            .json_annotation(keys::DECORATIONS)
+            .json_annotation(keys::DECORATIONS_ANNOTATION)
             .unwrap_or_else(|| pod.labels().iter().filter_map(labelled).collect());
-        let revision = pod.label(keys::REVISION).unwrap_or_default();
+        let revision = pod.label(keys::REVISION_LABEL).unwrap_or_default();
         Self::new(revision.into(), decorations)
     }
 

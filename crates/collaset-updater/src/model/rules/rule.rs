@@ -89,7 +89,9 @@ impl Rule {
         self.stage == request.stage
             && (self.types.is_empty() || self.types.iter().any(|type_| type_ == request.type_))
             && self.filter.matches(pod.labels())
-            && !pod.json_annotation(SKIP_RULES_ANNOTATION).is_some_and(skips_rule)
+            && !pod
+                .json_annotation(SKIP_RULES_ANNOTATION)
+                .is_some_and(skips_rule)
     }
 
     /// Why the pod cannot pass, whatever other pods do.

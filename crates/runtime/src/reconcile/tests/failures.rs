@@ -212,7 +212,10 @@ fn a_conflict_is_decided_again_and_is_no_failure() {
         pod_requests(&mut cluster),
         ["PATCH p0", "GET p0", "PATCH p0"]
     );
-    assert_eq!((reported_failures(&cluster), cluster.events()), (json!([]), vec![]));
+    assert_eq!(
+        (reported_failures(&cluster), cluster.events()),
+        (json!([]), vec![])
+    );
 }
 
 #[test]
@@ -241,7 +244,10 @@ fn a_controller_can_replace_a_refused_write_with_another() {
         pod_requests(&mut cluster),
         ["POST p0", "PATCH p0", "PATCH p0"]
     );
-    assert_eq!((reported_failures(&cluster), cluster.events()), (json!([]), vec![]));
+    assert_eq!(
+        (reported_failures(&cluster), cluster.events()),
+        (json!([]), vec![])
+    );
 }
 
 #[test]

@@ -12,8 +12,8 @@ const DEBOUNCED: Script = Script {
     ..SCALE
 };
 
-fn paced(script: Script) -> Cluster {
-    let mut cluster = Cluster::paced(|manager| register(manager, script));
+fn rate_limited(script: Script) -> Cluster {
+    let mut cluster = Cluster::rate_limited(|manager| register(manager, script));
     cluster.create("Widget", "w", json!({"spec": {"replicas": 1}}));
     cluster
 }
@@ -43,7 +43,7 @@ fn counters_are_debounced_also_on_a_crd_that_prunes_conditions() {
         },
     ];
     for prune in prunings {
-        let mut cluster = paced(DEBOUNCED);
+        let mut cluster = rate_limited(DEBOUNCED);
         cluster.admit(move |write| {
             write.object.get_mut("status").into_iter().for_each(prune);
             Ok(())
@@ -57,7 +57,7 @@ fn counters_are_debounced_also_on_a_crd_that_prunes_conditions() {
 
 #[test]
 fn a_changed_condition_and_an_immediate_update_are_not_debounced() {
-    let mut cluster = paced(DEBOUNCED);
+    let mut cluster = rate_limited(DEBOUNCED);
     cluster
         .settle()
         .patch(
@@ -75,12 +75,12 @@ fn a_changed_condition_and_an_immediate_update_are_not_debounced() {
         status: |observed, _, _| StatusUpdate::immediate(status(observed)),
         ..SCALE
     };
-    assert_eq!(count_to_ten(&mut paced(immediate)), 10);
+    assert_eq!(count_to_ten(&mut rate_limited(immediate)), 10);
 }
 
 #[test]
 fn large_statuses_share_one_rate() {
-    let mut cluster = paced(Script {
+    let mut cluster = rate_limited(Script {
         plan: |_, _| Plan::default(),
         status: |observed, _, _| {
             StatusUpdate::debounced(

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{
     client::{Error, ExecutorClient},
-    report::{ExecutorRequest, ExecutorId, ExecutorReport, TaskState},
+    report::{ExecutorId, ExecutorReport, ExecutorRequest, TaskState},
 };
 
 /// Polls begin at the shortest interval, for short tasks, and slow down to the longest one.
@@ -106,7 +106,9 @@ impl Session {
     fn set_desired(&mut self, desired: ExecutorRequest) {
         let now = Instant::now();
         // A worker that is already polling keeps its interval.
-        if desired != ExecutorRequest::Poll || matches!(self.desired, ExecutorRequest::Stop | ExecutorRequest::Idle) {
+        if desired != ExecutorRequest::Poll
+            || matches!(self.desired, ExecutorRequest::Stop | ExecutorRequest::Idle)
+        {
             self.next_call_at = now;
         }
         self.report.invalidate(&desired);
@@ -138,7 +140,8 @@ impl Session {
         let is_unreachable =
             answer.is_err() && has_lasted(&mut self.failing_since, ERROR_GRACE_PERIOD);
         self.report = ExecutorReport {
-            is_refreshed: self.desired == ExecutorRequest::Refresh && (answer.is_ok() || is_unreachable),
+            is_refreshed: self.desired == ExecutorRequest::Refresh
+                && (answer.is_ok() || is_unreachable),
             is_stop_abandoned: self.stopping_since.is_some_and(|since| {
                 is_unreachable || self.has_unconfirmed_start || since.elapsed() >= STOP_TIMEOUT
             }),
@@ -148,7 +151,9 @@ impl Session {
             },
             state: match answer {
                 // The stop is no longer wanted, and `NoTask` allows a new start.
-                Ok(TaskState::Stopped) if self.desired != ExecutorRequest::Stop => TaskState::NoTask,
+                Ok(TaskState::Stopped) if self.desired != ExecutorRequest::Stop => {
+                    TaskState::NoTask
+                }
                 Ok(state) => state,
                 Err(_) if before.state == TaskState::NotPolled => TaskState::NeverAnswered,
                 Err(_) => before.state.clone(),

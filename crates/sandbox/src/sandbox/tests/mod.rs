@@ -21,7 +21,7 @@ use super::{
     executors::{
         access_check::{AccessCheck, AccessCheckId},
         client::Access,
-        report::{ExecutorRequest, ExecutorId, ExecutorReport, TaskState},
+        report::{ExecutorId, ExecutorReport, ExecutorRequest, TaskState},
         worker::ExecutorWorker,
     },
     observe::{Inputs, Observed},
