@@ -47,71 +47,80 @@ spec:
         description: A list of jobs, each with its own input and status.
         properties:
           spec:
-            description: The jobs to run, and what they have in common.
+            description: The jobs to run, and the settings that they share.
             properties:
               activeDeadlineSeconds:
                 description: >-
-                  How long the batch may take, from its creation or from when it was last
-                  reopened. The jobs that are unfinished by then fail.
+                  The number of seconds after which all unfinished jobs fail. It counts from the
+                  batch's creation, or from status.reopenTime if that is set. If unset, there is no
+                  deadline.
                 format: int64
                 minimum: 1.0
                 type: integer
               batchId:
-                description: The client's own identifier for the batch.
+                description: >-
+                  An identifier that the client chooses for the batch. The controller does not
+                  use it.
                 type: string
               jobs:
-                description: The jobs. An edit does not change a Job that already exists.
+                description: >-
+                  The jobs to run, each as one Kubernetes Job. Editing an item does not change
+                  its existing Job, and removing an item deletes its Job.
                 items:
                   description: One job of a batch.
                   properties:
                     args:
-                      description: Replaces the arguments; an empty list clears them.
+                      description: Overrides the arguments of the first container. An empty list removes them.
                       items:
                         type: string
                       type: array
                     backoffLimit:
                       description: >-
-                        How often to try again after a failure. Defaults to 0. If it is above 0, a job
-                        whose pod is evicted or preempted also runs again, and that does not count
-                        against the limit.
+                        The number of retries before the job fails. If it is above 0, the job also runs
+                        again after its pod is evicted or preempted, and that does not count as a retry.
+                        Defaults to the value in the RadixDeployment, or to 0.
                       format: int32
                       minimum: 0.0
                       type: integer
                     command:
-                      description: Replaces the command; an empty list clears it.
+                      description: >-
+                        Overrides the command of the first container. An empty list selects the image's
+                        entrypoint.
                       items:
                         type: string
                       type: array
                     failurePolicy:
                       description: >-
-                        Which exit codes fail the job at once, and which do not count against
-                        backoffLimit.
+                        Rules for the exit codes that fail the job at once, or that do not count
+                        against backoffLimit. Defaults to the policy in the RadixDeployment, if any.
                       properties:
                         rules:
-                          description: The first rule that matches applies.
+                          description: >-
+                            The rules, of which the first that matches the exit code applies. If none
+                            matches, the failure counts against backoffLimit.
                           items:
-                            description: What to do about certain exit codes.
+                            description: The action to take when a job's container exits with certain codes.
                             properties:
                               action:
                                 description: >-
-                                  FailJob ends the job, Ignore retries without counting, and Count retries within
-                                  backoffLimit.
+                                  FailJob fails the job at once. Ignore retries it without counting the failure
+                                  against backoffLimit. Count counts the failure against backoffLimit.
                                 enum:
                                 - FailJob
                                 - Ignore
                                 - Count
                                 type: string
                               onExitCodes:
-                                description: The exit codes that the rule is for.
+                                description: The exit codes that the rule matches.
                                 properties:
                                   operator:
-                                    description: In or NotIn.
+                                    description: In matches the exit codes in values, and NotIn matches all others.
                                     enum:
                                     - In
                                     - NotIn
                                     type: string
                                   values:
-                                    description: The codes. 0 cannot be used with In.
+                                    description: The exit codes. The code 0 cannot be used with the operator In.
                                     items:
                                       format: int32
                                       minimum: 0.0
@@ -134,16 +143,20 @@ spec:
                       - rules
                       type: object
                     image:
-                      description: Replaces the image.
+                      description: Overrides the image of the first container.
                       type: string
                     imageTagName:
-                      description: Replaces the image's tag.
+                      description: Overrides the tag of the first container's image, and removes any digest.
                       type: string
                     jobId:
-                      description: The client's own identifier for the job.
+                      description: >-
+                        An identifier that the client chooses for the job. The controller does not use
+                        it.
                       type: string
                     name:
-                      description: The job's name within the batch. Its Job is named `<batch>-<job>`.
+                      description: >-
+                        The name of the job, unique within the batch. Its Kubernetes Job is named
+                        `<batch>-<job>`, which must be at most 63 characters.
                       maxLength: 63
                       type: string
                       x-kubernetes-validations:
@@ -153,31 +166,35 @@ spec:
                           self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$') || (oldSelf.hasValue() &&
                           oldSelf.value() == self)
                     node:
-                      description: "The GPUs to run on. Deprecated: use runtime.nodeType."
+                      description: "Selects the nodes that the job can run on, by their GPUs. Deprecated: use runtime.nodeType."
                       properties:
                         gpu:
-                          description: GPU types, separated by commas; a leading dash excludes one.
+                          description: >-
+                            The accepted values of the node label radix-node-gpu, separated by commas. A
+                            value with a leading dash is excluded instead.
                           type: string
                         gpuCount:
-                          description: The least number of GPUs.
+                          description: >-
+                            The minimum value of the node label radix-node-gpu-count. It is used only
+                            together with gpu.
                           type: string
                       type: object
                     payload:
                       description: >-
-                        The job's input, mounted as the file "payload". Whoever may read its pod can
-                        read it.
+                        The job's input, which is mounted as the file "payload". Anyone who can read
+                        the batch or the pod can read it, so use payloadSecretRef for secrets.
                       maxLength: 131072
                       type: string
                     payloadSecretRef:
                       description: >-
-                        The key of a Secret that holds the job's input. Cannot be set together with
-                        payload.
+                        A key of a Secret that holds the job's input, which is mounted as the file
+                        "payload". It cannot be set together with payload.
                       properties:
                         key:
-                          description: The key that holds the payload.
+                          description: The key in the Secret that holds the job's input.
                           type: string
                         name:
-                          description: The Secret's name.
+                          description: The name of the Secret, in the batch's namespace.
                           maxLength: 253
                           type: string
                           x-kubernetes-validations:
@@ -191,64 +208,76 @@ spec:
                       - name
                       type: object
                     resources:
-                      description: Replaces the requests and limits.
+                      description: Overrides all resource requests and limits of the first container.
                       properties:
                         limits:
                           additionalProperties:
                             type: string
-                          description: The quantities not to exceed, by resource.
+                          description: "The maximum amount of each resource that the container may use, such as memory: 1Gi."
                           type: object
                         requests:
                           additionalProperties:
                             type: string
-                          description: The quantities to reserve, by resource.
+                          description: "The amount of each resource that is reserved for the container, such as cpu: 500m."
                           type: object
                       type: object
                     restart:
-                      description: Each new value runs the job once more.
+                      description: >-
+                        Set it to a new value, such as a timestamp, to run the job once more. A run
+                        that is in progress is stopped first.
                       type: string
                       x-kubernetes-validations:
                       - message: must be at most 128 characters
                         optionalOldSelf: true
                         rule: size(self) <= 128 || (oldSelf.hasValue() && size(oldSelf.value()) == size(self))
                     runAsUser:
-                      description: The user ID to run as.
+                      description: Overrides the user ID that the first container runs as.
                       format: int64
                       minimum: 1.0
                       type: integer
                     runtime:
-                      description: The kind of node to run on.
+                      description: Selects the nodes that the job can run on, by architecture or by node type.
                       properties:
                         architecture:
-                          description: "The processor architecture: amd64 or arm64."
+                          description: "The node's processor architecture: amd64 or arm64. It is ignored if nodeType or node.gpu is set."
                           enum:
                           - amd64
                           - arm64
                           - ""
                           type: string
                         nodeType:
-                          description: The value of the node's radix-nodetype label.
+                          description: >-
+                            Runs the job on a node whose label radix-nodetype has this value, and tolerates
+                            the taint of the same key and value.
                           maxLength: 120
                           pattern: ^(([a-z0-9][-a-z0-9]*)?[a-z0-9])?$
                           type: string
                       type: object
                     safeToRestart:
                       description: >-
-                        Whether the job runs again if its pod is evicted or preempted, and so whether
-                        the cluster autoscaler may evict the pod.
+                        If true, the job runs again after its pod is evicted or preempted, even if
+                        backoffLimit is 0. The value also tells the cluster autoscaler whether it may evict
+                        the pod. Defaults to the value in the RadixDeployment, if any.
                       type: boolean
                     stop:
-                      description: True stops the job. Clearing it does not start the job again.
+                      description: >-
+                        Set it to true to stop the job and delete its Kubernetes Job. To run the job
+                        again, clear this field and change restart.
                       type: boolean
                     timeLimitSeconds:
-                      description: How long each attempt may run, from when a node accepts its pod.
+                      description: >-
+                        The number of seconds that each of the job's pods may run, counted from when
+                        its node accepts it. Defaults to the limit in the template or the RadixDeployment,
+                        if any.
                       format: int64
                       minimum: 1.0
                       type: integer
                     variables:
                       additionalProperties:
                         type: string
-                      description: Environment variables to add or replace.
+                      description: >-
+                        Environment variables to set in the first container. They override variables of
+                        the same name.
                       type: object
                   required:
                   - name
@@ -264,27 +293,29 @@ spec:
                 x-kubernetes-list-type: map
               maxParallel:
                 description: >-
-                  The most jobs to run at once; they start in the order of the list. Lowering it
-                  stops no job. If unset, the controller's default applies, which is usually no
-                  limit.
+                  The maximum number of jobs that run at once. Jobs start in the order of
+                  spec.jobs, and lowering the limit stops no running job. Defaults to the controller's
+                  --default-max-parallel, or to no limit.
                 format: int32
                 minimum: 0.0
                 type: integer
               payloadPath:
                 description: >-
-                  With a template, the directory in which a job's payload appears as the file
-                  "payload". Defaults to /mnt/payload.
+                  The directory in which a job's input is mounted as the file "payload". It is
+                  used only with template. Defaults to /mnt/payload.
                 type: string
               radixDeploymentJobRef:
                 description: >-
-                  The job component of a RadixDeployment that the jobs are made from. Cannot be
-                  set together with template.
+                  Takes the jobs' pod settings from a job definition in a RadixDeployment.
+                  Exactly one of this field and template must be set.
                 properties:
                   job:
-                    description: The name of an entry of its spec.jobs. The comparison ignores case.
+                    description: >-
+                      The name of an item in the RadixDeployment's spec.jobs, compared without regard
+                      to case.
                     type: string
                   name:
-                    description: The RadixDeployment's name.
+                    description: The name of the RadixDeployment.
                     maxLength: 253
                     type: string
                 required:
@@ -293,23 +324,23 @@ spec:
                 type: object
               startTimeoutSeconds:
                 description: >-
-                  How long a job's pod may wait to start, such as for a node or an image, before
-                  the job fails. Time spent suspended, behind a scheduling gate or waiting for
-                  quota does not count.
+                  The number of seconds that a job's pod may wait for a node, an image or a
+                  volume before the job fails. Time in init containers, suspended, behind a scheduling
+                  gate or waiting for quota does not count. If unset, there is no limit.
                 format: int64
                 minimum: 1.0
                 type: integer
               template:
                 description: >-
-                  The pod template that the jobs are made from. A job's overrides apply to the
-                  first container. Its restartPolicy must be Never or unset. Cannot be set together
-                  with radixDeploymentJobRef.
+                  The template for the jobs' pods. A job's own settings, such as image and args,
+                  apply to the first container. restartPolicy must be Never or unset. Exactly one
+                  of this field and radixDeploymentJobRef must be set.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               ttlSecondsAfterFinished:
                 description: >-
-                  How long after all its jobs are done the batch is deleted. If unset, it is
-                  never deleted.
+                  The batch is deleted this many seconds after its last job has finished. If
+                  unset, the batch is kept.
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -322,29 +353,29 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: What the controller last observed.
+            description: The most recently observed state of the batch.
             properties:
               condition:
-                description: The state of the batch as a whole.
+                description: The phase of the whole batch, and when it started and completed.
                 properties:
                   activeTime:
-                    description: When the batch stopped waiting.
+                    description: When the batch left the phase Waiting.
                     format: date-time
                     type: string
                   completionTime:
-                    description: When the batch completed.
+                    description: When the batch reached the phase Completed.
                     format: date-time
                     type: string
                   message:
                     description: A human-readable explanation of the reason.
                     type: string
                   reason:
-                    description: Why no job can be started, if that is so.
+                    description: >-
+                      The reason why no job can start, such as InvalidTemplate. It is empty if jobs
+                      can start.
                     type: string
                   type:
-                    description: >-
-                      Waiting while every job is, Completed once every job is done whatever its
-                      outcome, else Active.
+                    description: "The phase of the batch: Waiting while all jobs are waiting, Completed once all have succeeded, failed or been stopped, and otherwise Active."
                     enum:
                     - Waiting
                     - Active
@@ -353,8 +384,9 @@ spec:
                 type: object
               conditions:
                 description: >-
-                  Finished once all jobs are done, Complete if all have succeeded, and Failed if
-                  one has failed; and Ready, Reconciling and Stalled for deployment tools.
+                  Finished is true once all jobs have finished. Complete and Ready are then true
+                  if all have succeeded, and Failed if any has failed. While Ready is false,
+                  Reconciling or Stalled gives the cause.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -387,32 +419,32 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               counts:
-                description: How many jobs are in each phase.
+                description: The number of jobs in each phase.
                 properties:
                   active:
                     description: >-
-                      Jobs that have had a pod, and whose first container is not running in a ready
-                      pod now.
+                      The number of unfinished jobs that have had a pod but are not running, for
+                      example because the pod is starting or a retry is due.
                     format: int32
                     type: integer
                   failed:
-                    description: Jobs that have failed.
+                    description: The number of jobs that have failed.
                     format: int32
                     type: integer
                   running:
-                    description: Jobs whose first container is running in a ready pod.
+                    description: The number of jobs whose first container is running in a ready pod.
                     format: int32
                     type: integer
                   stopped:
-                    description: Jobs that were stopped.
+                    description: The number of jobs that were stopped.
                     format: int32
                     type: integer
                   succeeded:
-                    description: Jobs that have succeeded.
+                    description: The number of jobs that have succeeded.
                     format: int32
                     type: integer
                   waiting:
-                    description: Jobs that have had no pod yet.
+                    description: The number of jobs that have not had a pod yet.
                     format: int32
                     type: integer
                 required:
@@ -424,17 +456,19 @@ spec:
                 - waiting
                 type: object
               firstTemplateHash:
-                description: A hash of spec.template as the controller first saw it.
+                description: >-
+                  The hash of spec.template when the controller first saw it. The controller uses
+                  it to set templateEdited.
                 type: string
               jobStatuses:
                 description: >-
-                  One entry for each job, in the order of the spec. While the batch is too large
-                  (LimitExceeded), jobs that have not started may have no entry.
+                  The state of each job, in the order of spec.jobs. If the batch is too large to
+                  store (reason LimitExceeded), jobs that have not started may be missing.
                 items:
                   description: The state of one job.
                   properties:
                     creationTime:
-                      description: When the job's Job was created.
+                      description: When the Kubernetes Job was created.
                       format: date-time
                       type: string
                     endTime:
@@ -443,21 +477,21 @@ spec:
                       type: string
                     failed:
                       description: >-
-                        How many attempts count against backoffLimit. A disrupted attempt does not
-                        count.
+                        The number of failed pods that count against backoffLimit. A pod that was
+                        evicted or preempted does not count.
                       format: int32
                       type: integer
                     message:
                       description: A human-readable explanation of the reason.
                       type: string
                     name:
-                      description: The job's name in the spec.
+                      description: The name of the job in spec.jobs.
                       maxLength: 63
                       type: string
                     phase:
                       description: >-
-                        Waiting, Active, Running, Succeeded, Failed or Stopped. The last three are
-                        final.
+                        Waiting until the job has had a pod, Running while its first container runs in
+                        a ready pod, and otherwise Active. The job ends as Succeeded, Failed or Stopped.
                       enum:
                       - Waiting
                       - Active
@@ -467,27 +501,31 @@ spec:
                       - Stopped
                       type: string
                     podStatuses:
-                      description: The job's latest attempts, oldest first. Each attempt is one pod.
+                      description: >-
+                        The job's latest pods, up to 10, oldest first. They stay listed after they are
+                        deleted.
                       items:
-                        description: One attempt of a job.
+                        description: The state of one of a job's pods.
                         properties:
                           creationTime:
                             description: When the pod was created.
                             format: date-time
                             type: string
                           endTime:
-                            description: When the container ended.
+                            description: When the first container ended.
                             format: date-time
                             type: string
                           exitCode:
-                            description: The container's exit code.
+                            description: >-
+                              The exit code of the first container. It is also 0 until the container has
+                              exited.
                             format: int32
                             type: integer
                           image:
-                            description: The container's image.
+                            description: The image of the first container.
                             type: string
                           imageID:
-                            description: The ID of that image.
+                            description: The ID of that image, as the node reports it.
                             type: string
                           message:
                             description: A human-readable explanation of the reason.
@@ -497,7 +535,9 @@ spec:
                             maxLength: 63
                             type: string
                           phase:
-                            description: Pending, Running, Succeeded, Failed or Stopped.
+                            description: >-
+                              Pending, Running, Succeeded, Failed, or Stopped if the job was stopped. A pod
+                              that was evicted or preempted is Failed, whatever its exit code.
                             enum:
                             - Pending
                             - Running
@@ -506,18 +546,18 @@ spec:
                             - Stopped
                             type: string
                           podIndex:
-                            description: The position of this attempt, from 0.
+                            description: The position of this pod among the job's pods, counted from 0.
                             format: int32
                             type: integer
                           reason:
-                            description: Why the pod is waiting, or how it ended.
+                            description: What the pod is waiting for, or why it ended, in CamelCase.
                             type: string
                           restartCount:
-                            description: How often the container was restarted.
+                            description: The number of times that the first container was restarted.
                             format: int32
                             type: integer
                           startTime:
-                            description: When the container started.
+                            description: When the first container started.
                             format: date-time
                             type: string
                         required:
@@ -529,13 +569,13 @@ spec:
                         type: object
                       type: array
                     reason:
-                      description: Why the job is waiting, or how it ended.
+                      description: What the job is waiting for, or why it ended, in CamelCase.
                       type: string
                     restart:
-                      description: The value of restart for which the job was last run.
+                      description: The value that the job's restart field had for its latest run.
                       type: string
                     startTime:
-                      description: When the job's Job started.
+                      description: When the Kubernetes Job started.
                       format: date-time
                       type: string
                   required:
@@ -544,7 +584,7 @@ spec:
                   type: object
                 type: array
               message:
-                description: Why reconcileStatus is Failed.
+                description: The error, if reconcileStatus is Failed.
                 type: string
               observedGeneration:
                 description: >-
@@ -553,20 +593,25 @@ spec:
                 format: int64
                 type: integer
               reconcileStatus:
-                description: Succeeded, or Failed if the controller could not do all that the spec asks.
+                description: >-
+                  Succeeded, or Failed if an error keeps the controller from carrying out the
+                  spec. It does not say whether the jobs have succeeded.
                 type: string
               reconciled:
                 description: When the controller last changed this status.
                 format: date-time
                 type: string
               reopenTime:
-                description: When a restart or a new job last reopened the batch.
+                description: >-
+                  The last time that the batch became active again after it had completed,
+                  because a job was restarted or added.
                 format: date-time
                 type: string
               templateEdited:
                 description: >-
-                  Whether spec.template has been edited since. Until then, a Job that replaces a
-                  disrupted one is created even if the template has an unknown field.
+                  Whether spec.template has changed since the controller first saw it. While it
+                  has not, a job whose pod was evicted or preempted can run again even if the
+                  template has an unknown field.
                 type: boolean
             type: object
         required:

@@ -38,10 +38,14 @@ spec:
               additionalPodLabels:
                 additionalProperties:
                   type: string
-                description: Labels that the pod has for as long as the claim holds it.
+                description: >-
+                  Labels to set on the pod while the claim holds it. The pod's own values are
+                  restored when it is released.
                 type: object
               cnLabels:
-                description: Labels for MatrixOne's routing. They are copied to status.store.labels.
+                description: >-
+                  Labels by which a MatrixOne database routes its traffic. Drover only copies
+                  them to status.store.labels.
                 items:
                   description: A label with several values.
                   properties:
@@ -56,12 +60,13 @@ spec:
                   type: object
                 type: array
               nodeName:
-                description: The node of the bound pod. The controller sets it.
+                description: The name of the bound pod's node. The controller sets this field.
                 type: string
               ownerName:
                 description: >-
-                  The tenant that the pod is for, as a label value. A pod that last served the
-                  same owner is preferred.
+                  The tenant that the pod is for, which must be a valid label value. The pod gets
+                  it as the label matrixorigin.io/owner. The claim prefers a pod that last served
+                  the same tenant.
                 type: string
                 x-kubernetes-validations:
                 - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -70,7 +75,9 @@ spec:
                     self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$') ||
                     (oldSelf.hasValue() && oldSelf.value() == self)
               podName:
-                description: The pod to bind. If it is empty, the controller chooses a pod and sets it.
+                description: >-
+                  The name of the pod to bind. If empty, the controller chooses a pod and sets
+                  this field. Changing it moves the claim to the new pod.
                 type: string
                 x-kubernetes-validations:
                 - message: must be the name of a pod
@@ -80,8 +87,9 @@ spec:
                     (oldSelf.hasValue() && oldSelf.value() == self)
               poolName:
                 description: >-
-                  The pool to take a pod from. If it is empty, the controller sets it when it
-                  binds a pod.
+                  If set, the claim binds only a pod whose label pool.matrixorigin.io/pool-name
+                  has this value. If empty, the controller copies that label from the pod that it
+                  binds.
                 type: string
                 x-kubernetes-validations:
                 - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -100,7 +108,9 @@ spec:
                 - message: a claim holds one pod; a CNClaimSet holds several
                   rule: self == 1
               selector:
-                description: Selects the idle pods that the claim can bind.
+                description: >-
+                  Selects the pods that the claim can bind, among the ready pods in its namespace
+                  that have the label pool.matrixorigin.io/phase=Idle.
                 properties:
                   matchExpressions:
                     description: >-
@@ -143,10 +153,14 @@ spec:
                     type: object
                 type: object
               sourcePod:
-                description: The pod from which the claim is migrating to the pod in podName.
+                description: >-
+                  To migrate the claim to another pod, set this field to the current pod and
+                  podName to the new one. The claim holds both pods for a while, 15 seconds by default,
+                  and then releases the old one. The controller removes this field once the old
+                  pod has finished its work.
                 properties:
                   nodeName:
-                    description: The node of the pod.
+                    description: The name of the pod's node. Drover does not use this field.
                     type: string
                   podName:
                     description: The name of the pod.
@@ -161,14 +175,14 @@ spec:
             description: The most recently observed state of the claim.
             properties:
               boundTime:
-                description: When the claim was first bound.
+                description: When the claim got its first pod.
                 format: date-time
                 type: string
               conditions:
                 description: >-
                   Ready is true while the claim holds the pod that it asks for and that pod is
                   ready. Otherwise Reconciling or Stalled gives the cause. Migrating is true until
-                  the source of a migration has drained.
+                  the pod in spec.sourcePod has been released and has finished its work.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -201,21 +215,27 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               migrate:
-                description: The progress of a migration to another pod.
+                description: >-
+                  The progress of a migration to another pod. It is set while the old pod
+                  finishes its work.
                 properties:
                   source:
-                    description: The work that is left on the source pod.
+                    description: >-
+                      The work that is left on the old pod, as that pod reports it in its annotation
+                      matrixorigin.io/score.
                     properties:
                       connections:
-                        description: The number of open connections.
+                        description: >-
+                          The number of open connections, which the pod reports as sessionCount or as a
+                          plain number.
                         format: int64
                         type: integer
                       pipelines:
-                        description: The number of running pipelines.
+                        description: The number of running pipelines, which the pod reports as pipelineCount.
                         format: int64
                         type: integer
                       replicas:
-                        description: The number of data replicas.
+                        description: The number of data replicas, which the pod reports as replicaCount.
                         format: int64
                         type: integer
                     type: object
@@ -228,21 +248,22 @@ spec:
                 type: integer
               phase:
                 description: >-
-                  Pending, Bound, Outdated (bound to a pod that is to be replaced) or Lost, which
-                  is final.
+                  Pending means that the claim has no pod yet, and Bound that it holds one.
+                  Outdated means that it holds a pod with an old template or with the label
+                  matrixorigin.io/outdated. Lost means that its pod is gone or has ended, and is final.
                 type: string
               podIP:
-                description: The address of that pod, while the claim holds it.
+                description: The IP address of the pod, while the claim holds it.
                 type: string
               store:
-                description: The pod that the claim is bound to.
+                description: The pod that the claim is bound to. The pod's name is in store.string.
                 properties:
                   boundTime:
                     description: When the claim was bound to this pod.
                     format: date-time
                     type: string
                   labels:
-                    description: The claim's cnLabels, in order of key.
+                    description: A copy of the claim's spec.cnLabels, sorted by key.
                     items:
                       description: A label with several values.
                       properties:
@@ -257,25 +278,29 @@ spec:
                       type: object
                     type: array
                   lockServiceAddress:
-                    description: The address of the store's lock service.
+                    description: The address of the pod's MatrixOne lock service. Drover does not set this field.
                     type: string
                   pipelineServiceAddress:
-                    description: The address of the store's pipeline service.
+                    description: >-
+                      The address of the pod's MatrixOne pipeline service. Drover does not set this
+                      field.
                     type: string
                   queryAddress:
-                    description: The address of the store's query service.
+                    description: >-
+                      The address of the pod's MatrixOne query service. Drover does not set this
+                      field.
                     type: string
                   serviceID:
-                    description: The store's ID in the database.
+                    description: The pod's ID in a MatrixOne database. Drover does not set this field.
                     type: string
                   sqlAddress:
-                    description: The address for SQL.
+                    description: The address of the pod's MatrixOne SQL service. Drover does not set this field.
                     type: string
                   string:
-                    description: The pod's name.
+                    description: The name of the bound pod.
                     type: string
                   workState:
-                    description: The store's work state, which is 1 for working and 2 for draining.
+                    description: "The pod's state in a MatrixOne database: 1 for working, or 2 for draining. Drover does not set this field."
                     format: int32
                     type: integer
                 type: object

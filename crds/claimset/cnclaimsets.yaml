@@ -35,7 +35,9 @@ spec:
             description: The desired state of the set.
             properties:
               replicas:
-                description: The desired number of claims.
+                description: >-
+                  The desired number of CNClaims, each of which holds one pod. The limit is
+                  10,000.
                 format: int32
                 type: integer
                 x-kubernetes-validations:
@@ -43,8 +45,8 @@ spec:
                   rule: self >= 0
               selector:
                 description: >-
-                  The set adopts orphaned claims that match this selector. If it is given, it
-                  must match the labels of new claims.
+                  Selects the claims without a controller that the set adopts. It must match the
+                  labels of new claims. If unset or empty, the set adopts none.
                 properties:
                   matchExpressions:
                     description: >-
@@ -87,7 +89,7 @@ spec:
                     type: object
                 type: object
               template:
-                description: The template for new claims. An edit does not change existing claims.
+                description: The template for new claims. Changing it does not affect existing claims.
                 properties:
                   metadata:
                     description: The labels and annotations of each claim.
@@ -108,16 +110,20 @@ spec:
                     type: object
                   spec:
                     description: >-
-                      The spec of each claim. ownerName defaults to the set's name. podName and
-                      sourcePod are not allowed.
+                      The spec of each claim, which is required. ownerName defaults to the set's
+                      name. podName and sourcePod must not be set.
                     properties:
                       additionalPodLabels:
                         additionalProperties:
                           type: string
-                        description: Labels that the pod has for as long as the claim holds it.
+                        description: >-
+                          Labels to set on the pod while the claim holds it. The pod's own values are
+                          restored when it is released.
                         type: object
                       cnLabels:
-                        description: Labels for MatrixOne's routing. They are copied to status.store.labels.
+                        description: >-
+                          Labels by which a MatrixOne database routes its traffic. Drover only copies
+                          them to status.store.labels.
                         items:
                           description: A label with several values.
                           properties:
@@ -132,12 +138,13 @@ spec:
                           type: object
                         type: array
                       nodeName:
-                        description: The node of the bound pod. The controller sets it.
+                        description: The name of the bound pod's node. The controller sets this field.
                         type: string
                       ownerName:
                         description: >-
-                          The tenant that the pod is for, as a label value. A pod that last served the
-                          same owner is preferred.
+                          The tenant that the pod is for, which must be a valid label value. The pod gets
+                          it as the label matrixorigin.io/owner. The claim prefers a pod that last served
+                          the same tenant.
                         type: string
                         x-kubernetes-validations:
                         - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -146,7 +153,9 @@ spec:
                             self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$') ||
                             (oldSelf.hasValue() && oldSelf.value() == self)
                       podName:
-                        description: The pod to bind. If it is empty, the controller chooses a pod and sets it.
+                        description: >-
+                          The name of the pod to bind. If empty, the controller chooses a pod and sets
+                          this field. Changing it moves the claim to the new pod.
                         type: string
                         x-kubernetes-validations:
                         - message: cannot be shared by the claims of a set
@@ -154,8 +163,9 @@ spec:
                           rule: self == '' || (oldSelf.hasValue() && oldSelf.value() == self)
                       poolName:
                         description: >-
-                          The pool to take a pod from. If it is empty, the controller sets it when it
-                          binds a pod.
+                          If set, the claim binds only a pod whose label pool.matrixorigin.io/pool-name
+                          has this value. If empty, the controller copies that label from the pod that it
+                          binds.
                         type: string
                         x-kubernetes-validations:
                         - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -164,7 +174,9 @@ spec:
                             self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$') ||
                             (oldSelf.hasValue() && oldSelf.value() == self)
                       selector:
-                        description: Selects the idle pods that the claim can bind.
+                        description: >-
+                          Selects the pods that the claim can bind, among the ready pods in its namespace
+                          that have the label pool.matrixorigin.io/phase=Idle.
                         properties:
                           matchExpressions:
                             description: >-
@@ -207,10 +219,14 @@ spec:
                             type: object
                         type: object
                       sourcePod:
-                        description: The pod from which the claim is migrating to the pod in podName.
+                        description: >-
+                          To migrate the claim to another pod, set this field to the current pod and
+                          podName to the new one. The claim holds both pods for a while, 15 seconds by default,
+                          and then releases the old one. The controller removes this field once the old
+                          pod has finished its work.
                         properties:
                           nodeName:
-                            description: The node of the pod.
+                            description: The name of the pod's node. Drover does not use this field.
                             type: string
                           podName:
                             description: The name of the pod.
@@ -237,52 +253,59 @@ spec:
             properties:
               claims:
                 description: >-
-                  The state of each claim, in order of name. The list is truncated to 480 KiB, or
-                  to less if the set would be too large to store.
+                  The phase and the pod of each claim, in the order of the claims' names. The
+                  list is truncated to 480 KiB, or to less if the set would be too large to store.
                 items:
                   description: The state of one claim.
                   properties:
                     boundTime:
-                      description: When the claim was first bound.
+                      description: When the claim got its first pod.
                       format: date-time
                       type: string
                     migrate:
-                      description: The progress of a migration to another pod.
+                      description: >-
+                        The progress of a migration to another pod. It is set while the old pod
+                        finishes its work.
                       properties:
                         source:
-                          description: The work that is left on the source pod.
+                          description: >-
+                            The work that is left on the old pod, as that pod reports it in its annotation
+                            matrixorigin.io/score.
                           properties:
                             connections:
-                              description: The number of open connections.
+                              description: >-
+                                The number of open connections, which the pod reports as sessionCount or as a
+                                plain number.
                               format: int64
                               type: integer
                             pipelines:
-                              description: The number of running pipelines.
+                              description: The number of running pipelines, which the pod reports as pipelineCount.
                               format: int64
                               type: integer
                             replicas:
-                              description: The number of data replicas.
+                              description: The number of data replicas, which the pod reports as replicaCount.
                               format: int64
                               type: integer
                           type: object
                       type: object
                     phase:
                       description: >-
-                        Pending, Bound, Outdated (bound to a pod that is to be replaced) or Lost, which
-                        is final.
+                        Pending means that the claim has no pod yet, and Bound that it holds one.
+                        Outdated means that it holds a pod with an old template or with the label
+                        matrixorigin.io/outdated. Lost means that its pod is gone or has ended, and is final.
                       type: string
                     podIP:
-                      description: The address of that pod, while the claim holds it.
+                      description: The IP address of the pod, while the claim holds it.
                       type: string
                     store:
-                      description: The pod that the claim is bound to.
+                      description: The pod that the claim is bound to. The pod's name is in store.string.
                       properties:
                         boundTime:
                           description: When the claim was bound to this pod.
                           format: date-time
                           type: string
                         labels:
-                          description: The claim's cnLabels, in order of key.
+                          description: A copy of the claim's spec.cnLabels, sorted by key.
                           items:
                             description: A label with several values.
                             properties:
@@ -297,25 +320,29 @@ spec:
                             type: object
                           type: array
                         lockServiceAddress:
-                          description: The address of the store's lock service.
+                          description: The address of the pod's MatrixOne lock service. Drover does not set this field.
                           type: string
                         pipelineServiceAddress:
-                          description: The address of the store's pipeline service.
+                          description: >-
+                            The address of the pod's MatrixOne pipeline service. Drover does not set this
+                            field.
                           type: string
                         queryAddress:
-                          description: The address of the store's query service.
+                          description: >-
+                            The address of the pod's MatrixOne query service. Drover does not set this
+                            field.
                           type: string
                         serviceID:
-                          description: The store's ID in the database.
+                          description: The pod's ID in a MatrixOne database. Drover does not set this field.
                           type: string
                         sqlAddress:
-                          description: The address for SQL.
+                          description: The address of the pod's MatrixOne SQL service. Drover does not set this field.
                           type: string
                         string:
-                          description: The pod's name.
+                          description: The name of the bound pod.
                           type: string
                         workState:
-                          description: The store's work state, which is 1 for working and 2 for draining.
+                          description: "The pod's state in a MatrixOne database: 1 for working, or 2 for draining. Drover does not set this field."
                           format: int32
                           type: integer
                       type: object
@@ -323,8 +350,8 @@ spec:
                 type: array
               conditions:
                 description: >-
-                  Ready is true when all claims are bound to ready, current pods. Otherwise
-                  Reconciling or Stalled gives the cause.
+                  Ready is true when all claims hold pods that are ready and not outdated.
+                  Otherwise Reconciling or Stalled gives the cause.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -357,7 +384,9 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               labelSelector:
-                description: Selects the pods that the set's claims hold.
+                description: >-
+                  A label selector for the pods that the set's claims hold, for the scale
+                  subresource.
                 type: string
               observedGeneration:
                 description: >-
@@ -366,16 +395,16 @@ spec:
                 format: int64
                 type: integer
               podSelector:
-                description: This field is deprecated, and is never written.
+                description: "Deprecated: use labelSelector. Drover does not set this field."
                 type: string
               readyReplicas:
-                description: The number of claims that hold a pod.
+                description: The number of claims that hold a pod, whether or not that pod is ready.
                 format: int32
                 type: integer
               replicas:
                 description: >-
-                  The number of claims that are neither lost nor being deleted. In a rollout it
-                  is one more than spec.replicas.
+                  The number of claims that are neither lost nor being deleted. While outdated
+                  claims are being replaced, it is one more than spec.replicas.
                 format: int32
                 type: integer
               updatedReplicas:

@@ -47,14 +47,16 @@ spec:
         description: A set of pods that are updated in place where they can be.
         properties:
           spec:
-            description: The pods that are wanted, and how to update them.
+            description: The desired pods, and how they are updated and scaled.
             properties:
               claimUpdatePolicy:
                 description: >-
-                  What a change of volumeClaimTemplates may do. Patch (the default) changes the
-                  labels, annotations and size of the existing PVCs, and holds any update that would
-                  take a PVC away from a pod. Recreate lets such an update give the pod new, empty
-                  PVCs; whenScaled says whether the old ones are deleted.
+                  How changes to volumeClaimTemplates are applied. Patch updates the labels,
+                  annotations and size of the existing PVCs, and blocks any update in which a pod would
+                  lose a PVC. Recreate allows such an update, and gives the pod new, empty PVCs.
+                  The old PVCs are then kept or deleted as
+                  persistentVolumeClaimRetentionPolicy.whenScaled says. Defaults to Patch, unless the controller's
+                  --default-claim-update-policy says otherwise.
                 type: string
                 x-kubernetes-validations:
                 - message: must be Patch or Recreate
@@ -63,14 +65,19 @@ spec:
                     self == '' || self == 'Patch' || self == 'Recreate' || (oldSelf.hasValue() &&
                     oldSelf.value() == self)
               historyLimit:
-                description: How many revisions to keep in addition to those in use. 20 if unset or 0.
+                description: >-
+                  The number of unused ControllerRevisions to keep. Defaults to 20, which 0 also
+                  selects.
                 format: int32
                 type: integer
               namingStrategy:
                 description: How pods are named.
                 properties:
                   podNamingSuffixPolicy:
-                    description: Random (the default), or PersistentSequence for the pod's instance id.
+                    description: >-
+                      What follows the set's name in a pod's name. Random gives five random
+                      characters. PersistentSequence gives the pod's instance ID, a number from 0 up, as in a
+                      StatefulSet. Defaults to Random.
                     type: string
                     x-kubernetes-validations:
                     - message: must be Random or PersistentSequence
@@ -81,12 +88,12 @@ spec:
                 type: object
               paused:
                 description: >-
-                  If true, the set starts no scaling and no update. Updates in progress are
-                  completed.
+                  If true, the set does not start to scale or update. Updates in progress are
+                  completed, and lost pods are still replaced.
                 type: boolean
               replicas:
                 default: 1
-                description: How many pods. 1 if unset.
+                description: The desired number of pods. Defaults to 1.
                 format: int32
                 type: integer
                 x-kubernetes-validations:
@@ -97,8 +104,9 @@ spec:
                 properties:
                   context:
                     description: >-
-                      The ResourceContext to take instance ids from, which sets can share. The set's
-                      name if unset. It cannot be changed.
+                      The name of the ResourceContext that records the instance IDs, which number the
+                      set's pods. Sets that share a context never use the same ID. It cannot be
+                      changed. Defaults to the set's name.
                     type: string
                     x-kubernetes-validations:
                     - message: must be an object's name
@@ -108,20 +116,21 @@ spec:
                         (oldSelf.hasValue() && oldSelf.value() == self)
                   operationDelaySeconds:
                     description: >-
-                      How long a pod stays out of service before it is scaled in. If unset, 5 for a
-                      pod that a Service selects and 0 for any other.
+                      The number of seconds between taking a pod out of service and deleting it in a
+                      scale-in, so that its connections can end. Defaults to 5 (the controller's
+                      --default-operation-delay) for a pod that a Service selects, and to 0 for any other.
                     format: int32
                     type: integer
                     x-kubernetes-validations:
                     - message: must not be negative
                       rule: self >= 0
                   persistentVolumeClaimRetentionPolicy:
-                    description: Whether the PVCs from volumeClaimTemplates outlive their pods.
+                    description: >-
+                      Whether the PVCs from volumeClaimTemplates are deleted when they are no longer
+                      used. By default they are kept.
                     properties:
                       whenDeleted:
-                        description: >-
-                          Retain (the default) keeps the PVCs when the set is deleted. Delete deletes
-                          them.
+                        description: "What happens to the PVCs when the set is deleted: Retain keeps them, and Delete deletes them. Defaults to Retain."
                         type: string
                         x-kubernetes-validations:
                         - message: must be Retain or Delete
@@ -130,9 +139,7 @@ spec:
                             self == '' || self == 'Retain' || self == 'Delete' || (oldSelf.hasValue() &&
                             oldSelf.value() == self)
                       whenScaled:
-                        description: >-
-                          Retain (the default) keeps a pod's PVCs when it is scaled in or replaced, or
-                          gets new ones. Delete deletes them.
+                        description: "What happens to a pod's PVCs when the pod is scaled in, is replaced by a pod with another instance ID, or gets new PVCs: Retain keeps them, and Delete deletes them. Defaults to Retain."
                         type: string
                         x-kubernetes-validations:
                         - message: must be Retain or Delete
@@ -142,25 +149,31 @@ spec:
                             oldSelf.value() == self)
                     type: object
                   podToDelete:
-                    description: Pods to delete. With fewer replicas they go first; otherwise they are replaced.
+                    description: >-
+                      The names of pods to delete. If replicas is lowered too, these pods are removed
+                      first. Otherwise they are replaced.
                     items:
                       type: string
                     type: array
                   podToExclude:
-                    description: Pods to release from the set. They keep running.
+                    description: >-
+                      The names of pods to remove from the set without deleting them. They keep
+                      running and keep their PVCs.
                     items:
                       type: string
                     type: array
                   podToInclude:
-                    description: Pods without a controller to adopt into the set.
+                    description: >-
+                      The names of pods to adopt into the set, with their PVCs. They must have no
+                      controller, and need the set's labels and the label kusionstack.io/control.
                     items:
                       type: string
                     type: array
                 type: object
               selector:
                 description: >-
-                  Selects the set's pods, and must match the template's labels. It cannot be
-                  changed. The set releases a pod that stops matching.
+                  Selects the set's pods. It must match the template's labels, and cannot be
+                  changed. A pod that stops matching leaves the set and is replaced.
                 properties:
                   matchExpressions:
                     description: >-
@@ -204,16 +217,18 @@ spec:
                 type: object
               template:
                 description: >-
-                  The pod template. A change of images, CPU, memory or metadata can go in place;
-                  any other needs new pods.
+                  The template for the pods. By default, changes to images, CPU, memory and
+                  metadata are applied to the existing pods where possible, and any other change
+                  recreates the pods.
                 x-kubernetes-preserve-unknown-fields: true
               updateStrategy:
                 description: Which pods are updated, and how.
                 properties:
                   operationDelaySeconds:
                     description: >-
-                      How long a pod stays out of service before it is updated. If unset, 5 for a pod
-                      that a Service selects and 0 for any other.
+                      The number of seconds between taking a pod out of service and updating it, so
+                      that its connections can end. Defaults to 5 (the controller's
+                      --default-operation-delay) for a pod that a Service selects, and to 0 for any other.
                     format: int32
                     type: integer
                     x-kubernetes-validations:
@@ -221,8 +236,11 @@ spec:
                       rule: self >= 0
                   podUpgradePolicy:
                     description: >-
-                      InPlaceIfPossible (the default); InPlaceOnly, which never deletes a pod;
-                      Recreate; or Replace, which starts the new pod before it deletes the old.
+                      How a pod is updated. InPlaceIfPossible patches the pod if it can, and
+                      otherwise recreates it. InPlaceOnly patches the pod if it can, and otherwise leaves it
+                      and reports Stalled. Recreate deletes the pod and then creates a new one. Replace
+                      creates a new pod, and deletes the old one once the new one is available. Defaults
+                      to InPlaceIfPossible.
                     type: string
                     x-kubernetes-validations:
                     - message: must be InPlaceIfPossible, InPlaceOnly, Recreate or Replace
@@ -232,8 +250,8 @@ spec:
                         'Recreate' || self == 'Replace' || (oldSelf.hasValue() && oldSelf.value() == self)
                   progressDeadlineSeconds:
                     description: >-
-                      After this many seconds without progress the set is Stalled. It goes on trying.
-                      No limit if unset.
+                      The number of seconds without progress after which the set reports the
+                      condition Stalled. The controller keeps trying. If unset or 0, there is no deadline.
                     format: int32
                     type: integer
                     x-kubernetes-validations:
@@ -244,16 +262,17 @@ spec:
                     properties:
                       byLabel:
                         description: >-
-                          Update the pods labelled collaset.kusionstack.io/update-included. Takes
-                          precedence over byPartition.
+                          If set, as {}, only the pods with the label
+                          collaset.kusionstack.io/update-included are updated. It takes precedence over byPartition.
                         type: object
                       byPartition:
-                        description: Update all but a number of pods.
+                        description: Keeps a given number of pods on their old revisions, and updates the rest.
                         properties:
                           partition:
                             description: >-
-                              How many pods to leave on old revisions. Raising it rolls nothing back;
-                              reverting the template does.
+                              The number of pods to keep on their old revisions. Raising it does not roll
+                              back updated pods; revert the template to do that. Defaults to 0, which updates all
+                              pods.
                             format: int32
                             type: integer
                             x-kubernetes-validations:
@@ -261,7 +280,11 @@ spec:
                               rule: self >= 0
                         type: object
                       maxUnavailable:
-                        description: "No ready pod is updated while this many are unavailable or being updated: a number, or a percentage of replicas, rounded up. If unset, 25% rounded down and at least 1."
+                        description: >-
+                          No ready pod is taken out of service for an update while this many pods are
+                          unavailable or being updated. It is a number, or a percentage of replicas that is
+                          rounded up. Defaults to 25% of replicas, rounded down but at least 1, unless the
+                          controller's --default-max-unavailable says otherwise.
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: must be a number or a percentage above 0, such as 1 or 25%
@@ -271,8 +294,8 @@ spec:
                 type: object
               volumeClaimTemplates:
                 description: >-
-                  PersistentVolumeClaims to make for each pod, each mounted as the volume of its
-                  name.
+                  Templates for PersistentVolumeClaims (PVCs). Each pod gets its own PVC from
+                  each template, as a volume with the template's name. A recreated pod keeps its PVCs.
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
@@ -286,24 +309,25 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: What the controller last observed. A count of 0 is left out.
+            description: The most recently observed state of the set. A count of 0 is omitted.
             properties:
               availableReplicas:
                 description: >-
-                  The number of pods that are ready and labelled
-                  podopslifecycle.kusionstack.io/service-available.
+                  The number of pods that are ready and in service, which the label
+                  podopslifecycle.kusionstack.io/service-available shows.
                 format: int32
                 type: integer
               collisionCount:
                 description: >-
-                  How often the name of a new revision was already taken. It goes into later
-                  names.
+                  The number of times that the name of a new ControllerRevision was already
+                  taken. The controller uses it to choose another name.
                 format: int32
                 type: integer
               conditions:
                 description: >-
-                  Ready, Reconciling, Stalled and Paused say where the set stands. Scale and
-                  Update say only whether the last attempt at each met an error.
+                  Ready is true when the pods match the spec and are available. Otherwise
+                  Reconciling or Stalled gives the cause. Paused reflects spec.paused. Scale and Update
+                  say only whether the last attempt to scale or to update had an error.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -330,12 +354,14 @@ spec:
                   type: object
                 type: array
               currentRevision:
-                description: The last revision that all pods were ready on.
+                description: >-
+                  The name of the last ControllerRevision that all pods ran and were ready with.
+                  It becomes updatedRevision when an update is complete.
                 type: string
               lastProgressTime:
                 description: >-
-                  When the set last came closer to its spec. Only with a progress deadline, and
-                  while it is not Ready.
+                  When the set last made progress towards its spec. It is set only if
+                  progressDeadlineSeconds is, and only while the set is not Ready.
                 format: date-time
                 type: string
               observedGeneration:
@@ -354,8 +380,8 @@ spec:
                 type: integer
               replicas:
                 description: >-
-                  The number of pods that are neither finished nor terminating. With
-                  PersistentSequence, those pods count too.
+                  The number of pods that are neither finished nor terminating. If
+                  podNamingSuffixPolicy is PersistentSequence, finished and terminating pods count too.
                 format: int32
                 type: integer
               scheduledReplicas:
@@ -363,26 +389,34 @@ spec:
                 format: int32
                 type: integer
               selector:
-                description: spec.selector as text, for the scale subresource.
+                description: spec.selector as a string, for the scale subresource.
                 type: string
               terminatingReplicas:
-                description: The pods that are being deleted.
+                description: The number of pods that are being deleted.
                 format: int32
                 type: integer
               updatedAvailableReplicas:
-                description: The number of pods that run the updated revision and are available.
+                description: >-
+                  The number of pods that have completed their update to updatedRevision and are
+                  available.
                 format: int32
                 type: integer
               updatedReadyReplicas:
-                description: The number of pods that run the updated revision and are ready.
+                description: >-
+                  The number of pods that have completed their update to updatedRevision and are
+                  ready.
                 format: int32
                 type: integer
               updatedReplicas:
-                description: The number of pods whose spec is that of the updated revision.
+                description: >-
+                  The number of pods whose spec has been changed to updatedRevision, even if
+                  their containers have yet to restart.
                 format: int32
                 type: integer
               updatedRevision:
-                description: The revision of the present template.
+                description: >-
+                  The name of the ControllerRevision that pods are updated to, which holds the
+                  latest valid template.
                 type: string
             type: object
         type: object

@@ -41,17 +41,21 @@ spec:
         description: Containers, volumes and other parts that are added to the pods of CollaSets.
         properties:
           spec:
-            description: What to add, and to which pods.
+            description: What to add to the pods of CollaSets, and to which pods.
             properties:
               disablePodDetail:
-                description: True leaves the list of pods out of the status.
+                description: If true, status.details does not list individual pods.
                 type: boolean
               historyLimit:
-                description: How many revisions to keep in addition to those in use. 20 if unset or 0.
+                description: >-
+                  The number of unused ControllerRevisions to keep. Defaults to 20, which 0 also
+                  selects.
                 format: int32
                 type: integer
               selector:
-                description: Selects the CollaSet pods of this namespace to decorate.
+                description: >-
+                  Selects the pods to decorate, among those of the CollaSets in this namespace.
+                  If unset, no pod is selected.
                 properties:
                   matchExpressions:
                     description: >-
@@ -94,24 +98,31 @@ spec:
                     type: object
                 type: object
               template:
-                description: What to add to them.
+                description: >-
+                  What to add to the selected pods. Each CollaSet rolls out a change with its own
+                  update policy and maxUnavailable.
                 properties:
                   affinity:
                     description: Changes to the pod's affinity.
                     properties:
                       nodeSelectorTerms:
-                        description: Terms to append to the required node affinity, which widens the choice of nodes.
+                        description: >-
+                          Terms to append to the pod's required node affinity. A node has to match only
+                          one term, so this allows more nodes if the pod already has terms.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       overrideAffinity:
-                        description: Replaces the whole affinity.
+                        description: Replaces the pod's whole affinity.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
                   containers:
-                    description: "Containers to add. Each may have an injectPolicy: BeforePrimaryContainer (the default) or AfterPrimaryContainer."
+                    description: >-
+                      Containers to add, such as sidecars. One replaces the pod's container of the
+                      same name. Its injectPolicy puts it before the pod's own containers
+                      (BeforePrimaryContainer, the default) or after them (AfterPrimaryContainer).
                     items:
                       properties:
                         injectPolicy:
@@ -127,30 +138,33 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   initContainers:
-                    description: Init containers to append, unless the pod has one of that name.
+                    description: >-
+                      Init containers to append. One is skipped if the pod already has an init
+                      container of that name.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   metadata:
-                    description: Labels and annotations.
+                    description: Labels and annotations to add to the pod.
                     items:
                       description: Labels and annotations to add.
                       properties:
                         annotations:
                           additionalProperties:
                             type: string
-                          description: The annotations.
+                          description: The annotations to add.
                           type: object
                         labels:
                           additionalProperties:
                             type: string
-                          description: The labels.
+                          description: The labels to add.
                           type: object
                         patchPolicy:
                           description: >-
-                            Retain adds only absent keys, Overwrite sets all, and MergePatchJson merges
-                            into annotations that hold JSON.
+                            How to treat keys that the pod already has. Retain keeps the pod's value, and
+                            Overwrite replaces it. MergePatchJson applies each annotation as a JSON merge
+                            patch to the pod's value, and does not allow labels.
                           type: string
                           x-kubernetes-validations:
                           - message: must be Retain, Overwrite or MergePatchJson
@@ -162,25 +176,27 @@ spec:
                       type: object
                     type: array
                   primaryContainers:
-                    description: Changes to the pod's own containers.
+                    description: Changes to the image, environment and volume mounts of the pod's own containers.
                     items:
                       description: A change to some of a pod's own containers.
                       properties:
                         env:
-                          description: Environment variables to add, or to replace by name.
+                          description: >-
+                            Environment variables to add. One replaces the container's variable of the same
+                            name.
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           type: array
                         image:
-                          description: Replaces the image.
+                          description: Overrides the container's image.
                           type: string
                         name:
-                          description: The container's name, for ByName.
+                          description: The name of the container to change, if targetPolicy is ByName.
                           type: string
                         targetPolicy:
                           default: All
-                          description: "Which containers: All (the default), First, Last or ByName."
+                          description: "Which of the pod's containers to change: All, First, Last or ByName. Defaults to All."
                           type: string
                           x-kubernetes-validations:
                           - message: must be All, First, Last or ByName
@@ -188,7 +204,7 @@ spec:
                               self == '' || self == 'All' || self == 'First' || self == 'Last' || self ==
                               'ByName'
                         volumeMounts:
-                          description: Mounts to add, or to replace by name.
+                          description: Volume mounts to add. One replaces the container's mount of the same name.
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
@@ -196,36 +212,42 @@ spec:
                       type: object
                     type: array
                   runtimeClassName:
-                    description: Replaces the pod's runtime class.
+                    description: Overrides the pod's runtimeClassName.
                     type: string
                   tolerations:
-                    description: Tolerations to add, or to replace by key and effect.
+                    description: >-
+                      Tolerations to add. One replaces the pod's toleration with the same key and
+                      effect.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   volumes:
-                    description: Volumes to add, or to replace by name.
+                    description: Volumes to add. One replaces the pod's volume of the same name.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                 type: object
               updateStrategy:
-                description: Which pods get a new revision. All of them if unset.
+                description: Which pods are updated when the template changes. By default all are.
                 properties:
                   rollingUpdate:
-                    description: Holds some pods back.
+                    description: Limits the update to some of the pods. If unset, all pods are updated.
                     properties:
                       partition:
-                        description: How many pods, across all sets, to leave on old revisions.
+                        description: >-
+                          The number of pods to keep on their old revisions, counted across all
+                          CollaSets. Defaults to 0.
                         format: int32
                         type: integer
                         x-kubernetes-validations:
                         - message: must not be negative
                           rule: self >= 0
                       selector:
-                        description: Selects the pods to update. Takes precedence over partition.
+                        description: >-
+                          If set, only the pods that it selects are updated. It takes precedence over
+                          partition.
                         properties:
                           matchExpressions:
                             description: >-
@@ -272,24 +294,26 @@ spec:
               weight:
                 default: 0
                 description: >-
-                  Decorations apply in order of rising weight, then of name, so the highest
-                  weight wins.
+                  Orders the decorations of a pod. They are applied by ascending weight and then
+                  by name, so the highest weight wins a conflict. Defaults to 0.
                 format: int32
                 type: integer
             type: object
           status:
             default:
               observedGeneration: -1
-            description: What the controller last observed.
+            description: The most recently observed state of the decoration.
             properties:
               collisionCount:
-                description: How often a revision's name was already taken. It goes into the next one's hash.
+                description: >-
+                  The number of times that the name of a new ControllerRevision was already
+                  taken. The controller uses it to choose another name.
                 format: int32
                 type: integer
               conditions:
                 description: >-
-                  Ready when all pods that are not held back have the updated revision and are
-                  available; otherwise Reconciling or Stalled, with the cause.
+                  Ready is true when all pods that updateStrategy covers have updatedRevision and
+                  are available. Otherwise Reconciling or Stalled gives the cause.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -322,44 +346,46 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               currentRevision:
-                description: The last revision that all matched pods had.
+                description: The name of the last ControllerRevision that all selected pods had.
                 type: string
               details:
-                description: The matched pods of each CollaSet.
+                description: The selected pods, grouped by CollaSet.
                 items:
                   description: A CollaSet that a decoration affects.
                   properties:
                     affectedReplicas:
-                      description: How many of its pods match.
+                      description: The number of the CollaSet's pods that the selector matches.
                       format: int32
                       type: integer
                     collaSet:
-                      description: Its name.
+                      description: The name of the CollaSet.
                       type: string
                     pods:
-                      description: Those pods, as far as the status has room.
+                      description: >-
+                        The selected pods. At most 2,000 are listed across all CollaSets, and none if
+                        spec.disablePodDetail is true.
                       items:
                         description: A pod that a decoration matches.
                         properties:
                           escaped:
-                            description: True if it has none.
+                            description: True if the pod is selected but does not have the decoration.
                             type: boolean
                           name:
-                            description: Its name.
+                            description: The name of the pod.
                             type: string
                           revision:
-                            description: The revision of the decoration that it has.
+                            description: The revision of the decoration that the pod has.
                             type: string
                         type: object
                       type: array
                   type: object
                 type: array
               injectedPods:
-                description: The number of matched pods that have some revision of the decoration.
+                description: The number of selected pods that have any revision of the decoration.
                 format: int32
                 type: integer
               matchedPods:
-                description: The pods that the selector matches.
+                description: The number of pods that the selector matches.
                 format: int32
                 type: integer
               observedGeneration:
@@ -373,7 +399,7 @@ spec:
                 format: int32
                 type: integer
               updatedPods:
-                description: The number of matched pods that have the updated revision.
+                description: The number of selected pods that have updatedRevision.
                 format: int32
                 type: integer
               updatedReadyPods:
@@ -381,7 +407,9 @@ spec:
                 format: int32
                 type: integer
               updatedRevision:
-                description: The revision of the present template.
+                description: >-
+                  The name of the ControllerRevision that pods are updated to, which holds the
+                  latest valid template.
                 type: string
             type: object
         type: object

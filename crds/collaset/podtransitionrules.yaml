@@ -19,64 +19,74 @@ spec:
         description: Checks that a pod must pass before it is taken out of service, or put back.
         properties:
           spec:
-            description: The rules, and the pods that they are for.
+            description: >-
+              The rules, and the pods that they apply to. The rules control operations, such
+              as an update or a scale-in, for which a pod is taken out of service.
             properties:
               rules:
-                description: A pod must pass all rules of a stage.
+                description: >-
+                  The rules. A pod waits at each stage until it has passed all rules of that
+                  stage.
                 items:
-                  description: One check.
+                  description: One check that a pod must pass.
                   properties:
                     availablePolicy:
-                      description: Limits how many pods are out of service.
+                      description: Makes a pod wait if taking it out of service would leave too few pods available.
                       properties:
                         maxUnavailablePolicy:
-                          description: The most pods out of service, as a function of their number.
+                          description: The maximum number of unavailable pods, computed from the total number of pods.
                           properties:
                             expFunc:
-                              description: The limit is coeff times the number of pods to the power of pow.
+                              description: Computes the limit as coeff * pods^pow, where pods is the total number of pods.
                               properties:
                                 coeff:
-                                  description: The coefficient, as a decimal number. 1 if unset.
+                                  description: The coefficient, as a decimal number in a string. Defaults to "1".
                                   type: string
                                 pow:
-                                  description: The exponent, as a decimal number. 1 if unset.
+                                  description: The exponent, as a decimal number in a string. Defaults to "1".
                                   type: string
                               type: object
                           type: object
                         maxUnavailableValue:
-                          description: "The most pods out of service: a number or a percentage."
+                          description: >-
+                            The maximum number of unavailable pods, as a number or as a percentage that is
+                            rounded up.
                           x-kubernetes-int-or-string: true
                         minAvailablePolicy:
-                          description: The fewest pods in service, as a function of their number.
+                          description: The minimum number of available pods, computed from the total number of pods.
                           properties:
                             expFunc:
-                              description: The limit is coeff times the number of pods to the power of pow.
+                              description: Computes the limit as coeff * pods^pow, where pods is the total number of pods.
                               properties:
                                 coeff:
-                                  description: The coefficient, as a decimal number. 1 if unset.
+                                  description: The coefficient, as a decimal number in a string. Defaults to "1".
                                   type: string
                                 pow:
-                                  description: The exponent, as a decimal number. 1 if unset.
+                                  description: The exponent, as a decimal number in a string. Defaults to "1".
                                   type: string
                               type: object
                           type: object
                         minAvailableValue:
-                          description: "The fewest pods in service: a number or a percentage."
+                          description: >-
+                            The minimum number of available pods, as a number or as a percentage that is
+                            rounded down.
                           x-kubernetes-int-or-string: true
                       type: object
                     conditions:
-                      description: The types of operation that the rule is for. All if empty.
+                      description: >-
+                        The types of operation that the rule applies to, such as update, scale-in and
+                        delete. If empty, it applies to all.
                       items:
                         type: string
                       type: array
                     disabled:
-                      description: True lets every pod pass.
+                      description: If true, every pod passes the rule.
                       type: boolean
                     filter:
-                      description: Narrows the pods that the rule is for.
+                      description: Limits the rule to some of the pods that spec.selector selects.
                       properties:
                         labelSelector:
-                          description: Selects them.
+                          description: Selects the pods that the rule checks and counts.
                           properties:
                             matchExpressions:
                               description: >-
@@ -120,10 +130,10 @@ spec:
                           type: object
                       type: object
                     labelCheck:
-                      description: Requires labels on the pod.
+                      description: Makes a pod wait until it has certain labels.
                       properties:
                         requires:
-                          description: A pod passes if this matches it.
+                          description: The label selector that a pod must match to pass the rule.
                           properties:
                             matchExpressions:
                               description: >-
@@ -169,71 +179,73 @@ spec:
                       - requires
                       type: object
                     name:
-                      description: Its name in the status.
+                      description: The name of the rule, by which the status refers to it.
                       type: string
                     stage:
-                      description: PreCheck (the default), before an operation, or PostCheck, after it.
+                      description: "When the rule is checked: PreCheck, before the pod is taken out of service, or PostCheck, before it is put back into service. Defaults to PreCheck."
                       type: string
                       x-kubernetes-validations:
                       - message: must be PreCheck or PostCheck
                         rule: self == '' || self == 'PreCheck' || self == 'PostCheck'
                     webhook:
-                      description: Calls a webhook. Drover does not support this, so the rule holds the pod.
+                      description: "Not supported. Drover does not call the webhook: the rule blocks every pod that it applies to, and the object reports Stalled."
                       properties:
                         clientConfig:
-                          description: How to reach the service.
+                          description: How to connect to the webhook.
                           properties:
                             caBundle:
-                              description: The certificates to trust, as base64 of PEM.
+                              description: >-
+                                The CA certificates that verify the webhook's certificate, as base64-encoded
+                                PEM.
                               type: string
                             poll:
-                              description: Where to ask for an answer that is not given at once.
+                              description: How to poll for the result, if the webhook answers asynchronously.
                               properties:
                                 caBundle:
-                                  description: The certificates to trust, as base64 of PEM.
+                                  description: The CA certificates that verify the server's certificate, as base64-encoded PEM.
                                   type: string
                                 intervalSeconds:
-                                  description: The time between two polls.
+                                  description: The number of seconds between two polls.
                                   format: int64
                                   type: integer
                                 rawQueryKey:
-                                  description: The query parameter that carries the task's id.
+                                  description: The name of the query parameter that carries the ID of the webhook's task.
                                   type: string
                                 timeoutSeconds:
-                                  description: When to give up.
+                                  description: The number of seconds after which polling stops.
                                   format: int64
                                   type: integer
                                 url:
-                                  description: Where to ask.
+                                  description: The URL to poll.
                                   type: string
                               required:
                               - url
                               type: object
                             url:
-                              description: Where to send the request.
+                              description: The URL of the webhook.
                               type: string
                           required:
                           - url
                           type: object
                         failurePolicy:
-                          description: "What an error means: Ignore or Fail."
+                          description: Whether a pod passes (Ignore) or waits (Fail) if the call fails.
                           type: string
                         parameters:
-                          description: Values to send with each pod.
+                          description: The values to send to the webhook for each pod.
                           items:
-                            description: A value to send with each pod.
+                            description: A value to send to a webhook for each pod.
                             properties:
                               key:
-                                description: Its name.
+                                description: The name of the parameter.
                                 type: string
                               value:
-                                description: A fixed value.
+                                description: A fixed value for the parameter.
                                 type: string
                               valueFrom:
-                                description: A value taken from the pod.
+                                description: Takes the parameter's value from the pod.
                                 properties:
                                   fieldRef:
-                                    description: A field of the pod.
+                                    description: Selects a field of the pod.
                                     properties:
                                       apiVersion:
                                         description: Version of the schema the FieldPath is written in terms of, defaults to "v1".
@@ -245,7 +257,7 @@ spec:
                                     - fieldPath
                                     type: object
                                   type:
-                                    description: The kind of source.
+                                    description: The type of the source.
                                     type: string
                                 type: object
                             type: object
@@ -254,7 +266,9 @@ spec:
                   type: object
                 type: array
               selector:
-                description: Selects the pods of this namespace that the rules apply to.
+                description: >-
+                  Selects the pods in this namespace that the rules apply to. If unset, no pod is
+                  selected.
                 properties:
                   matchExpressions:
                     description: >-
@@ -300,10 +314,12 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: What the controller last observed.
+            description: The most recently observed results of the rules.
             properties:
               conditions:
-                description: Ready when all rules can be evaluated; otherwise Stalled, with the cause.
+                description: >-
+                  Ready is true when all rules can be evaluated. Otherwise Stalled gives the
+                  cause.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -336,41 +352,41 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               details:
-                description: The result for each pod that is at a stage.
+                description: The result for each pod that is at the PreCheck or the PostCheck stage.
                 items:
-                  description: The result for one pod.
+                  description: The result of the rules for one pod.
                   properties:
                     name:
                       description: The pod's name.
                       type: string
                     passed:
-                      description: Whether it has passed all rules of that stage.
+                      description: Whether the pod has passed all rules of the stage.
                       type: boolean
                     passedRules:
-                      description: The rules that it has passed.
+                      description: The names of the rules that the pod has passed.
                       items:
                         type: string
                       type: array
                     rejectInfo:
-                      description: The rules that hold it.
+                      description: The rules that the pod has not passed, each with the reason.
                       items:
-                        description: Why a rule holds a pod.
+                        description: A rule that a pod has not passed.
                         properties:
                           reason:
-                            description: Its reason.
+                            description: Why the pod has not passed the rule.
                             type: string
                           ruleName:
-                            description: The rule.
+                            description: The name of the rule.
                             type: string
                         type: object
                       type: array
                     stage:
-                      description: The stage that it is at.
+                      description: "The stage that the pod is at: PreCheck or PostCheck."
                       type: string
                     stamp:
                       description: >-
-                        The value of its pre-check or post-check label, which tells this request from
-                        an earlier one.
+                        The timestamp in the pod's pre-check or post-check label. It ties the result to
+                        one operation, so that a later operation is checked again.
                       type: string
                   required:
                   - passed
@@ -383,12 +399,14 @@ spec:
                 format: int64
                 type: integer
               ruleStates:
-                description: The state that rules keep between reconciles.
+                description: >-
+                  The state of webhook rules, as KusionStack's controller records it. Drover does
+                  not use this field.
                 items:
                   description: The state of one rule.
                   properties:
                     name:
-                      description: The rule.
+                      description: The name of the rule.
                       type: string
                     webhookStatus:
                       description: The rule's webhook requests.
@@ -399,28 +417,28 @@ spec:
                             description: One webhook request.
                             properties:
                               approved:
-                                description: The pods that have been let through.
+                                description: The names of the pods that the webhook has approved.
                                 items:
                                   type: string
                                 type: array
                               beginTime:
-                                description: When it was first asked.
+                                description: When the request was first sent.
                                 format: date-time
                                 type: string
                               lastTime:
-                                description: When it was last asked.
+                                description: When the result was last polled.
                                 format: date-time
                                 type: string
                               message:
-                                description: The service's last message.
+                                description: The webhook's last message.
                                 type: string
                               processing:
-                                description: The pods that wait for the answer.
+                                description: The names of the pods that are waiting for the result.
                                 items:
                                   type: string
                                 type: array
                               taskId:
-                                description: The service's id for it.
+                                description: The ID that the webhook has given to the request.
                                 type: string
                             type: object
                           type: array
@@ -430,28 +448,28 @@ spec:
                             description: One webhook request.
                             properties:
                               approved:
-                                description: The pods that have been let through.
+                                description: The names of the pods that the webhook has approved.
                                 items:
                                   type: string
                                 type: array
                               beginTime:
-                                description: When it was first asked.
+                                description: When the request was first sent.
                                 format: date-time
                                 type: string
                               lastTime:
-                                description: When it was last asked.
+                                description: When the result was last polled.
                                 format: date-time
                                 type: string
                               message:
-                                description: The service's last message.
+                                description: The webhook's last message.
                                 type: string
                               processing:
-                                description: The pods that wait for the answer.
+                                description: The names of the pods that are waiting for the result.
                                 items:
                                   type: string
                                 type: array
                               taskId:
-                                description: The service's id for it.
+                                description: The ID that the webhook has given to the request.
                                 type: string
                             type: object
                           type: array
@@ -459,7 +477,7 @@ spec:
                   type: object
                 type: array
               targets:
-                description: The pods that the selector matches.
+                description: The names of the pods that the selector matches, up to 2,000.
                 items:
                   type: string
                 type: array

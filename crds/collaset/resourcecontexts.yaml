@@ -19,20 +19,27 @@ spec:
         description: The instance ids that one or more CollaSets hold.
         properties:
           spec:
-            description: The instance ids that are in use.
+            description: >-
+              The instance IDs that are in use. An instance ID is a pod's number within its
+              CollaSet, and passes to the pod that is recreated in its place. The controller
+              maintains this object.
             properties:
               contexts:
-                description: One entry for each id, in order of id.
+                description: One entry for each instance ID, in ascending order.
                 items:
-                  description: One instance id.
+                  description: One instance ID and its state.
                   properties:
                     data:
                       additionalProperties:
                         type: string
-                      description: Its owner, and what its next pod is made from.
+                      description: >-
+                        The controller's state for this ID, such as the CollaSet that uses it (Owner)
+                        and the revision that its next pod is created from (Revision).
                       type: object
                     id:
-                      description: The id.
+                      description: >-
+                        The instance ID, which the pod has in its label
+                        collaset.kusionstack.io/instance-id.
                       format: int64
                       type: integer
                   required:

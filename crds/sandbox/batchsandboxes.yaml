@@ -54,21 +54,24 @@ spec:
         description: A number of isolated pods, created from a template or allocated from a pool.
         properties:
           spec:
-            description: The desired pods, their tasks and their lifetime.
+            description: "The desired state of the sandbox: its pods, their tasks and its lifetime."
             properties:
               expireTime:
-                description: When the sandbox is deleted. It can be moved or removed until then.
+                description: >-
+                  The time at which the sandbox is deleted with its files, even if it is paused.
+                  It can be changed or removed until then. If unset, the sandbox does not expire.
                 format: date-time
                 type: string
               pause:
                 description: >-
-                  True saves the pod's files and stops the pod. False resumes the sandbox from
-                  the saved files.
+                  Set it to true to save the pod's files as images and then delete the pod. Set
+                  it to false to start a new pod from those images. Memory and processes are not
+                  saved. Requires replicas to be 1.
                 type: boolean
               podNamePrefix:
                 description: >-
-                  Names the pods `<prefix>-<sandbox>-<index>` in place of `<sandbox>-<index>`. It
-                  cannot be changed.
+                  A prefix for the names of the pods, which are then `<prefix>-<sandbox>-<index>`
+                  instead of `<sandbox>-<index>`. It cannot be changed, or used with poolRef.
                 maxLength: 126
                 pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)?$
                 type: string
@@ -77,8 +80,9 @@ spec:
                   rule: self == oldSelf
               poolRef:
                 description: >-
-                  The Pool to take pods from, or "*" for any that fits. If empty, pods are
-                  created from the template. An edit keeps the existing pods.
+                  The name of the Pool to take ready pods from, or "*" to let the controller
+                  choose a Pool of this namespace. If empty, pods are created from template. Changing
+                  it does not affect existing pods.
                 type: string
                 x-kubernetes-validations:
                 - message: must be the name of a Pool, or '*'
@@ -88,19 +92,27 @@ spec:
                     self.matches('^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$')) || (oldSelf.hasValue() && oldSelf.value() == self)
               replicas:
                 default: 1
-                description: The number of pods. Lowering it removes the pods with the highest indexes.
+                description: >-
+                  The desired number of pods. Lowering it removes the pods with the highest
+                  indexes. Defaults to 1.
                 format: int32
                 minimum: 0.0
                 type: integer
               shardPatches:
-                description: "A list of strategic merge patches: entry i is applied to the pod of index i."
+                description: >-
+                  A list of strategic merge patches of template, one for each pod. The first
+                  patch applies to the pod with index 0, and so on.
                 x-kubernetes-preserve-unknown-fields: true
               shardTaskPatches:
-                description: "A list of strategic merge patches: entry i is applied to the task of index i."
+                description: >-
+                  A list of strategic merge patches of taskTemplate, one for each pod. The first
+                  patch applies to the task in the pod with index 0, and so on.
                 x-kubernetes-preserve-unknown-fields: true
               taskResourcePolicyWhenCompleted:
                 default: Retain
-                description: "\"Release\" releases a pod when its task has ended. \"Retain\" keeps the pod."
+                description: >-
+                  What happens to a pod when its task has ended. Retain keeps the pod. Release
+                  deletes it, or returns it to its Pool, and does not replace it. Defaults to Retain.
                 type: string
                 x-kubernetes-validations:
                 - message: must be Retain or Release
@@ -109,10 +121,15 @@ spec:
                     self in ['', 'Retain', 'Release'] || (oldSelf.hasValue() && oldSelf.value() ==
                     self)
               taskTemplate:
-                description: "The task to run in each pod: spec.process (command, args, env, workingDir) and spec.timeoutSeconds."
+                description: >-
+                  A command to run once in each pod, given as spec.process (command, args, env,
+                  workingDir) and spec.timeoutSeconds. The pods must run the task executor. Changing
+                  it affects only tasks that have not started.
                 x-kubernetes-preserve-unknown-fields: true
               template:
-                description: The pod template. An edit affects only the pods that are created after it.
+                description: >-
+                  The template for the pods. Changing it does not affect existing pods. With
+                  poolRef "*", it is used only to choose the Pool.
                 x-kubernetes-preserve-unknown-fields: true
             type: object
             x-kubernetes-validations:
@@ -131,14 +148,20 @@ spec:
               taskRunning: 0
               taskSucceed: 0
               taskUnknown: 0
-            description: What the controller last observed.
+            description: The most recently observed state of the sandbox.
             properties:
               allocated:
                 description: The number of pods that have a node or an IP.
                 format: int32
                 type: integer
               conditions:
-                description: "Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused, PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed, ExecutorUnprotected, ExecutorKeyMissing, Reconciling and Stalled. A completed sandbox also has Ready, as false."
+                description: >-
+                  Ready means that at least one pod is ready, and AllReady that all are.
+                  Reconciling or Stalled says why AllReady is missing. The other types are Progressing,
+                  Paused, PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored,
+                  PoolAllocationPending, PauseFailed, ResumeFailed, ExecutorUnprotected and ExecutorKeyMissing. A
+                  condition is listed only while it is true, except that a completed sandbox has
+                  Ready=False.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -177,11 +200,15 @@ spec:
                 format: int64
                 type: integer
               pauseObservedGeneration:
-                description: The generation up to which the controller has handled spec.pause.
+                description: The most recent generation for which the controller has handled spec.pause.
                 format: int64
                 type: integer
               phase:
-                description: Pending, Succeed (running), Pausing, Paused, Resuming, Completed or Failed.
+                description: >-
+                  The phase of the sandbox. Pending means that no pod is ready yet, and Succeed
+                  that the sandbox is running. Pausing, Paused and Resuming follow spec.pause.
+                  Completed means that the first container of every pod has exited with code 0, and is
+                  final. Failed means that a pod has failed, or that no pod can be created.
                 enum:
                 - Pending
                 - Succeed
@@ -201,11 +228,13 @@ spec:
                 type: integer
               selector:
                 description: >-
-                  The label selector of the pods, for the scale subresource. A pooled sandbox has
-                  none.
+                  The label selector of the pods, for the scale subresource. It is empty if the
+                  pods come from a Pool.
                 type: string
               taskFailed:
-                description: The number of tasks that ended with another code, or could not start.
+                description: >-
+                  The number of tasks that exited with another code, timed out, were lost or
+                  could not start.
                 format: int32
                 type: integer
               taskPending:
@@ -217,11 +246,13 @@ spec:
                 format: int32
                 type: integer
               taskSucceed:
-                description: The number of tasks that ended with code 0.
+                description: The number of tasks that exited with code 0.
                 format: int32
                 type: integer
               taskUnknown:
-                description: The number of tasks in any other state.
+                description: >-
+                  The number of tasks whose state is unknown, for example because their executor
+                  does not answer.
                 format: int32
                 type: integer
             required:

@@ -37,28 +37,34 @@ spec:
         description: Warm pods that are allocated to BatchSandboxes.
         properties:
           spec:
-            description: The pods to keep warm.
+            description: >-
+              The desired state of the pool, which keeps pods running until BatchSandboxes
+              take them.
             properties:
               capacitySpec:
-                description: How many pods to keep.
+                description: The limits on the number of idle pods and on the total number of pods.
                 properties:
                   bufferMax:
-                    description: The maximum number of idle pods.
+                    description: >-
+                      The maximum number of idle pods, beyond those that waiting sandboxes need.
+                      Above it, the pool scales to halfway between bufferMin and bufferMax.
                     format: int32
                     minimum: 0.0
                     type: integer
                   bufferMin:
-                    description: The minimum number of idle pods.
+                    description: >-
+                      The minimum number of idle pods, beyond those that waiting sandboxes need.
+                      Below it, the pool scales to halfway between bufferMin and bufferMax.
                     format: int32
                     minimum: 0.0
                     type: integer
                   poolMax:
-                    description: The maximum total number of pods.
+                    description: The maximum number of pods, idle or in use. Lowering it deletes only idle pods.
                     format: int32
                     minimum: 0.0
                     type: integer
                   poolMin:
-                    description: The minimum total number of pods.
+                    description: The minimum number of pods, idle or in use.
                     format: int32
                     minimum: 0.0
                     type: integer
@@ -69,13 +75,16 @@ spec:
                 - poolMin
                 type: object
               recycleStrategy:
-                description: What happens to a pod that a sandbox has released.
+                description: >-
+                  What happens to a pod after a sandbox has released it. By default the pod is
+                  deleted.
                 properties:
                   type:
                     default: Delete
                     description: >-
-                      Delete replaces the pod, Restart restarts its containers, and Noop reuses it as
-                      it is.
+                      Delete replaces the pod with a new one. Restart restarts its containers and
+                      reuses it. Noop reuses it as it is. With Restart and Noop, the next sandbox can read
+                      what the last one left behind. Defaults to Delete.
                     enum:
                     - Delete
                     - Restart
@@ -83,12 +92,14 @@ spec:
                     type: string
                 type: object
               scaleStrategy:
-                description: How many idle pods may be unready while the pool grows. The default is 25%.
+                description: >-
+                  Limits how many idle pods may be starting or terminating at once while the pool
+                  scales. Its maxUnavailable defaults to 25%.
                 properties:
                   maxUnavailable:
                     description: >-
-                      The maximum number of pods that may be unready at once, as a number or a
-                      percentage.
+                      The maximum number of idle pods that may be unavailable at once, as a number or
+                      a percentage. Defaults to 25% in scaleStrategy, and to 0 in updateStrategy.
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: must be a number or a percentage such as 25%, and not negative
@@ -96,17 +107,20 @@ spec:
                       rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                 type: object
               template:
-                description: The pod template. An edit replaces idle pods, and never those in use.
+                description: >-
+                  The template for the pods. Changing it replaces the idle pods, and leaves those
+                  that sandboxes are using.
                 x-kubernetes-preserve-unknown-fields: true
               updateStrategy:
                 description: >-
-                  How many ready idle pods an edit of the template may delete before their
-                  replacements are ready. The default is 0.
+                  Limits how many ready idle pods may be deleted before their replacements are
+                  ready, when the template changes. Its maxUnavailable defaults to 0, so replacements
+                  are created first unless the pool is at poolMax.
                 properties:
                   maxUnavailable:
                     description: >-
-                      The maximum number of pods that may be unready at once, as a number or a
-                      percentage.
+                      The maximum number of idle pods that may be unavailable at once, as a number or
+                      a percentage. Defaults to 25% in scaleStrategy, and to 0 in updateStrategy.
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: must be a number or a percentage such as 25%, and not negative
@@ -123,10 +137,10 @@ spec:
               observedGeneration: -1
               revision: ""
               total: 0
-            description: What the controller last observed.
+            description: The most recently observed state of the pool.
             properties:
               allocated:
-                description: The number of pods that sandboxes hold.
+                description: The number of pods that sandboxes are using.
                 format: int32
                 type: integer
               available:
@@ -135,8 +149,10 @@ spec:
                 type: integer
               conditions:
                 description: >-
-                  Ready is always listed. Reconciling, Stalled and Exhausted are listed while
-                  they are true.
+                  Ready is true when the pool has the desired number of idle pods, and they are
+                  ready and up to date. Otherwise Reconciling or Stalled gives the cause. Exhausted
+                  means that sandboxes need more pods than poolMax allows. Only Ready is also
+                  listed while it is false.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -178,15 +194,15 @@ spec:
                 description: The hash of the current template.
                 type: string
               total:
-                description: The total number of pods.
+                description: The number of pods that are not terminating, whether idle or in use.
                 format: int32
                 type: integer
               updated:
-                description: The number of pods of the current revision.
+                description: The number of pods that were created from the current template.
                 format: int32
                 type: integer
               waiting:
-                description: The number of sandboxes that wait for pods.
+                description: The number of sandboxes that are waiting for pods.
                 format: int32
                 type: integer
             required:

@@ -29,10 +29,12 @@ spec:
         description: The root filesystems of a sandbox's containers, saved as images.
         properties:
           spec:
-            description: The sandbox to save.
+            description: The sandbox whose files are saved.
             properties:
               sandboxName:
-                description: The name of a BatchSandbox in the same namespace.
+                description: >-
+                  The name of a BatchSandbox in the same namespace. The containers of its first
+                  running pod are saved.
                 type: string
                 x-kubernetes-validations:
                 - message: must be the name of a BatchSandbox
@@ -46,10 +48,13 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: What the controller last observed.
+            description: The most recently observed state of the snapshot.
             properties:
               conditions:
-                description: "Only true conditions are listed: Reconciling, Ready, or Failed with Stalled."
+                description: >-
+                  Reconciling means that the snapshot is in progress, and Ready that its images
+                  are in the registry. Failed and Stalled give the cause of a failure. A condition
+                  is listed only while it is true.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -82,7 +87,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               containers:
-                description: The image of each container.
+                description: The images that hold the saved files, one for each container.
                 items:
                   description: The saved files of one container.
                   properties:
@@ -93,7 +98,7 @@ spec:
                       description: The digest of that image.
                       type: string
                     imageUri:
-                      description: The image that holds the container's files.
+                      description: The reference of the image that holds the container's files.
                       type: string
                   required:
                   - containerName
@@ -107,7 +112,7 @@ spec:
                 format: int64
                 type: integer
               phase:
-                description: Pending, Committing, Succeed or Failed. The last two are final.
+                description: "The phase of the snapshot: Pending, Committing (the images are being built and pushed), Succeed or Failed. Succeed and Failed are final."
                 enum:
                 - Pending
                 - Committing
@@ -115,10 +120,10 @@ spec:
                 - Failed
                 type: string
               sourceNodeName:
-                description: The node of that pod.
+                description: The name of that pod's node.
                 type: string
               sourcePodName:
-                description: The pod that was saved.
+                description: The name of the pod whose files are saved.
                 type: string
             type: object
         type: object
