@@ -2,8 +2,8 @@
 
 // The `Ready` condition of a CNClaim.
 pub(crate) const BOUND: &str = "Bound";
-pub(crate) const OUTDATED_LABEL: &str = "Outdated";
-pub(crate) const BINDING_ANNOTATION: &str = "Binding";
+pub(crate) const OUTDATED: &str = "Outdated";
+pub(crate) const BINDING: &str = "Binding";
 pub(crate) const BIND_REFUSED: &str = "BindRefused";
 pub(crate) const NO_IDLE_POD: &str = "NoIdlePod";
 pub(crate) const POD_CLAIMED: &str = "PodClaimed";

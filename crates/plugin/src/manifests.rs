@@ -35,8 +35,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<(Vec<Value>, Option<ParseError>), Pa
 
 /// Parses the text as JSON or as YAML. Also returns the error for a duplicate key, if there is one.
 fn documents(text: &str) -> Result<(Vec<Document>, Option<ParseError>), ParseError> {
-    // Try JSON first. YAML is a superset of JSON, but does not allow several values in a row, as jq
-    // prints them.
+    // Try JSON first, because jq prints several JSON values in a row, which is not valid YAML.
     let json_error = match parse_json(text) {
         Ok(documents) => return Ok((documents, None)),
         Err(error) => error,

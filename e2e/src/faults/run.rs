@@ -124,7 +124,7 @@ impl Driver {
 }
 
 /// The result of a run that passed.
-pub(super) struct Outcome {
+pub(super) struct RunOutcome {
     /// What users could see each time that the controller had settled.
     pub(super) states: Vec<Value>,
     /// The numbers of the run's writes, without those of a setup step.
@@ -149,8 +149,8 @@ impl<'a> ScenarioRun<'a> {
         subject: &Subject,
         scenario: &'a Scenario,
         faults: &[(usize, Fault)],
-        undisturbed: Option<&Outcome>,
-    ) -> (Result<Outcome>, usize) {
+        undisturbed: Option<&RunOutcome>,
+    ) -> (Result<RunOutcome>, usize) {
         let mut run = match Self::prepare(env, subject, scenario).await {
             Ok(run) => run,
             Err(error) => return (Err(error.context("the run could not be set up")), 0),
@@ -170,7 +170,7 @@ impl<'a> ScenarioRun<'a> {
                 .map(|request| format!("\n      {request}"))
                 .collect::<String>()
         };
-        let outcome = result.map(|()| Outcome {
+        let outcome = result.map(|()| RunOutcome {
             writes: run.setup_writes..run.proxy.writes(),
             states: run.states,
         });
@@ -198,7 +198,7 @@ impl<'a> ScenarioRun<'a> {
         })
     }
 
-    async fn run_steps(&mut self, undisturbed: Option<&Outcome>) -> Result<()> {
+    async fn run_steps(&mut self, undisturbed: Option<&RunOutcome>) -> Result<()> {
         let steps = &self.scenario.steps;
         for (position, step) in steps.iter().enumerate() {
             if step.while_down {

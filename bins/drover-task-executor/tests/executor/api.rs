@@ -14,7 +14,10 @@ fn a_task_is_created_read_and_deleted() {
     assert_eq!(executor.get("/health"), (200, json!({"status": "healthy"})));
     assert_eq!(executor.get("/getTasks"), (200, json!([])));
 
-    let task = shell_task("a", &format!("echo out; echo err >&2; {BLOCK}; exit 3"));
+    let task = shell_task(
+        "a",
+        &format!("echo out; echo err >&2; {WAIT_UNTIL_UNBLOCKED}; exit 3"),
+    );
     let (status, created) = executor.post("/tasks", &task);
     assert_eq!((status, &created["name"]), (201, &task["name"]));
     let started = created["processStatus"]["running"]["startedAt"]
@@ -63,7 +66,10 @@ fn a_task_is_created_read_and_deleted() {
 fn set_tasks_starts_new_tasks_keeps_listed_ones_and_deletes_the_rest() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    let slow = shell_task("a", &format!("trap '' TERM; echo $$ >a; {BLOCK}"));
+    let slow = shell_task(
+        "a",
+        &format!("trap '' TERM; echo $$ >a; {WAIT_UNTIL_UNBLOCKED}"),
+    );
     let (status, first) = executor.post(
         "/setTasks",
         &json!([{"process": {"command": ["true"]}}, null, slow]),

@@ -18,7 +18,7 @@ use tempfile::TempDir;
 pub const EXECUTOR: &str = env!("CARGO_BIN_EXE_drover-task-executor");
 pub const FLAGS: [&str; 2] = ["-listen-addr=127.0.0.1:0", "-data-dir=data"];
 /// A shell command that blocks until the test calls [`Scratch::unblock`].
-pub const BLOCK: &str = "until [ -e go ]; do sleep 0.02; done";
+pub const WAIT_UNTIL_UNBLOCKED: &str = "until [ -e go ]; do sleep 0.02; done";
 
 /// Polls `probe` until it returns a value. The timeout is shorter than the executor's grace period,
 /// so that only SIGTERM can explain why a process ended.
@@ -102,7 +102,7 @@ impl Scratch {
         fs::read_to_string(self.path(file)).unwrap_or_default()
     }
 
-    /// Creates the file that [`BLOCK`] waits for.
+    /// Creates the file that [`WAIT_UNTIL_UNBLOCKED`] waits for.
     pub fn unblock(&self) {
         fs::write(self.path("go"), "").unwrap();
     }

@@ -74,7 +74,10 @@ fn signals_and_lost_files_still_give_an_outcome() {
 fn an_exit_is_recorded_without_a_request_and_the_executor_then_idles() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    executor.create(&shell_task("a", &format!("sleep 600 & {BLOCK}")));
+    executor.create(&shell_task(
+        "a",
+        &format!("sleep 600 & {WAIT_UNTIL_UNBLOCKED}"),
+    ));
     scratch.unblock();
     wait_for("the outcome", || {
         scratch
@@ -139,7 +142,8 @@ fn as_pid_1_the_executor_reaps_orphans_and_obeys_signals() {
 fn a_task_whose_wrapper_dies_is_stopped_before_another_starts() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    let script = format!("sleep 600 & trap 'echo $! >asked' TERM; echo $$ >task; {BLOCK}");
+    let script =
+        format!("sleep 600 & trap 'echo $! >asked' TERM; echo $$ >task; {WAIT_UNTIL_UNBLOCKED}");
     executor.create(&shell_task("a", &script));
     let task = scratch.wait_for_pid("task");
     kill(scratch.read("data/a/pid").parse().unwrap(), Signal::KILL);
@@ -186,7 +190,7 @@ fn a_task_cannot_write_its_own_outcome() {
 
     executor.create(&shell_task(
         "b",
-        &format!("mkfifo data/b/steps; echo 0 >data/b/exit; echo $$ >task; {BLOCK}; exit 1"),
+        &format!("mkfifo data/b/steps; echo 0 >data/b/exit; echo $$ >task; {WAIT_UNTIL_UNBLOCKED}; exit 1"),
     ));
     scratch.wait_for_pid("task");
     assert!(executor.status("b")["running"].is_object());

@@ -37,7 +37,7 @@ fn a_running_task_is_adopted() {
     );
     executor.create(&shell_task(
         "a",
-        &format!("echo ran; sleep 600 & echo $! >child; {BLOCK}; exit 3"),
+        &format!("echo ran; sleep 600 & echo $! >child; {WAIT_UNTIL_UNBLOCKED}; exit 3"),
     ));
     let before = executor.get("/getTasks");
     kill(executor.pid(), Signal::TERM);
@@ -62,7 +62,7 @@ fn an_outcome_reached_with_no_executor_is_reported() {
     let scratch = Scratch::new();
     scratch
         .start()
-        .create(&shell_task("a", &format!("{BLOCK}; exit 3")));
+        .create(&shell_task("a", &format!("{WAIT_UNTIL_UNBLOCKED}; exit 3")));
     scratch.unblock();
     wait_for_exit(wrapper_pid(&scratch, "a"));
     scratch.start().assert_ends("a", 3, "Failed");
@@ -112,7 +112,7 @@ fn a_corrupt_record_affects_only_its_task() {
     fs::write(scratch.path("data/bad/task.json"), "{\"proc").unwrap();
     let executor = scratch.start();
     assert_eq!(executor.task_names(), ["good"]);
-    executor.create(&shell_task("bad", BLOCK));
+    executor.create(&shell_task("bad", WAIT_UNTIL_UNBLOCKED));
     assert!(
         executor.status("bad")["running"].is_object(),
         "the new task must not get the old task's exit code"
@@ -129,7 +129,7 @@ fn an_unrelated_process_with_the_stored_pid_is_never_signalled() {
         (Some("session"), true),
     ] {
         let scratch = Scratch::new();
-        let script = format!("sleep 600 & echo $! >unrelated; {BLOCK}");
+        let script = format!("sleep 600 & echo $! >unrelated; {WAIT_UNTIL_UNBLOCKED}");
         let mut leader = scratch
             .command("sh", &["-c", &script])
             .process_group(0)
@@ -174,7 +174,10 @@ fn an_exit_with_no_executor_is_a_timeout_only_after_the_deadline() {
     for (took, code, reason) in [(3500, 0, "Succeeded"), (3700, 137, "TaskTimeout")] {
         let scratch = Scratch::new();
         scratch.start().create(&with_timeout(
-            shell_task("a", &format!("sleep 600 & echo $! >child; {BLOCK}")),
+            shell_task(
+                "a",
+                &format!("sleep 600 & echo $! >child; {WAIT_UNTIL_UNBLOCKED}"),
+            ),
             3600,
         ));
         scratch.unblock();

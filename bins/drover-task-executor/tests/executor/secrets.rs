@@ -24,7 +24,7 @@ fn secrets_are_not_stored_echoed_or_logged() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     let env = json!([{"name": "API_KEY", "value": SECRET}, {"name": "api.key", "value": SECRET}]);
-    let script = format!(r#"[ "$API_KEY" = "$0" ] && {BLOCK}"#);
+    let script = format!(r#"[ "$API_KEY" = "$0" ] && {WAIT_UNTIL_UNBLOCKED}"#);
     let mut tasks = Vec::new();
     for (name, process) in [
         (

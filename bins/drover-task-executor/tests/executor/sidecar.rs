@@ -15,14 +15,15 @@ use serde_json::json;
 use crate::harness::*;
 
 /// The script of the main container. The files in `inside` are visible only in that container. The
-/// container's PID 1 never reaps children, so orphans stay zombies.
+/// container's PID 1 never reaps children, so orphans stay zombies. `LD_EXAMPLE` stands for the
+/// dynamic linker's variables, which the executor passes on separately.
 const MAIN_SCRIPT: &str = r#"set -e
 mount -t tmpfs none inside
 mkdir inside/bin inside/work
-printf '#!/bin/sh\nprintf "%%s|" "$1" "${PWD##*/}" "$FROM" "$OWN" "$LD_MARK"; echo; for l in $LINKS; do readlink $l; done' >inside/bin/tool
+printf '#!/bin/sh\nprintf "%%s|" "$1" "${PWD##*/}" "$FROM" "$OWN" "$LD_EXAMPLE"; echo; for l in $LINKS; do readlink $l; done' >inside/bin/tool
 chmod +x inside/bin/tool
 : >inside/bin/plain
-exec env "SANDBOX_MAIN_CONTAINER=$SCRATCH" "PATH=$SCRATCH/inside/bin:$PATH" FROM=main LD_MARK=ld sleep 600"#;
+exec env "SANDBOX_MAIN_CONTAINER=$SCRATCH" "PATH=$SCRATCH/inside/bin:$PATH" FROM=main LD_EXAMPLE=ld sleep 600"#;
 
 const NAMESPACES: [&str; 5] = ["mnt", "uts", "ipc", "net", "pid"];
 
@@ -139,8 +140,8 @@ fn assert_tasks_run_in_the_main_container(busybox: Option<&PathBuf>) {
         );
     }
 
-    // The main container still has the machine's /proc, so the child reads its PID in this test's
-    // PID namespace.
+    // The main container still has the machine's /proc, so `/proc/self/stat` gives the child its
+    // PID as this test sees it.
     executor.create(&shell_task(
         "f",
         "sh -c 'read pid rest </proc/self/stat; echo $pid >child; exec sleep 601' &",
@@ -208,13 +209,14 @@ fn a_task_is_not_mistaken_for_the_main_process() {
         "a",
         &format!(
             "setsid {} env -u DROVER_TASK {}",
-            in_background("left"),
-            in_background("unmarked")
+            in_background("new-session"),
+            in_background("without-variable")
         ),
     ));
     executor.assert_ends("a", 0, "Succeeded");
     assert!(
-        is_running(scratch.wait_for_pid("left")) && is_running(scratch.wait_for_pid("unmarked"))
+        is_running(scratch.wait_for_pid("new-session"))
+            && is_running(scratch.wait_for_pid("without-variable"))
     );
     main.wait().unwrap();
     assert_error(

@@ -53,7 +53,7 @@ fn background_children_outlive_a_task_until_it_is_deleted() {
 }
 
 #[test]
-fn a_timeout_ends_the_group_without_a_request() {
+fn a_timeout_ends_the_group_even_if_no_client_polls() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     let began = Instant::now();
@@ -164,14 +164,14 @@ fn a_descendants_group_is_awaited_across_a_restart() {
     let executor = scratch.start();
     executor.create(&shell_task(
         "a",
-        &format!("setsid sh -c 'trap \"\" TERM; echo $$ >child; {BLOCK}' & wait"),
+        &format!("setsid sh -c 'trap \"\" TERM; echo $$ >child; {WAIT_UNTIL_UNBLOCKED}' & wait"),
     ));
     let (child, wrapper) = (
         scratch.wait_for_pid("child"),
         scratch.read("data/a/pid").parse().unwrap(),
     );
     executor.delete("a");
-    // From here on, only the stored record links the child to the task.
+    // From here on, only the task's state on disk links the child to the task.
     wait_for_exit(wrapper);
     assert_eq!(executor.task_names(), ["a"]);
     drop(executor);

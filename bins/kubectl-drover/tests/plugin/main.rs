@@ -6,8 +6,8 @@
 
 mod arguments;
 mod health;
+mod mock_api_server;
 mod proxy;
-mod scripted;
 
 use std::{
     io::Write,

@@ -262,7 +262,7 @@ pub struct Runtime {
 #[serde(rename_all = "camelCase")]
 pub struct Node {
     /// The accepted values of the node label radix-node-gpu, separated by commas. A value with a leading dash
-    /// is excluded instead.
+    /// is excluded instead. The values are converted to lower case.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gpu: String,
     /// The minimum value of the node label radix-node-gpu-count. It is used only together with gpu.

@@ -130,8 +130,8 @@ pub struct JobStatus {
     /// When the job ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end_time: Option<Time>,
-    /// The number of failed pods that count against backoffLimit. A pod that was evicted or preempted does
-    /// not count.
+    /// The number of failed pods that count against backoffLimit. A pod that was ended from outside,
+    /// as by a drain or a preemption, does not count.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failed: i32,
     /// The value that the job's restart field had for its latest run.
@@ -174,8 +174,8 @@ pub struct PodStatus {
     /// The pod's name.
     #[schemars(length(max = 63))]
     pub name: String,
-    /// Pending, Running, Succeeded, Failed, or Stopped if the job was stopped. A pod that was evicted or
-    /// preempted is Failed, whatever its exit code.
+    /// Pending, Running, Succeeded, Failed, or Stopped if the job was stopped or failed before the pod
+    /// had ended. A pod that was evicted or preempted is Failed, whatever its exit code.
     pub phase: PodPhase,
     /// The position of this pod among the job's pods, counted from 0.
     pub pod_index: i32,
@@ -219,6 +219,6 @@ pub enum PodPhase {
     Succeeded,
     /// The pod failed, or was ended from outside, as by an eviction.
     Failed,
-    /// The job was stopped.
+    /// The job was stopped, or failed before the pod had ended.
     Stopped,
 }

@@ -183,7 +183,7 @@ pub struct BatchSandboxStatus {
     /// The number of tasks whose state is unknown, for example because their executor does not answer.
     pub task_unknown: i32,
     /// Ready means that at least one pod is ready, and AllReady that all are. Reconciling or Stalled says why
-    /// AllReady is missing. The other types are Progressing, Paused, PodFailed, PodReplaced, TaskFailed,
+    /// AllReady is missing, unless the sandbox is paused. The other types are Progressing, Paused, PodFailed, PodReplaced, TaskFailed,
     /// TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed, ExecutorUnprotected and
     /// ExecutorKeyMissing. A condition is listed only while it is true, except that a completed sandbox has
     /// Ready=False.
@@ -203,7 +203,8 @@ impl BatchSandboxStatus {
 
 /// The phase of the sandbox. Pending means that no pod is ready yet, and Succeed that the sandbox is running.
 /// Pausing, Paused and Resuming follow spec.pause. Completed means that the first container of every pod has
-/// exited with code 0, and is final. Failed means that a pod has failed, or that no pod can be created.
+/// exited with code 0, and such a pod is not created again. Failed means that a pod has failed or lost a
+/// container, or that no pod can be created.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum SandboxPhase {
     /// No pod is ready yet.

@@ -57,12 +57,12 @@ pub(super) struct Item<'a> {
     /// The pods of all Jobs that have had that name, oldest first.
     pub(super) pods: &'a [Arc<PodView>],
     /// How the current run has ended, if its result is not stored yet. `decide` sets this field first.
-    pub(super) outcome: Option<Outcome>,
+    pub(super) outcome: Option<JobOutcome>,
 }
 
 /// What the end of a Job means for its job.
 #[derive(Debug)]
-pub(super) struct Outcome {
+pub(super) struct JobOutcome {
     pub(super) kind: OutcomeKind,
     pub(super) cause: Cause,
     pub(super) time: Option<Time>,

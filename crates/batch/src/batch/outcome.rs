@@ -13,7 +13,7 @@ use drover_core::{
 
 use super::{
     attempts::Attempts,
-    item::{Item, Outcome, OutcomeKind},
+    item::{Item, JobOutcome, OutcomeKind},
 };
 use crate::{
     inputs::{Blocked, Inputs, Kind, Query},
@@ -24,7 +24,7 @@ const NO_RERUN_ADVICE: &str = "give restart a new value to run the job again, an
                                backoffLimit to have later disruptions retried";
 
 /// How `item` has ended. Returns `None` if it has not ended, or if its result is already stored.
-pub(super) fn of(item: &Item<'_>, inputs: &Inputs<'_>) -> Option<Outcome> {
+pub(super) fn of(item: &Item<'_>, inputs: &Inputs<'_>) -> Option<JobOutcome> {
     if item.result().is_some() {
         return None;
     }
@@ -37,7 +37,7 @@ pub(super) fn of(item: &Item<'_>, inputs: &Inputs<'_>) -> Option<Outcome> {
     };
     let (kind, cause) = of_ended_job(item, job, end, inputs);
     let time = end.last_transition_time.clone();
-    Some(Outcome { kind, cause, time })
+    Some(JobOutcome { kind, cause, time })
 }
 
 /// `end` is the condition that says how `job` has ended.
@@ -146,7 +146,7 @@ fn has_seen_all_pods(item: &Item<'_>, job: &JobView, inputs: &Inputs<'_>) -> Res
 }
 
 /// The outcome if someone has deleted the Job before its result was stored, and the finalizer has kept its pod.
-fn of_pod_without_job(item: &Item<'_>) -> Option<Outcome> {
+fn of_pod_without_job(item: &Item<'_>) -> Option<JobOutcome> {
     let pod = item.pods_of_run().next_back()?;
     if !pod.is_finished() || !pod.has_finalizer(POD_FINALIZER) {
         return None;
@@ -163,5 +163,5 @@ fn of_pod_without_job(item: &Item<'_>) -> Option<Outcome> {
         _ => out_of_retries(item, cause),
     };
     let time = last.end_time.clone();
-    Some(Outcome { kind, cause, time })
+    Some(JobOutcome { kind, cause, time })
 }

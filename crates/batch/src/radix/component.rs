@@ -63,8 +63,8 @@ impl ComponentRef {
 }
 
 impl Component {
-    /// Whether the cluster autoscaler may evict `pod`, if its job does not say. By default it may evict a
-    /// pod that can run for long, because such a pod would keep its node from being removed.
+    /// Whether the cluster autoscaler may evict `pod`, for a job that does not set this itself. By default
+    /// it may evict a pod that can run for long, because such a pod would keep its node from being removed.
     pub(crate) fn is_safe_to_evict(&self, pod: &PodTemplate, options: &Options) -> bool {
         let threshold = options.safe_to_restart_threshold;
         let time_limit = pod.spec.get("activeDeadlineSeconds");

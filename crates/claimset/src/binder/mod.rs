@@ -7,13 +7,13 @@
 
 mod decide;
 mod idle_pods;
-mod matcher;
 mod metrics;
 mod observe;
 mod pending_queue;
 mod plan;
 mod readiness;
 mod render;
+mod reservations;
 mod spec;
 mod state;
 mod status;
@@ -28,17 +28,17 @@ use drover_api::claimset::CNClaim;
 use drover_runtime::{Controller, Failure, Key, Manager, Plan, StatusUpdate};
 use jiff::Timestamp;
 use kube::{ResourceExt, core::SelectorExt};
-use matcher::Matcher;
 use metrics::Metrics;
 use observe::Observed;
+use reservations::Reservations;
 
 use crate::model::Caches;
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, migration_delay: Duration) {
     let builder = manager.controller("cnclaim", &caches.claims);
-    let matcher = Arc::new(Matcher::new(caches, manager.shard(), builder.queue()));
-    watches::register(caches, &matcher, builder.queue(), manager.clock());
-    let to_start = matcher.clone();
+    let reservations = Arc::new(Reservations::new(caches, manager.shard(), builder.queue()));
+    watches::register(caches, &reservations, builder.queue(), manager.clock());
+    let to_start = reservations.clone();
     manager.before_reconciling(async move {
         to_start.start();
         Ok(())
@@ -56,7 +56,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, migration_delay: 
 
     let binder = Binder {
         caches: caches.clone(),
-        matcher,
+        reservations,
         metrics,
         migration_delay,
     };
@@ -65,7 +65,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, migration_delay: 
 
 struct Binder {
     caches: Caches,
-    matcher: Arc<Matcher>,
+    reservations: Arc<Reservations>,
     metrics: Arc<Metrics>,
     migration_delay: Duration,
 }
@@ -76,7 +76,12 @@ impl Controller for Binder {
     type Decision<'a> = Decision<'a>;
 
     fn observe(&self, claim: Arc<CNClaim>) -> Observed {
-        observe::observe(claim, &self.caches, &self.matcher, self.migration_delay)
+        observe::observe(
+            claim,
+            &self.caches,
+            &self.reservations,
+            self.migration_delay,
+        )
     }
 
     fn decide<'a>(observed: &'a Observed, failures: &'a [Failure], now: Timestamp) -> Decision<'a> {

@@ -1,4 +1,4 @@
-//! Reads the pods that a CNClaim holds, names or may bind, from the caches and the [`Matcher`].
+//! Reads the pods that a CNClaim holds, names or may bind, from the caches and the [`Reservations`].
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,7 +7,7 @@ use drover_core::meta::MetaExt;
 use drover_runtime::Key;
 use jiff::Timestamp;
 
-use super::{idle_pods::IdlePod, matcher::Matcher};
+use super::{idle_pods::IdlePod, reservations::Reservations};
 use crate::model::{Caches, PoolPod};
 
 pub(super) struct Observed {
@@ -18,7 +18,8 @@ pub(super) struct Observed {
     pub(super) named: Option<Arc<PoolPod>>,
     /// The pod in `spec.sourcePod`, from which the claim is migrating.
     pub(super) source: Option<Arc<PoolPod>>,
-    /// The pods that the claim may bind: the one that it names, or else those that the matcher has for it.
+    /// The pods that the claim may bind: the one that it names, or else the one reserved for it. If the API
+    /// server refuses its binding, they are the unreserved pods that it selects.
     pub(super) candidates: Vec<IdlePod>,
     /// The namespace's pods that cannot start. They are read only if the claim names no pod and has no
     /// candidate.
@@ -35,7 +36,8 @@ pub(super) struct HeldPod {
     pub(super) is_outdated: bool,
     /// Why a pod of that newer template cannot start.
     pub(super) rollout_error: Option<String>,
-    /// Whether the newest ReplicaSet of the pod's Deployment has the pod's template.
+    /// Whether the pod can return to a ReplicaSet once it is released. For that, the newest
+    /// ReplicaSet of its Deployment must have the pod's template.
     pub(super) can_rejoin_replica_set: bool,
     /// The claims that have this pod in `spec.podName`.
     pub(super) named_by: Vec<Arc<CNClaim>>,
@@ -44,7 +46,7 @@ pub(super) struct HeldPod {
 pub(super) fn observe(
     claim: Arc<CNClaim>,
     caches: &Caches,
-    matcher: &Matcher,
+    reservations: &Reservations,
     migration_delay: Duration,
 ) -> Observed {
     let pod = |name| caches.pods.get(&Key::in_namespace_of(&*claim, name));
@@ -52,7 +54,7 @@ pub(super) fn observe(
     let source = claim.spec.source_pod.as_ref();
     let names_no_pod = claim.spec.pod_name.is_empty();
     let candidates = if names_no_pod {
-        matcher.candidates(&claim)
+        reservations.candidates(&claim)
     } else {
         Vec::from_iter(named.clone())
     };
@@ -69,7 +71,7 @@ pub(super) fn observe(
         source: source.and_then(|source| pod(&source.pod_name)),
         candidates,
         failing_pods,
-        refused_at: matcher.refused_at(&claim),
+        refused_at: reservations.refused_at(&claim),
         migration_delay,
         claim,
     }

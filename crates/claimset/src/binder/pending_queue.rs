@@ -1,8 +1,8 @@
 //! Reserves the idle pods of one namespace for its pending CNClaims, oldest claim first.
 //!
 //! Claims that accept the same pods form a group, and only the oldest claim of each group is examined. The
-//! cost of a change therefore grows with the number of groups and of idle pods that do not match, but not
-//! with the number of claims.
+//! cost of a change therefore grows with the number of groups, and with the number of idle pods that a group
+//! does not accept, but not with the number of claims.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -36,8 +36,8 @@ pub(super) struct Position {
     pub(super) name: String,
 }
 
-/// After [`pair`](Self::pair), no claim without a reservation matches an unreserved pod. The next call
-/// therefore only has to examine the groups and the pods that are new.
+/// A namespace's pending claims, idle pods and reservations. [`pair`](Self::pair) makes every possible
+/// reservation, so the next call only has to examine the groups and the pods that are new.
 #[derive(Default)]
 pub(super) struct PendingQueue {
     claims: HashMap<String, PendingClaim>,

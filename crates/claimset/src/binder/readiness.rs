@@ -37,8 +37,7 @@ pub(super) fn status_change(
         }
         return StatusChange::Unchanged;
     }
-    let binding =
-        |pod| Readiness::working(reasons::BINDING_ANNOTATION, format!("binding to pod {pod}"));
+    let binding = |pod| Readiness::working(reasons::BINDING, format!("binding to pod {pod}"));
     let serving = serving.map(|serving| serving.pod.name());
     let progress = match state {
         BindingState::Unmanaged | BindingState::Delayed(_) => return StatusChange::Unchanged,
@@ -73,12 +72,9 @@ fn bound_readiness(held: &HeldPod) -> Readiness {
         Readiness::working(reasons::POD_NOT_READY, message)
     } else if let Some(error) = &held.rollout_error {
         let message = format!("{bound}, which is outdated; of the new template, {error}");
-        Readiness::done(reasons::OUTDATED_LABEL, message)
+        Readiness::done(reasons::OUTDATED, message)
     } else if held.is_outdated {
-        Readiness::done(
-            reasons::OUTDATED_LABEL,
-            format!("{bound}, which is outdated"),
-        )
+        Readiness::done(reasons::OUTDATED, format!("{bound}, which is outdated"))
     } else {
         Readiness::done(reasons::BOUND, bound)
     }

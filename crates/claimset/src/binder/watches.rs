@@ -1,5 +1,5 @@
 //! Reacts to changes of CNClaims, pods and ReplicaSets. The handlers enqueue the claims that a change affects,
-//! and update the [`Matcher`], which reserves idle pods for pending claims.
+//! and update the [`Reservations`], which reserves idle pods for pending claims.
 
 use std::sync::Arc;
 
@@ -7,28 +7,28 @@ use drover_core::meta::MetaExt;
 use drover_runtime::{Key, Queue};
 use jiff::Timestamp;
 
-use super::matcher::Matcher;
+use super::reservations::Reservations;
 use crate::model::{Caches, PoolPod, ReplicaSetView};
 
 #[derive(Clone)]
 struct Handlers {
     caches: Caches,
-    matcher: Arc<Matcher>,
+    reservations: Arc<Reservations>,
     work_queue: Queue,
 }
 
 pub(super) fn register(
     caches: &Caches,
-    matcher: &Arc<Matcher>,
+    reservations: &Arc<Reservations>,
     work_queue: Queue,
     clock: impl Fn() -> Timestamp + Send + Sync + 'static,
 ) {
     let handlers = Handlers {
         caches: caches.clone(),
-        matcher: matcher.clone(),
+        reservations: reservations.clone(),
         work_queue,
     };
-    let (for_claims, for_pods) = (matcher.clone(), handlers.clone());
+    let (for_claims, for_pods) = (reservations.clone(), handlers.clone());
     caches.claims.on_change(move |old, new| {
         let [old, new] = [old, new].map(|claim| claim.map(Arc::as_ref));
         for_claims.track_refusal(old, new, clock());
@@ -75,10 +75,10 @@ impl Handlers {
         }
     }
 
-    /// Updates the matcher for `pod`, and enqueues the claims that hold it or name it.
+    /// Updates the reservations for `pod`, and enqueues the claims that hold it or name it.
     fn refresh_pod(&self, pod: &PoolPod) {
         let (caches, key) = (&self.caches, Key::of(pod));
-        self.matcher
+        self.reservations
             .refresh(key.namespace(), pod.claim_name(), pod.name());
         for index in [&caches.claims_by_pod, &caches.claims_by_source_pod] {
             for claim in index.get(pod, pod.name()) {
@@ -121,7 +121,7 @@ impl Handlers {
                 }
             }
         }
-        self.matcher.enqueue_claims_selecting(pod);
+        self.reservations.enqueue_claims_selecting(pod);
     }
 
     /// Refreshes the pods of the Deployment's older templates, which can be bound only while the newest
@@ -142,10 +142,10 @@ impl Handlers {
             }
             let mut pods = caches.pods_of(&older);
             // If the newest template has several ready pods, the older templates' pods have
-            // normally left the matcher already. Some may remain, because a relist can report
+            // normally left the reservations already. Some may remain, because a relist can report
             // several newly ready pods at once.
             if caches.ready_pod_count(&newest) > 1 {
-                pods.retain(|pod| self.matcher.has_pod(pod));
+                pods.retain(|pod| self.reservations.has_pod(pod));
             }
             self.refresh_pods(&pods);
         }

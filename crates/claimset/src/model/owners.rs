@@ -2,12 +2,12 @@
 //!
 //! The pod no longer belongs to its ReplicaSet, and has these owners instead:
 //!
-//! - The claim's CNClaimSet is the controller, or the claim itself if it has no set. `kubectl drain` refuses
-//!   a pod without a controller. The set is preferred because a PodDisruptionBudget reads the expected
-//!   number of pods from the controller, and a set's `replicas` still counts a claim that is being replaced.
+//! - The controller reference points to the claim's CNClaimSet, or to the claim if it has no set. `kubectl
+//!   drain` refuses a pod without a controller. A PodDisruptionBudget adds up the `replicas` of the pods'
+//!   controllers, so the set is preferred: its `replicas` does not drop when one of its claims loses its pod.
 //! - The claim is an owner, so that the garbage collector keeps the pod if the set is deleted first.
-//! - The Deployment is an owner, so that the pod can finish its work if its claim is deleted by force or
-//!   in the foreground.
+//! - The Deployment is an owner, so that the garbage collector keeps the pod if its claim is deleted by
+//!   force or in the foreground. The pod can then finish its work.
 
 use drover_api::claimset::CNClaim;
 use drover_core::meta::MetaExt;
@@ -32,8 +32,9 @@ pub(super) fn changed(
         owners[0].controller = None;
         owners.insert(0, set);
     }
-    // The Deployment is added only by the write that removes the label `pod-template-hash`. The garbage
-    // collector removes the reference if the Deployment is deleted, and it must not be added again.
+    // The Deployment is added only when the pod is taken from its ReplicaSet, by the write that removes
+    // the label `pod-template-hash`. The garbage collector removes the reference if the Deployment is
+    // deleted, and it must not be added again.
     let (stored, reference) = (pod.owner_references(), deployment.owner_reference());
     if pod.label(TEMPLATE_HASH_LABEL).is_some() || stored.contains(&reference) {
         owners.push(reference);

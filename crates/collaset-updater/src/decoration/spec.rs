@@ -7,21 +7,21 @@ use crate::{
     api::PodDecoration,
     model::{
         decoration::strategy,
-        revision::{Content, decoration_fields},
+        revision::{RevisionContent, decoration_fields},
     },
 };
 
 pub(super) struct ValidatedSpec {
     /// The fields that a revision stores, and their parsed form.
     pub(super) fields: Value,
-    pub(super) content: Content,
+    pub(super) content: RevisionContent,
 }
 
 pub(super) fn validate(decoration: &PodDecoration) -> Result<ValidatedSpec, Cause> {
     strategy::validate(decoration)?;
     let fields = decoration_fields(&decoration.spec)?;
     Ok(ValidatedSpec {
-        content: Content::parse_decoration(&fields)?,
+        content: RevisionContent::parse_decoration(&fields)?,
         fields,
     })
 }

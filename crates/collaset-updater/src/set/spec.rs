@@ -12,7 +12,7 @@ use crate::{
     api::{CollaSet, NamingPolicy, UpgradePolicy, keys},
     model::{
         pod_template::is_managed_label,
-        revision::{Content, set_fields},
+        revision::{RevisionContent, set_fields},
     },
 };
 
@@ -29,7 +29,7 @@ pub(super) struct ValidatedSpec {
     /// `None` if the templates are invalid.
     pub(super) templates: Option<ValidatedTemplates>,
     pub(super) policy: UpgradePolicy,
-    /// Whether a label selects the pods to update, rather than `partition`.
+    /// Whether the pods to update are chosen by a label instead of by `partition`.
     pub(super) is_by_label: bool,
     pub(super) partition: usize,
     pub(super) max_unavailable: usize,
@@ -44,7 +44,7 @@ pub(super) struct ValidatedSpec {
 pub(super) struct ValidatedTemplates {
     /// The fields that a revision stores.
     pub(super) fields: Value,
-    pub(super) content: Content,
+    pub(super) content: RevisionContent,
 }
 
 impl ValidatedSpec {
@@ -88,7 +88,7 @@ impl ValidatedSpec {
             max_unavailable: max_unavailable.unwrap_or(1),
             errors: errors.0,
             may_update: partition.and(max_unavailable).is_some() && update_strategy.is_some(),
-            // A pod that was meant to be excluded must not be deleted instead.
+            // Invalid pod lists stop a scale-in, which could delete a pod in `podToExclude`.
             may_scale_in: replicas.and(scale_delay).is_some() && has_valid_pod_lists,
             has_valid_pod_lists,
         })
@@ -118,11 +118,11 @@ fn selector(set: &CollaSet) -> Result<Selector, Cause> {
     if selector.selects_all() {
         return Err(invalid(FIELD, "is required"));
     }
-    // A pod would stop matching the selector, and leave the set, as soon as the controller changed
-    // such a label.
+    // The selector must not use a label that the controller changes, or pods would stop matching
+    // and leave the set. `kusionstack.io/control` is allowed, because its value is always `true`.
     let is_managed = |key: &String| key != keys::CONTROL_LABEL && is_managed_label(key);
     if let Some(key) = label_keys(&selector).find(is_managed) {
-        let error = format!("cannot go by {key}, which the controller writes");
+        let error = format!("must not use the label {key}, because the controller changes it");
         return Err(invalid(FIELD, &error));
     }
     Ok(selector)
@@ -148,7 +148,7 @@ fn selected_labels(
 
 fn templates(set: &CollaSet, selector: &Selector) -> Result<ValidatedTemplates, Cause> {
     let fields = set_fields(&set.spec);
-    let content = Content::parse_set(&fields)?;
+    let content = RevisionContent::parse_set(&fields)?;
     let parsed = content.templates();
     if !parsed.is_some_and(|templates| templates.is_selected_by(selector)) {
         let error = "does not match spec.template.metadata.labels";

@@ -14,7 +14,7 @@ fn a_spec_from_which_no_pod_can_be_made_touches_none_and_names_its_field() {
         (
             "selector.matchExpressions",
             json!([{"key": keys::REVISION_LABEL, "operator": "DoesNotExist"}]),
-            "spec.selector: cannot go by",
+            "spec.selector: must not use the label",
         ),
         ("scaleStrategy.context", json!("../x"), "context: must be"),
         (

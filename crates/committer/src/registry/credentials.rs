@@ -1,5 +1,6 @@
 //! Loads the credentials for pushing images. They are mounted from a Secret, the push Secret, which
-//! holds a `config.json` in the format of an image pull secret, and optionally a `ca.crt`.
+//! is an image pull secret. Its `.dockerconfigjson` is mounted as `config.json`, and it may also
+//! hold a `ca.crt`.
 
 use std::{
     collections::BTreeMap,

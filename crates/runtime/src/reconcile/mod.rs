@@ -74,7 +74,7 @@ struct ObjectState {
 
 /// How a reconcile has ended, for an object that still exists.
 #[derive(Default)]
-struct Outcome {
+struct ReconcileResult {
     requeue_at: Option<Instant>,
     /// Whether the reconcile reached its limit of writes or rounds before the work was done.
     is_unfinished: bool,
@@ -120,7 +120,7 @@ impl<C: Controller> Reconciler<C> {
         key: &Key,
         state: &mut ObjectState,
         write_limit: usize,
-    ) -> Option<Outcome> {
+    ) -> Option<ReconcileResult> {
         let Environment { caches, clock, .. } = &self.env;
         let reference = self.begin(key, state)?;
         let mut executor = Executor::new(
@@ -179,7 +179,7 @@ impl<C: Controller> Reconciler<C> {
                 self.publish(&reference, &mut state.events, type_, &event);
             }
         };
-        let mut outcome = Outcome {
+        let mut outcome = ReconcileResult {
             requeue_at: round
                 .plan
                 .requeue_at
@@ -298,7 +298,7 @@ impl<C: Controller> Reconciler<C> {
         reference: &ObjectReference,
         mut warnings: Vec<Cause>,
         state: &mut ObjectState,
-        outcome: &mut Outcome,
+        outcome: &mut ReconcileResult,
     ) {
         warnings.extend(state.status.warning());
         self.warn(reference, &mut state.events, warnings);
@@ -325,7 +325,7 @@ impl<C: Controller> Reconciler<C> {
         reference: &ObjectReference,
         fault: &str,
         state: &mut ObjectState,
-    ) -> Outcome {
+    ) -> ReconcileResult {
         let message = format!(
             "the object cannot be read, and is left alone until this is corrected: {fault}"
         );
@@ -335,7 +335,7 @@ impl<C: Controller> Reconciler<C> {
             vec![Cause::new(INVALID_OBJECT, message)],
         );
         self.cancel_tasks(key);
-        Outcome::default()
+        ReconcileResult::default()
     }
 
     /// Ends a reconcile that cannot find out whether an earlier write was applied.
@@ -344,7 +344,7 @@ impl<C: Controller> Reconciler<C> {
         error: &kube::Error,
         reference: &ObjectReference,
         state: &mut ObjectState,
-    ) -> Outcome {
+    ) -> ReconcileResult {
         log_failure(state.aborts, &error_chain(error));
         if let Some(wait) = retry_after(error) {
             self.env.clock.sleep(wait).await;
@@ -362,14 +362,14 @@ impl<C: Controller> Reconciler<C> {
         self.abort(state)
     }
 
-    fn abort(&self, state: &mut ObjectState) -> Outcome {
+    fn abort(&self, state: &mut ObjectState) -> ReconcileResult {
         let requeue_at = Some(self.env.clock.instant() + RETRY.delay(state.aborts));
         state.aborts = state.aborts.saturating_add(1);
-        Outcome {
+        ReconcileResult {
             requeue_at,
             has_failed: true,
             is_failing: true,
-            ..Outcome::default()
+            ..ReconcileResult::default()
         }
     }
 
@@ -393,7 +393,7 @@ impl<C: Controller> Reconciler<C> {
     }
 }
 
-impl Outcome {
+impl ReconcileResult {
     fn requeue_by(&mut self, time: Option<Instant>) {
         self.requeue_at = self.requeue_at.into_iter().chain(time).min();
     }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{ObjectState, Outcome, log_failure};
+use super::{ObjectState, ReconcileResult, log_failure};
 use crate::{
     Cache, FailureReason, Key, View,
     clock::Clock,
@@ -171,7 +171,7 @@ impl<K: View> StatusStore<K> {
         object: &K,
         update: StatusUpdate<K>,
         state: &mut ObjectState,
-        outcome: &mut Outcome,
+        outcome: &mut ReconcileResult,
     ) {
         if state
             .status
@@ -204,7 +204,7 @@ impl<K: View> StatusStore<K> {
         object: &K,
         update: StatusUpdate<K>,
         state: &mut StatusState,
-        outcome: &mut Outcome,
+        outcome: &mut ReconcileResult,
     ) -> Result<(), status::Error> {
         let Some(status) = update.status else {
             return Ok(());

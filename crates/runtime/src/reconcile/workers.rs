@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error_span};
 
-use super::{ObjectState, Outcome, Reconciler};
+use super::{ObjectState, ReconcileResult, Reconciler};
 use crate::{
     Controller, Key,
     workqueue::{FinishedReconcile, Priority},
@@ -78,17 +78,17 @@ impl<C: Controller> Reconciler<C> {
         self.config.queue.done(&key, Some(finished));
     }
 
-    fn count(&self, outcome: &Outcome) {
+    fn count(&self, outcome: &ReconcileResult) {
         let metrics = &self.config.metrics;
         match outcome {
-            Outcome {
+            ReconcileResult {
                 has_failed: true, ..
             } => metrics.count_failure(),
-            Outcome {
+            ReconcileResult {
                 is_unfinished: true,
                 ..
             } => metrics.requeued.inc(),
-            Outcome {
+            ReconcileResult {
                 requeue_at: Some(_),
                 ..
             } => metrics.requeued_after.inc(),
@@ -101,7 +101,7 @@ impl<C: Controller> Reconciler<C> {
         key: &Key,
         panic: &(dyn Any + Send),
         state: &mut ObjectState,
-    ) -> Option<Outcome> {
+    ) -> Option<ReconcileResult> {
         self.config.metrics.panics.inc();
         let owned = || panic.downcast_ref::<String>().map(String::as_str);
         let text = panic

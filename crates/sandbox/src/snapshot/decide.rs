@@ -1,4 +1,4 @@
-//! Decides a snapshot's next step and its phase, from its [`Stage`].
+//! Decides a snapshot's next step and its phase, from its [`SnapshotStage`].
 //!
 //! The commit Job freezes the pod's processes and saves each container's files as an image. The
 //! unpause Job thaws the processes, which lets them continue, if the commit Job has not done so.
@@ -19,7 +19,7 @@ use super::{
     deletion,
     job::JobRole,
     observe::Observed,
-    stage::{self, Stage},
+    stage::{self, SnapshotStage},
     target::{self, Target},
     thaw, volumes,
 };
@@ -36,7 +36,7 @@ use crate::{
 const TRANSIENT_FAILURE_TIMEOUT: SignedDuration = SignedDuration::from_mins(1);
 
 pub(super) struct Decision<'a> {
-    pub(super) stage: Stage<'a>,
+    pub(super) stage: SnapshotStage<'a>,
     pub(super) next: NextStep<'a>,
     /// `None` if the stored phase is final, or the snapshot is being deleted.
     pub(super) phase: Option<(SnapshotPhase, Readiness)>,
@@ -69,30 +69,32 @@ pub(super) fn decide<'a>(
     }
 }
 
-fn next_step<'a>(context: Context<'a>, stage: &Stage<'a>) -> NextStep<'a> {
+fn next_step<'a>(context: Context<'a>, stage: &SnapshotStage<'a>) -> NextStep<'a> {
     let snapshot = context.snapshot;
     let unsaved_volumes = || UnsavedVolumes::of(snapshot).warning();
     match stage {
-        Stage::Chosen(target, _) if !target.is_stored_in(snapshot) => {
+        SnapshotStage::Chosen(target, _) if !target.is_stored_in(snapshot) => {
             Action::StoreTarget(target.clone()).into()
         }
         _ if !snapshot.has_finalizer(FINALIZER) => Action::AddFinalizer.into(),
-        Stage::ReadyToCommit(target) => start_commit(context, target).into(),
-        Stage::Committing(end) => NextStep::wait_until(*end).with_warning(unsaved_volumes()),
-        Stage::Thawing(thaw) if thaw.is_needed => {
+        SnapshotStage::ReadyToCommit(target) => start_commit(context, target).into(),
+        SnapshotStage::Committing(end) => {
+            NextStep::wait_until(*end).with_warning(unsaved_volumes())
+        }
+        SnapshotStage::Thawing(thaw) if thaw.is_needed => {
             thaw::next_step(context, thaw.pod, &thaw.cause.message)
         }
-        Stage::Thawing(thaw) => match context.observed.unpause {
+        SnapshotStage::Thawing(thaw) => match context.observed.unpause {
             None => Action::CreateUnpauseJob(thaw.pod).into(),
             Some(_) => NextStep::wait_until(thaw.deadline),
         },
-        Stage::Succeeded(result) => {
+        SnapshotStage::Succeeded(result) => {
             let step = store_result(snapshot, result).map(NextStep::from);
             step.unwrap_or_default().with_warning(unsaved_volumes())
         }
         // An abandoned commit Job must not freeze the pod later, nor leave it frozen if it has run
         // after all.
-        Stage::Finished if snapshot.stored_phase() == Some(SnapshotPhase::Failed) => {
+        SnapshotStage::Finished if snapshot.stored_phase() == Some(SnapshotPhase::Failed) => {
             deletion::stop_and_thaw(context, "the commit was abandoned")
                 .unwrap_or_default()
                 .with_warning(failure_event(snapshot))
@@ -146,7 +148,7 @@ fn failure_event(snapshot: &SandboxSnapshot) -> Option<Cause> {
 
 fn phase(
     context: Context<'_>,
-    stage: &Stage<'_>,
+    stage: &SnapshotStage<'_>,
     action: Option<&Action<'_>>,
 ) -> Option<(SnapshotPhase, Readiness)> {
     use SnapshotPhase::{Committing, Failed, Pending, Succeed};
@@ -166,31 +168,33 @@ fn phase(
     let unchanged = context.snapshot.stored_phase().unwrap_or(Pending);
     let starting = "the commit Job is about to be created";
     Some(match (stage, final_failure) {
-        (Stage::Finished, _) => return None,
-        (Stage::Failed(cause), _) => failed(cause.clone()),
-        (Stage::Thawing(thaw), Some(_)) if !thaw.is_needed => {
+        (SnapshotStage::Finished, _) => return None,
+        (SnapshotStage::Failed(cause), _) => failed(cause.clone()),
+        (SnapshotStage::Thawing(thaw), Some(_)) if !thaw.is_needed => {
             failed(stage::with_failed_thaw(thaw.cause.clone()))
         }
-        (Stage::ReadyToCommit(_), Some(failure)) => failed(job_refusal(failure)),
-        (Stage::Chosen(target, _), _) if target.is_stored_in(context.snapshot) => {
+        (SnapshotStage::ReadyToCommit(_), Some(failure)) => failed(job_refusal(failure)),
+        (SnapshotStage::Chosen(target, _), _) if target.is_stored_in(context.snapshot) => {
             working(Pending, reasons::STARTING, starting)
         }
-        (Stage::Chosen(..) | Stage::ReadyToCommit(_), _) => {
+        (SnapshotStage::Chosen(..) | SnapshotStage::ReadyToCommit(_), _) => {
             working(unchanged, reasons::STARTING, starting)
         }
-        (Stage::Waiting, _) => {
+        (SnapshotStage::Waiting, _) => {
             let why = "the pod is busy with another snapshot, or not yet known to be the sandbox's";
             working(unchanged, reasons::WAITING_FOR_POD, why)
         }
-        (Stage::Thawing(_), _) => {
+        (SnapshotStage::Thawing(_), _) => {
             let message = "the commit has failed, and the pod is being thawed";
             working(Committing, reasons::THAWING, message)
         }
-        (Stage::Succeeded(result), _) if store_result(context.snapshot, result).is_none() => {
+        (SnapshotStage::Succeeded(result), _)
+            if store_result(context.snapshot, result).is_none() =>
+        {
             let ready = Readiness::done(reasons::SNAPSHOT_READY, "Snapshot is ready");
             (Succeed, ready)
         }
-        (Stage::Committing(_) | Stage::Succeeded(_), _) => {
+        (SnapshotStage::Committing(_) | SnapshotStage::Succeeded(_), _) => {
             let message = "the images are being built and pushed";
             working(Committing, reasons::COMMITTING, message)
         }

@@ -29,7 +29,7 @@ use crate::{
 /// Once a Job has been created to thaw the pod, a commit can no longer be trusted.
 const STARTED_TOO_LATE: &str = "the committer started only after its Job had been abandoned";
 
-pub(super) enum Stage<'a> {
+pub(super) enum SnapshotStage<'a> {
     /// The stored phase is final.
     Finished,
     /// The pod is not known yet, or is busy with another snapshot.
@@ -63,14 +63,14 @@ pub(super) fn with_failed_thaw(mut cause: Cause) -> Cause {
     cause
 }
 
-pub(super) fn of(context: Context<'_>) -> Stage<'_> {
+pub(super) fn of(context: Context<'_>) -> SnapshotStage<'_> {
     let (observed, snapshot) = (context.observed, context.snapshot);
     let phase = snapshot.stored_phase();
     if matches!(phase, Some(SnapshotPhase::Succeed | SnapshotPhase::Failed)) {
-        return Stage::Finished;
+        return SnapshotStage::Finished;
     }
     if !observed.options.is_configured() {
-        return Stage::Failed(not_configured());
+        return SnapshotStage::Failed(not_configured());
     }
     let had_job = phase == Some(SnapshotPhase::Committing);
     if !snapshot.containers().is_empty() {
@@ -89,14 +89,14 @@ pub(super) fn of(context: Context<'_>) -> Stage<'_> {
         Ok(stage) => stage,
         // A Job that somebody has deleted may have left the pod frozen.
         Err(cause) if had_job => fail_after_thaw(context, cause),
-        Err(cause) => Stage::Failed(cause),
+        Err(cause) => SnapshotStage::Failed(cause),
     }
 }
 
-fn without_commit_job(observed: &Observed) -> Result<Stage<'_>, Cause> {
+fn without_commit_job(observed: &Observed) -> Result<SnapshotStage<'_>, Cause> {
     let snapshot = &*observed.snapshot;
     let Some((source, pod)) = observed.pod()? else {
-        return Ok(Stage::Waiting);
+        return Ok(SnapshotStage::Waiting);
     };
     if snapshot.containers().is_empty() || target::stored_ids(snapshot).is_none() {
         let names = pod.containers.clone()?;
@@ -106,7 +106,7 @@ fn without_commit_job(observed: &Observed) -> Result<Stage<'_>, Cause> {
             container_name: name,
             image_digest: String::new(),
         });
-        return Ok(Stage::Chosen(target, containers.collect()));
+        return Ok(SnapshotStage::Chosen(target, containers.collect()));
     }
     let names = snapshot.containers().iter().map(|it| &it.container_name);
     let target = Target::new(snapshot, &source.sandbox, pod, names)?;
@@ -115,20 +115,20 @@ fn without_commit_job(observed: &Observed) -> Result<Stage<'_>, Cause> {
         || target::is_freezing_pod(snapshot);
     if observed.is_pod_frozen_by_pause || (observed.is_another_snapshot_committing && !has_started)
     {
-        return Ok(Stage::Waiting);
+        return Ok(SnapshotStage::Waiting);
     }
-    Ok(Stage::ReadyToCommit(target))
+    Ok(SnapshotStage::ReadyToCommit(target))
 }
 
-fn of_commit_job<'a>(context: Context<'a>, outcome: JobOutcome<'_>) -> Stage<'a> {
+fn of_commit_job<'a>(context: Context<'a>, outcome: JobOutcome<'_>) -> SnapshotStage<'a> {
     let is_thawing = context.observed.unpause.is_some() || thaw::stored(context.snapshot).is_some();
     let message = match outcome {
         JobOutcome::Failed(why) => return fail_commit(context, &why),
         JobOutcome::NotStarted(why) => {
-            return Stage::Failed(Cause::new(reasons::COMMIT_JOB_FAILED, why));
+            return SnapshotStage::Failed(Cause::new(reasons::COMMIT_JOB_FAILED, why));
         }
         JobOutcome::Pending(_) if is_thawing => return fail_commit(context, STARTED_TOO_LATE),
-        JobOutcome::Pending(deadline) => return Stage::Committing(deadline),
+        JobOutcome::Pending(deadline) => return SnapshotStage::Committing(deadline),
         JobOutcome::Succeeded(message) => message,
     };
     let result: CommitResult = serde_json::from_str(message).unwrap_or_default();
@@ -141,12 +141,12 @@ fn of_commit_job<'a>(context: Context<'a>, outcome: JobOutcome<'_>) -> Stage<'a>
     if is_thawing {
         return fail_commit(context, STARTED_TOO_LATE);
     }
-    Stage::Succeeded(result)
+    SnapshotStage::Succeeded(result)
 }
 
 /// The stage of a commit Job that an earlier release has created in the snapshot's namespace. The
 /// controller has no permission on Jobs there, but it sees their pods.
-fn of_legacy_job(context: Context<'_>) -> Stage<'_> {
+fn of_legacy_job(context: Context<'_>) -> SnapshotStage<'_> {
     let pods = &context.observed.legacy_pods;
     let exits = || pods.iter().filter_map(|pod| pod.exit());
     if let Some(exit) = exits().find(|exit| exit.exit_code == 0) {
@@ -157,7 +157,7 @@ fn of_legacy_job(context: Context<'_>) -> Stage<'_> {
     let running = pods.iter().filter(|pod| !pod.has_ended());
     let last_deadline = running.filter_map(|pod| deadline(pod)).max();
     if last_deadline.is_some_and(|deadline| deadline > context.now) {
-        return Stage::Committing(last_deadline);
+        return SnapshotStage::Committing(last_deadline);
     }
     let mut messages = exits().map(|exit| exit.message.trim());
     let default = "the commit Job from before the controller's upgrade has not succeeded";
@@ -165,18 +165,18 @@ fn of_legacy_job(context: Context<'_>) -> Stage<'_> {
     fail_commit(context, why.unwrap_or(default))
 }
 
-fn fail_commit<'a>(context: Context<'a>, why: &str) -> Stage<'a> {
+fn fail_commit<'a>(context: Context<'a>, why: &str) -> SnapshotStage<'a> {
     fail_after_thaw(context, Cause::new(reasons::COMMIT_JOB_FAILED, why))
 }
 
 /// A failure is reported only once the unpause Job has made sure that the pod is thawed, or has
 /// failed to do so after the commit's time-out.
-fn fail_after_thaw(context: Context<'_>, cause: Cause) -> Stage<'_> {
+fn fail_after_thaw(context: Context<'_>, cause: Cause) -> SnapshotStage<'_> {
     let (observed, legacy) = (context.observed, &context.observed.legacy_pods);
     let pod = match observed.pod() {
         Ok(Some((_, pod))) if observed.may_thaw() => pod,
-        Ok(None) => return Stage::Committing(context.next_pod_check()),
-        _ => return Stage::Failed(cause),
+        Ok(None) => return SnapshotStage::Committing(context.next_pod_check()),
+        _ => return SnapshotStage::Failed(cause),
     };
     let may_be_frozen = |pod: &CommitPod| !pod.has_ended() || pod.has_left_frozen();
     let is_needed = match observed.commit {
@@ -187,12 +187,12 @@ fn fail_after_thaw(context: Context<'_>, cause: Cause) -> Stage<'_> {
     // trying to thaw.
     let may_give_up = !is_needed || context.is_overdue();
     let deadline = match context.unpause_outcome() {
-        Some(JobOutcome::Succeeded(_)) => return Stage::Failed(cause),
+        Some(JobOutcome::Succeeded(_)) => return SnapshotStage::Failed(cause),
         Some(JobOutcome::Pending(deadline)) => deadline,
-        Some(_) if may_give_up => return Stage::Failed(with_failed_thaw(cause)),
+        Some(_) if may_give_up => return SnapshotStage::Failed(with_failed_thaw(cause)),
         _ => None,
     };
-    Stage::Thawing(Thaw {
+    SnapshotStage::Thawing(Thaw {
         pod,
         cause,
         is_needed,

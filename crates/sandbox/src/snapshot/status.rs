@@ -3,7 +3,7 @@
 use drover_api::sandbox::{SandboxSnapshotStatus, SnapshotPhase};
 use drover_core::{conditions::Editor, meta::MetaExt};
 
-use super::{decide::Decision, observe::Observed, stage::Stage};
+use super::{decide::Decision, observe::Observed, stage::SnapshotStage};
 use crate::reasons::FAILED;
 
 pub(super) fn build(observed: &Observed, decision: &Decision<'_>) -> Option<SandboxSnapshotStatus> {
@@ -22,12 +22,12 @@ pub(super) fn build(observed: &Observed, decision: &Decision<'_>) -> Option<Sand
         return Some(status);
     };
     match &decision.stage {
-        Stage::Chosen(target, containers) if target.is_stored_in(snapshot) => {
+        SnapshotStage::Chosen(target, containers) if target.is_stored_in(snapshot) => {
             status.source_pod_name = target.pod.view.name().into();
             status.source_node_name = target.pod.view.spec.node_name.clone();
             status.containers.clone_from(containers);
         }
-        Stage::Succeeded(result) if *phase == SnapshotPhase::Succeed => {
+        SnapshotStage::Succeeded(result) if *phase == SnapshotPhase::Succeed => {
             for container in &mut status.containers {
                 let name = &container.container_name;
                 let pushed = result.containers.iter().find(|it| it.name == *name);

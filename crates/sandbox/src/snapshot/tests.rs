@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::{
-    decide::decide, image, job, observe::Observed, outcome::ObservedJob, plan::plan, stage::Stage,
-    status,
+    decide::decide, image, job, observe::Observed, outcome::ObservedJob, plan::plan,
+    stage::SnapshotStage, status,
 };
 use crate::{
     model::{
@@ -590,7 +590,7 @@ fn a_snapshot_of_an_earlier_release_follows_its_jobs_pod_or_thaws() {
             &["--commit-job-namespace=jobs"],
         );
         observed.legacy_pods = observed_job(json!({}), pods).unwrap().pods;
-        if matches!(decide(&observed, &[], NOW).stage, Stage::Thawing(_)) {
+        if matches!(decide(&observed, &[], NOW).stage, SnapshotStage::Thawing(_)) {
             store_the_need_to_thaw(&mut observed, NOW);
         }
         described(&plan_at(&observed, NOW)).concat()

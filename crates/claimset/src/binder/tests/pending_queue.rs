@@ -136,7 +136,7 @@ proptest! {
                 let idle = pods.iter().find(|(name, pool)| {
                     pool.is_some_and(|pool| matches(wanted, pool)) && !reservations.values().any(|reserved| reserved == *name)
                 });
-                if let Some((name, _)) = idle.filter(|_| !reservations.contains_key(&age)) {
+                if let Some((name, _)) = idle && !reservations.contains_key(&age) {
                     reservations.insert(age, *name);
                     paired.push(age.to_string());
                 }

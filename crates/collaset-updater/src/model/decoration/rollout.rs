@@ -26,7 +26,7 @@ use crate::{
     model::{
         context::ResourceContextView,
         pod::Pod,
-        revision::{Content, DecorationRevision, Revisions, Variant, decoration_fields},
+        revision::{DecorationRevision, RevisionContent, Revisions, Variant, decoration_fields},
     },
     reasons,
 };
@@ -153,7 +153,8 @@ fn is_observed(decoration: &PodDecoration) -> bool {
 /// The name of the revision that holds the present spec of `decoration`, once the status names it.
 fn stored_revision<'a>(decoration: &'a PodDecoration, revisions: &Revisions) -> Option<&'a str> {
     let updated = updated_revision(decoration);
-    let content = Content::parse_decoration(&decoration_fields(&decoration.spec).ok()?).ok()?;
+    let content =
+        RevisionContent::parse_decoration(&decoration_fields(&decoration.spec).ok()?).ok()?;
     // After a refused spec, the status has the new generation and the last valid revision.
     let is_equivalent = revisions
         .get(updated)?

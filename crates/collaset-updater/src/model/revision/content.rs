@@ -27,7 +27,7 @@ use crate::{
 /// memory.
 const SIZE_LIMIT: usize = 256 * 1024;
 
-pub(crate) enum Content {
+pub(crate) enum RevisionContent {
     Set(Arc<SetTemplates>),
     Decoration(Box<DecorationContent>),
 }
@@ -97,7 +97,7 @@ fn check_size(field: &str, value: &Value) -> Result<usize, Cause> {
     spec::within(&what, spec::json_size(value), SIZE_LIMIT)
 }
 
-impl Content {
+impl RevisionContent {
     pub(crate) fn parse_set(fields: &Value) -> Result<Self, Cause> {
         if fields["template"].is_null() {
             return Err(spec::invalid("spec.template", "is required"));

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    content::{self, Content, SetTemplates},
+    content::{self, RevisionContent, SetTemplates},
     view::{
         COLLISION_LABEL, HASH_LABEL, LazyRevision, Revision, Revisions, UPDATE_CHECKS_ANNOTATION,
     },
@@ -54,7 +54,11 @@ impl<'a> History<'a> {
     /// Finds the revision of `content`, trying the one called `preferred` first. The search
     /// compares contents rather than names, because another controller may have hashed the name
     /// differently.
-    pub(crate) fn find(&self, content: &Content, preferred: &str) -> Option<&'a LazyRevision> {
+    pub(crate) fn find(
+        &self,
+        content: &RevisionContent,
+        preferred: &str,
+    ) -> Option<&'a LazyRevision> {
         let normalized = content.normalized();
         let mut candidates = self.get(preferred).into_iter().chain(self.newest_first());
         candidates.find(|revision| revision.is_equivalent_to(&normalized))

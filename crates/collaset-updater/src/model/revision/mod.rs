@@ -8,7 +8,7 @@ mod variant;
 mod view;
 
 pub(crate) use content::{
-    Content, DecorationContent, PvcTemplate, SetTemplates, decoration_fields, set_fields,
+    DecorationContent, PvcTemplate, RevisionContent, SetTemplates, decoration_fields, set_fields,
 };
 pub(crate) use history::History;
 pub(crate) use variant::{DecorationRevision, Variant};

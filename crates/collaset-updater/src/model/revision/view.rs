@@ -11,7 +11,7 @@ use kube::Resource;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::content::{Content, DecorationContent, SetTemplates};
+use super::content::{DecorationContent, RevisionContent, SetTemplates};
 
 pub(crate) const HASH_LABEL: &str = "controller.kubernetes.io/hash";
 /// An annotation with the API server's answers about updates to the revision: what admission
@@ -57,11 +57,11 @@ impl From<Stored> for Revision {
 }
 
 impl Revision {
-    fn parse(&self) -> Option<Content> {
+    fn parse(&self) -> Option<RevisionContent> {
         let fields = &self.data.as_ref()?.to_value()["spec"];
         match &*self.controller()?.kind {
-            "CollaSet" => Content::parse_set(fields).ok(),
-            _ => Content::parse_decoration(fields).ok(),
+            "CollaSet" => RevisionContent::parse_set(fields).ok(),
+            _ => RevisionContent::parse_decoration(fields).ok(),
         }
     }
 
@@ -75,7 +75,7 @@ impl Revision {
 /// parsed data takes about ten times the memory of its JSON.
 pub(crate) struct LazyRevision {
     pub(crate) cached: Arc<Revision>,
-    content: OnceCell<Option<Content>>,
+    content: OnceCell<Option<RevisionContent>>,
 }
 
 impl Deref for LazyRevision {
@@ -88,7 +88,7 @@ impl Deref for LazyRevision {
 
 impl LazyRevision {
     /// Returns `None` if the revision belongs to another kind, or if its data is invalid.
-    fn content(&self) -> Option<&Content> {
+    fn content(&self) -> Option<&RevisionContent> {
         self.content.get_or_init(|| self.cached.parse()).as_ref()
     }
 
@@ -100,7 +100,7 @@ impl LazyRevision {
         self.content()?.decoration()
     }
 
-    /// Whether the revision's content has the given [normalized](Content::normalized) form.
+    /// Whether the revision's content has the given [normalized](RevisionContent::normalized) form.
     pub(crate) fn is_equivalent_to(&self, normalized: &Value) -> bool {
         self.content()
             .is_some_and(|content| content.normalized() == *normalized)

@@ -27,7 +27,7 @@ use crate::{
     reasons,
 };
 
-pub(super) struct Matcher {
+pub(super) struct Reservations {
     caches: Caches,
     /// The claims that this replica reconciles, by `--watch-label-selector`. No pod is reserved for
     /// any other claim, because the replica that reconciles that claim might never bind the pod.
@@ -46,7 +46,7 @@ struct State {
     refused_at: HashMap<Key, Timestamp>,
 }
 
-impl Matcher {
+impl Reservations {
     pub(super) fn new(caches: &Caches, shard: Selector, work_queue: Queue) -> Self {
         Self {
             caches: caches.clone(),
