@@ -13,7 +13,7 @@ use crate::{
     cluster::{Cluster, with_timeout},
     error::Error,
     object::Object,
-    report::{self, ChildIndex, Outcome, Progress, TreeNode},
+    report::{self, ChildIndex, Progress, TreeNode, WaitResult},
     target::Target,
     terminal,
 };
@@ -46,7 +46,7 @@ pub(super) async fn run(
     };
 
     let mut node = TreeNode::of(&object, &ChildIndex::default());
-    if outcome != Some(Outcome::Done) {
+    if outcome != Some(WaitResult::Done) {
         node = with_timeout(DIAGNOSIS_TIMEOUT, status::tree(cluster, &object))
             .await
             .unwrap_or(node);
@@ -54,15 +54,15 @@ pub(super) async fn run(
     node.children.clear();
     let printed = match output {
         Some(Format::Json) => terminal::print_json(&node),
-        None if outcome == Some(Outcome::Done) => terminal::print(&format!(
+        None if outcome == Some(WaitResult::Done) => terminal::print(&format!(
             "{target} is done: {}\n",
             terminal::sanitize(&summary(&node))
         )),
         None => Ok(()),
     };
     match outcome {
-        Some(Outcome::Done) => printed,
-        Some(Outcome::Failed) => Err(Error::Failed {
+        Some(WaitResult::Done) => printed,
+        Some(WaitResult::Failed) => Err(Error::Failed {
             target: target.clone(),
             cause: node.explanation().into(),
         }),
@@ -76,7 +76,7 @@ async fn watch_until_done(
     target: &Target,
     latest: &mut Option<Object>,
     display: &mut ProgressDisplay,
-) -> Result<Outcome, Error> {
+) -> Result<WaitResult, Error> {
     let object = latest.insert(cluster.get(target).await?);
     let mut versions = pin!(cluster.watch(target));
     loop {

@@ -15,7 +15,7 @@ use crate::{
 
 /// The way in which a wait ends.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Outcome {
+pub(crate) enum WaitResult {
     Done,
     Failed,
 }
@@ -113,12 +113,12 @@ fn task_counts(object: &Object) -> BatchSandboxStatus {
 }
 
 /// Returns the result of waiting for the object, or `None` if the wait must continue.
-pub(crate) fn outcome(object: &Object) -> Option<Outcome> {
+pub(crate) fn outcome(object: &Object) -> Option<WaitResult> {
     let tasks = task_counts(object);
     let has_unfinished_tasks =
         tasks.task_pending > 0 || tasks.task_running > 0 || tasks.task_unknown > 0;
     let is_done = match health(object).status {
-        Code::Degraded | Code::Unknown => return Some(Outcome::Failed),
+        Code::Degraded | Code::Unknown => return Some(WaitResult::Failed),
         Code::Healthy => !has_unfinished_tasks,
         // A resume that was requested during the pause starts only after the pause has finished.
         Code::Suspended if object.kind == Kind::BatchSandbox => object
@@ -127,5 +127,5 @@ pub(crate) fn outcome(object: &Object) -> Option<Outcome> {
         Code::Suspended => object.is_condition_true(READY),
         _ => false,
     };
-    is_done.then_some(Outcome::Done)
+    is_done.then_some(WaitResult::Done)
 }

@@ -12,7 +12,7 @@ mod progress;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use assess::{Outcome, health, outcome};
+pub(crate) use assess::{WaitResult, health, outcome};
 pub(crate) use children::ChildIndex;
 use drover_core::{
     conditions::{RECONCILING, STALLED},

@@ -306,15 +306,15 @@ fn a_wait_continues_while_tasks_run_or_a_resume_is_pending() {
     );
     assert_eq!(
         sandbox(json!({}), json!({"taskSucceed": 1}), "AllReady"),
-        Some(Outcome::Done)
+        Some(WaitResult::Done)
     );
     assert_eq!(
         sandbox(json!({}), json!({"taskRunning": 1}), "Stalled"),
-        Some(Outcome::Failed)
+        Some(WaitResult::Failed)
     );
     assert_eq!(
         sandbox(json!({"pause": true}), json!({"phase": "Paused"}), "Paused"),
-        Some(Outcome::Done)
+        Some(WaitResult::Done)
     );
     assert_eq!(
         sandbox(
@@ -326,7 +326,7 @@ fn a_wait_continues_while_tasks_run_or_a_resume_is_pending() {
     );
 
     let mut set = with_condition(Kind::CollaSet, "web", ("Paused", "Paused"));
-    for (ready, expected) in [("False", None), ("True", Some(Outcome::Done))] {
+    for (ready, expected) in [("False", None), ("True", Some(WaitResult::Done))] {
         set.json["status"]["conditions"] =
             json!([{"type": "Paused", "status": "True"}, {"type": "Ready", "status": ready}]);
         assert_eq!(outcome(&set), expected);
