@@ -9,13 +9,13 @@ use kube::{
 };
 
 use crate::{
-    Cache, Controller, Index, Key, Manager, Queue, Task, Tasks, View, cache::Decoded,
-    process::metrics::ControllerMetrics, tasks::AnyTasks, workqueue::Priority,
+    Cache, Index, Key, Queue, Task, Tasks, View, cache::Decoded, metrics::ControllerMetrics,
+    tasks::AnyTasks,
 };
 
 type ObjectFn<K, T> = Box<dyn Fn(&K) -> T + Send + Sync>;
 
-/// The configuration of a controller for the kind `K`, from [`Manager::controller`].
+/// The configuration of a controller for the kind `K`, from [`Manager::controller`](crate::Manager::controller).
 ///
 /// A change to an object of kind `K` always enqueues that object.
 #[must_use = "a controller runs only after `build`"]
@@ -142,23 +142,6 @@ impl<K: View> ControllerBuilder<K> {
         let tasks = Arc::new(Tasks::new(task, self.queue.clone()));
         self.tasks.push((TypeId::of::<T>(), tasks.clone()));
         tasks
-    }
-
-    /// Adds `controller` to `manager`.
-    pub fn build<C: Controller<Object = K>>(self, manager: &mut Manager, controller: C) {
-        let config = Arc::new(self);
-        let weak = Arc::downgrade(&config);
-        config.objects.listen(move |old, new| {
-            let Some(config) = weak.upgrade() else { return };
-            if let Some(object) = old
-                .into_iter()
-                .chain(new)
-                .find(|object| config.selects(object))
-            {
-                config.queue.add(Key::of(object), Priority::Low);
-            }
-        });
-        manager.add_reconciler(config, controller);
     }
 
     /// Whether this replica reconciles `object`.

@@ -1,8 +1,12 @@
-//! The errors that end a controller process.
+//! The errors that end a controller process, and what the errors of the client say.
 
-use std::io;
+use std::{io, time::Duration};
 
 use drover_core::text::error_chain;
+
+/// The bounds on the wait after a 429. The lower one also applies if the answer has no `Retry-After`.
+const SHORTEST_RETRY_AFTER: Duration = Duration::from_secs(1);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// Why a controller cannot start or go on. Each message is one line and includes its cause.
 #[derive(Debug, thiserror::Error)]
@@ -84,6 +88,23 @@ impl Error {
 pub(crate) fn status_code(error: &kube::Error) -> Option<u16> {
     match error {
         kube::Error::Api(status) => Some(status.code),
+        _ => None,
+    }
+}
+
+/// How long to wait, if `error` is a 429.
+pub(crate) fn retry_after(error: &kube::Error) -> Option<Duration> {
+    match error {
+        kube::Error::Api(status) if status.code == 429 => {
+            let seconds = status
+                .details
+                .as_ref()
+                .map_or(0, |details| details.retry_after_seconds);
+            Some(
+                Duration::from_secs(seconds.into())
+                    .clamp(SHORTEST_RETRY_AFTER, LONGEST_RETRY_AFTER),
+            )
+        }
         _ => None,
     }
 }

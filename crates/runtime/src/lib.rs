@@ -17,15 +17,18 @@ mod cache;
 mod clock;
 mod controller;
 mod emulation;
+mod entry_point;
 mod error;
 pub mod json;
 mod manager;
+mod metrics;
 pub mod names;
 mod plan;
 mod process;
 mod rate_limit;
 mod reconcile;
 pub mod spec;
+mod status_update;
 pub mod strategic;
 mod tasks;
 pub mod template;
@@ -36,15 +39,19 @@ mod write;
 pub use builder::ControllerBuilder;
 pub use cache::{Cache, Index, Key, Scope, Undecodable, View, Watch};
 pub use controller::Controller;
+pub use entry_point::main;
 pub use error::{Error, from_watcher};
-pub use manager::{Manager, Program};
-pub use plan::{Plan, WRITES_PER_RECONCILE};
+pub use manager::Manager;
+pub use plan::Plan;
 pub use process::{
+    Program,
     client::{Fence, with_timeout},
     flags::{Flags, parse_duration, parse_namespace},
-    main,
 };
-pub use reconcile::StatusUpdate;
+pub use status_update::StatusUpdate;
 pub use tasks::{Task, TaskContext, TaskStatus, Tasks};
 pub use workqueue::Queue;
-pub use write::{AppliedView, Failure, FailureReason, FieldValidation, UNKNOWN_FIELD, Verb, Write};
+pub use write::{
+    AppliedView, Failure, FailureReason, FieldValidation, UNKNOWN_FIELD, Verb,
+    WRITES_PER_RECONCILE, Write,
+};

@@ -12,29 +12,18 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
-    Cache, Controller, ControllerBuilder, Error, Flags, Queue, View, Watch,
+    Cache, Controller, ControllerBuilder, Error, Flags, Key, Program, Queue, View, Watch,
     clock::Clock,
+    metrics::Metrics,
     process::{
         client::{Connection, Fence},
         leader::Election,
-        metrics::Metrics,
         servers::Servers,
     },
     reconcile::{AnyReconciler, Environment, Reconciler, events::Events},
+    workqueue::Priority,
     write::Caches,
 };
-
-/// The identity of a controller binary.
-#[derive(Clone, Copy, Debug)]
-pub struct Program {
-    /// The binary's name, which the API server sees as its user agent and field manager.
-    pub name: &'static str,
-    /// The default name of its Lease.
-    pub lease: &'static str,
-    /// The directory of Drover's repository that has the binary's CRDs. The error for a missing CRD
-    /// names this directory.
-    pub crds: &'static str,
-}
 
 /// The caches and controllers of one process.
 pub struct Manager {
@@ -163,18 +152,6 @@ impl Manager {
         }
     }
 
-    pub(crate) fn add_reconciler<C: Controller>(
-        &mut self,
-        config: Arc<ControllerBuilder<C::Object>>,
-        controller: C,
-    ) {
-        self.work.reconcilers.push(Arc::new(Reconciler::new(
-            controller,
-            config,
-            self.env.clone(),
-        )));
-    }
-
     /// Runs `step` once this replica leads and its caches have synced. No reconcile starts before the step
     /// is done, and an error in it ends the process.
     pub fn before_reconciling(
@@ -272,6 +249,26 @@ impl Manager {
         watches.detach_all();
         tokio::spawn(send_events);
         Ok((reconcilers, self.metrics))
+    }
+}
+
+impl<K: View> ControllerBuilder<K> {
+    /// Adds `controller` to `manager`.
+    pub fn build<C: Controller<Object = K>>(self, manager: &mut Manager, controller: C) {
+        let config = Arc::new(self);
+        let weak = Arc::downgrade(&config);
+        config.objects.listen(move |old, new| {
+            let Some(config) = weak.upgrade() else { return };
+            if let Some(object) = old
+                .into_iter()
+                .chain(new)
+                .find(|object| config.selects(object))
+            {
+                config.queue.add(Key::of(object), Priority::Low);
+            }
+        });
+        let reconciler = Reconciler::new(controller, config, manager.env.clone());
+        manager.work.reconcilers.push(Arc::new(reconciler));
     }
 }
 

@@ -8,11 +8,7 @@ use std::{
 use drover_core::conditions::Cause;
 use jiff::Timestamp;
 
-use crate::{Task, Write, tasks::Inputs};
-
-/// A reconcile sends about this many writes and then requeues its object, so that a large object cannot
-/// starve a small one.
-pub const WRITES_PER_RECONCILE: usize = 128;
+use crate::{Task, WRITES_PER_RECONCILE, Write, tasks::Inputs, write::WriteGroup};
 
 /// The writes and background tasks that an object needs now.
 ///
@@ -28,13 +24,6 @@ pub struct Plan {
     /// The [`Inputs`] of each type of task.
     pub(crate) tasks: HashMap<TypeId, Box<dyn Any + Send + Sync>>,
     children: usize,
-}
-
-/// The writes of one call to [`Plan::write`] or [`Plan::slow_start`].
-#[derive(Debug)]
-pub(crate) struct WriteGroup {
-    pub(crate) writes: Vec<Write>,
-    pub(crate) is_slow_start: bool,
 }
 
 impl Plan {

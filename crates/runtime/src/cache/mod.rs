@@ -20,7 +20,7 @@ use kube::{
     core::{Expression, Selector},
 };
 use parking_lot::RwLock;
-pub(crate) use requests::{AnyCache, LiveObject};
+pub(crate) use requests::{AnyCache, Effect, LiveObject};
 use serde::de::DeserializeOwned;
 use store::{Change, Store};
 use tokio::sync::Notify;

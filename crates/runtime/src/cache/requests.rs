@@ -7,18 +7,23 @@ use drover_core::{
 use futures::{FutureExt, future::BoxFuture};
 use kube::{
     Resource, ResourceExt,
-    api::{DeleteParams, GetParams, Patch, PatchParams, PostParams},
-    core::{Request, SelectorExt, object::HasStatus, request::Error},
+    api::GetParams,
+    core::{Request, SelectorExt, object::HasStatus},
     runtime::wait::await_condition,
 };
 use serde::Serialize;
-use serde_json::json;
 
 use super::{Cache, Decoded, Key, Scope, View};
-use crate::{
-    FieldValidation, Write, json,
-    write::{FIELD_MANAGER, Method},
-};
+
+/// What a request does to its object, if it succeeds.
+pub(crate) enum Effect<'a> {
+    /// The request is a dry run.
+    None,
+    /// The object is created or updated.
+    Store,
+    /// The object with this UID is deleted, or begins to terminate.
+    Delete { uid: &'a str },
+}
 
 /// An object as the API server has it now.
 pub(crate) struct LiveObject {
@@ -31,8 +36,16 @@ pub(crate) struct LiveObject {
 pub(crate) trait AnyCache: Send + Sync {
     fn contains(&self, key: &Key) -> bool;
 
-    /// Sends `write` to the object at `key`, and returns the JSON of the reply.
-    fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<String>>;
+    /// A builder of requests for this kind, in the namespace of `key`.
+    fn collection(&self, key: &Key) -> Request;
+
+    /// Sends `request` for the object at `key`, and returns the JSON of the reply.
+    fn send<'a>(
+        &'a self,
+        key: &'a Key,
+        request: http::Request<Vec<u8>>,
+        effect: Effect<'a>,
+    ) -> BoxFuture<'a, kube::Result<String>>;
 
     /// Reads the object at `key` from the API server into the cache.
     fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<Option<LiveObject>>>;
@@ -47,25 +60,32 @@ impl<V: View> AnyCache for Cache<V> {
         self.decoded(key).is_some()
     }
 
-    fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<String>> {
+    fn collection(&self, key: &Key) -> Request {
+        let namespace = if V::Scope::IS_NAMESPACED {
+            Some(&*key.namespace)
+        } else {
+            None
+        };
+        Request::new(V::url_path(&(), namespace))
+    }
+
+    fn send<'a>(
+        &'a self,
+        key: &'a Key,
+        request: http::Request<Vec<u8>>,
+        effect: Effect<'a>,
+    ) -> BoxFuture<'a, kube::Result<String>> {
         async move {
-            let request = http_request(Self::collection(key), key, write)
-                .map_err(kube::Error::BuildRequest)?;
             let json = self.0.client.request_text(request).await?;
-            if write.is_dry_run {
-                return Ok(json);
-            }
-            let reply = Decoded::<V>::from_json(&json).map_err(kube::Error::SerdeError);
-            match (write.method, reply) {
-                (Method::Delete, Ok(object)) if object.is_terminating() => self.store_reply(object),
-                // The reply to a delete that is complete can be the object or a `Status`.
-                (Method::Delete, _) => self.mark_gone(
-                    key,
-                    write.body["preconditions"]["uid"]
-                        .as_str()
-                        .unwrap_or_default(),
-                ),
-                (_, reply) => self.store_reply(reply?),
+            let reply = || Decoded::<V>::from_json(&json).map_err(kube::Error::SerdeError);
+            match effect {
+                Effect::None => {}
+                Effect::Store => self.store_reply(reply()?),
+                Effect::Delete { uid } => match reply() {
+                    Ok(object) if object.is_terminating() => self.store_reply(object),
+                    // The reply to a delete that is complete can be the object or a `Status`.
+                    _ => self.mark_gone(key, uid),
+                },
             }
             Ok(json)
         }
@@ -74,7 +94,7 @@ impl<V: View> AnyCache for Cache<V> {
 
     fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<Option<LiveObject>>> {
         async move {
-            let request = Self::collection(key).get(&key.name, &GetParams::default());
+            let request = self.collection(key).get(&key.name, &GetParams::default());
             let request = request.map_err(kube::Error::BuildRequest)?;
             let cached = self.decoded(key);
             let live = match self.0.client.request_text(request).await {
@@ -153,15 +173,6 @@ impl<V: View> Cache<V> {
         Ok(())
     }
 
-    fn collection(key: &Key) -> Request {
-        let namespace = if V::Scope::IS_NAMESPACED {
-            Some(&*key.namespace)
-        } else {
-            None
-        };
-        Request::new(V::url_path(&(), namespace))
-    }
-
     fn mark_gone(&self, key: &Key, uid: &str) {
         self.change(|store| store.replied_gone(&key.in_scope_of::<V>(), uid));
     }
@@ -178,57 +189,6 @@ impl<V: View> Cache<V> {
         } else {
             // The watch would never report the deletion of an object that it does not select.
             self.change(|store| store.replied_unselected(&object));
-        }
-    }
-}
-
-fn http_request(
-    collection: Request,
-    key: &Key,
-    write: &Write,
-) -> Result<http::Request<Vec<u8>>, Error> {
-    let dry_run = write.is_dry_run;
-    let patch = |params, patch| {
-        let params = PatchParams { dry_run, ..params };
-        match write.subresource {
-            Some(name) => collection.patch_subresource(name, &key.name, &params, &patch),
-            None => collection.patch(&key.name, &params, &patch),
-        }
-    };
-    match write.method {
-        Method::Create => {
-            let body = json::as_go_prints(&write.body).into_bytes();
-            let mut request = collection.create(
-                &PostParams {
-                    dry_run,
-                    field_manager: None,
-                },
-                body,
-            )?;
-            // `PostParams` cannot set `fieldValidation`. kube always puts a `?` after the path, so
-            // the parameter can be appended with `&`.
-            if write.field_validation != FieldValidation::Ignore {
-                let uri = format!("{}&fieldValidation=Strict", request.uri());
-                *request.uri_mut() = uri
-                    .try_into()
-                    .map_err(|error| Error::BuildRequest(http::Error::from(error)))?;
-            }
-            Ok(request)
-        }
-        Method::MergePatch => patch(PatchParams::default(), Patch::Merge(&write.body)),
-        Method::StrategicPatch => patch(PatchParams::default(), Patch::Strategic(&write.body)),
-        Method::Apply(_) => patch(
-            PatchParams::apply(FIELD_MANAGER).force(),
-            Patch::Apply(&write.body),
-        ),
-        // The options of a delete are its body.
-        Method::Delete => {
-            let mut options = write.body.clone();
-            if dry_run {
-                options["dryRun"] = json!(["All"]);
-            }
-            let request = collection.delete(&key.name, &DeleteParams::default())?;
-            Ok(request.map(|_| options.to_string().into_bytes()))
         }
     }
 }

@@ -18,7 +18,11 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use super::{Cache, Decoded, View};
-use crate::{Error, backoff::Backoff, error::status_code, write::retry_after};
+use crate::{
+    Error,
+    backoff::Backoff,
+    error::{retry_after, status_code},
+};
 
 /// The delays are short, because the controller sees no changes until the watch is back.
 const RETRY: Backoff = Backoff {

@@ -25,10 +25,11 @@ use tokio::time::Instant;
 use tower::{BoxError, Service};
 use tracing::trace;
 
-use super::{dry_run, metrics::Metrics, transport};
+use super::{dry_run, transport};
 use crate::{
     Error, Flags, Program,
     error::status_code,
+    metrics::Metrics,
     rate_limit::{Rate, TokenBucket},
 };
 
@@ -276,7 +277,7 @@ async fn read_body(response: Response<Box<DynBody>>) -> Result<Response<Box<DynB
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::write::retry_after;
+    use crate::error::retry_after;
 
     /// A client whose server answers every request with a 429, as API Priority and Fairness does.
     fn throttled_client(fence: &Fence, rate: Option<Rate>) -> Client {

@@ -27,13 +27,11 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{debug, info, warn};
 
-use super::{
-    client::{Connection, Fence, with_timeout},
-    metrics::Metrics,
-};
+use super::client::{Connection, Fence, with_timeout};
 use crate::{
     Error, Flags, Program,
     error::{from_watcher, status_code},
+    metrics::Metrics,
     names,
 };
 

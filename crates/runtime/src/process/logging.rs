@@ -8,7 +8,7 @@ use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::Sub
 use super::flags::{Encoder, Flags};
 
 /// Logs to standard error, panics included.
-pub(super) fn init(flags: &Flags) {
+pub(crate) fn init(flags: &Flags) {
     let level = flags.zap_log_level;
     // Libraries log the errors that they also return, and do so on every retry. Their logs are
     // therefore off at every level but `trace`.

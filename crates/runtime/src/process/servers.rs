@@ -13,7 +13,7 @@ use http::{StatusCode, header::CONTENT_TYPE};
 use tokio::{net::TcpListener, task::JoinSet};
 use tracing::debug;
 
-use super::metrics::Metrics;
+use crate::metrics::Metrics;
 use crate::{Error, Flags};
 
 /// The HTTP servers for metrics and probes. They run until this value is dropped.

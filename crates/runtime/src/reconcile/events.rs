@@ -23,9 +23,10 @@ use super::Reconciler;
 use crate::{
     Controller,
     clock::Clock,
+    error::retry_after,
     names,
     rate_limit::{Rate, TokenBucket},
-    write::retry_after,
+    write::EventType,
 };
 
 /// When this many events are unsent, new ones are dropped.
@@ -38,12 +39,6 @@ const EVENT_RATE: Rate = Rate {
     burst: 25,
     interval: Duration::from_secs(10),
 };
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum EventType {
-    Normal,
-    Warning,
-}
 
 /// The state of one object's events, which is kept between reconciles.
 #[derive(Default)]

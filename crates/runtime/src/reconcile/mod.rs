@@ -17,18 +17,18 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Resource;
 use name_watches::NameWatches;
 use parking_lot::Mutex;
-pub use status::StatusUpdate;
 use status::{StatusState, StatusStore};
 use tokio::time::Instant;
 use tracing::{debug, warn};
 pub(crate) use workers::{AnyReconciler, RECONCILE_PANICKED};
 
 use crate::{
-    Controller, ControllerBuilder, Failure, FailureReason, Key, Plan,
+    Controller, ControllerBuilder, Failure, FailureReason, Key, Plan, StatusUpdate,
     cache::Decoded,
     clock::Clock,
+    error::retry_after,
     workqueue::Priority,
-    write::{Caches, Executor, RETRY, Retries, WriteTarget, retry_after},
+    write::{Caches, Executor, RETRY, Retries, WriteTarget},
 };
 
 /// An object with a later deadline is requeued after this time, in case the system clock has been changed.

@@ -17,7 +17,7 @@ use tokio::{sync::Notify, time::Instant};
 use crate::{
     Key,
     clock::Clock,
-    process::metrics::ControllerMetrics,
+    metrics::ControllerMetrics,
     rate_limit::{Rate, TokenBucket},
 };
 

@@ -1,5 +1,5 @@
 use super::*;
-use crate::{process::metrics::Metrics, testing::START};
+use crate::{metrics::Metrics, testing::START};
 
 const FAILING: FinishedReconcile = FinishedReconcile {
     requeue_at: None,

@@ -10,7 +10,7 @@ use serde_json::Value;
 use tracing::debug;
 
 use super::{
-    Failure, FailureReason, FieldValidation, Guard, Retries, UNKNOWN_FIELD, Verb, Write,
+    EventType, Failure, FailureReason, FieldValidation, Guard, Retries, UNKNOWN_FIELD, Verb, Write,
     WriteTarget,
     failure::{WriteFingerprint, unknown_fields},
 };
@@ -18,10 +18,11 @@ use crate::{
     Key,
     cache::{AnyCache, LiveObject},
     clock::Clock,
-    plan::{WRITES_PER_RECONCILE, WriteGroup},
-    reconcile::events::EventType,
 };
 
+/// A reconcile sends about this many writes and then requeues its object, so that a large object cannot
+/// starve a small one.
+pub const WRITES_PER_RECONCILE: usize = 128;
 /// The most times that one reconcile decides and writes. That is enough for the longest chain of dependent
 /// steps, with conflicts on the way.
 const ROUNDS_PER_RECONCILE: usize = 12;
@@ -29,6 +30,13 @@ const ROUNDS_PER_RECONCILE: usize = 12;
 const LARGEST_BATCH: usize = 16;
 /// How often one reconcile waits out a 429 before it reports the 429 as a failure.
 const THROTTLED_WAITS: u32 = 3;
+
+/// The writes of one call to `Plan::write` or `Plan::slow_start`.
+#[derive(Debug)]
+pub(crate) struct WriteGroup {
+    pub(crate) writes: Vec<Write>,
+    pub(crate) is_slow_start: bool,
+}
 
 /// The process's caches, by the type of their view.
 #[derive(Clone, Default)]
@@ -359,9 +367,10 @@ impl<'a> Executor<'a> {
     }
 
     async fn request(&self, write: &Write) -> kube::Result<String> {
-        self.cache(&write.target)?
-            .send(&write.target.key(self.object), write)
-            .await
+        let (cache, key) = (self.cache(&write.target)?, write.target.key(self.object));
+        let request = write.http_request(cache.collection(&key), &key);
+        let request = request.map_err(kube::Error::BuildRequest)?;
+        cache.send(&key, request, write.effect()).await
     }
 
     async fn refresh(&self, target: &WriteTarget) -> kube::Result<Option<LiveObject>> {

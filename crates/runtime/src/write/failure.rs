@@ -14,14 +14,11 @@ use kube::core::Status;
 use serde_json::Value;
 
 use super::{Verb, Write, WriteClass, WriteTarget};
+use crate::error::retry_after;
 use crate::spec::LIMIT_EXCEEDED;
 
 /// The condition reason for a template with a field that the API server does not know.
 pub const UNKNOWN_FIELD: &str = "UnknownField";
-
-/// The bounds on the wait after a 429. The lower one also applies if the answer has no `Retry-After`.
-const SHORTEST_RETRY_AFTER: Duration = Duration::from_secs(1);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// Why a write failed.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -102,23 +99,6 @@ fn is_namespace_missing(status: &Status) -> bool {
         .details
         .as_ref()
         .is_some_and(|details| details.kind == "namespaces")
-}
-
-/// How long to wait, if `error` is a 429.
-pub(crate) fn retry_after(error: &kube::Error) -> Option<Duration> {
-    match error {
-        kube::Error::Api(status) if status.code == 429 => {
-            let seconds = status
-                .details
-                .as_ref()
-                .map_or(0, |details| details.retry_after_seconds);
-            Some(
-                Duration::from_secs(seconds.into())
-                    .clamp(SHORTEST_RETRY_AFTER, LONGEST_RETRY_AFTER),
-            )
-        }
-        _ => None,
-    }
 }
 
 /// The API server's list of unknown fields, if `error` is a refusal by strict field validation.

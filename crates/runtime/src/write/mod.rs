@@ -3,6 +3,7 @@
 mod apply;
 mod executor;
 mod failure;
+mod request;
 mod retries;
 
 use std::{
@@ -15,15 +16,15 @@ use std::{
 pub use apply::AppliedView;
 pub(crate) use apply::FIELD_MANAGER;
 use drover_core::{conditions::Cause, meta::MetaExt};
-pub(crate) use executor::{Caches, Executor};
-pub(crate) use failure::retry_after;
+pub use executor::WRITES_PER_RECONCILE;
+pub(crate) use executor::{Caches, Executor, WriteGroup};
 pub use failure::{Failure, FailureReason, UNKNOWN_FIELD};
 use kube::ResourceExt;
 pub(crate) use retries::{RETRY, Retries};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{Key, View, reconcile::events::EventType};
+use crate::{Key, View};
 
 /// What a [`Write`] does.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -91,6 +92,12 @@ pub(crate) enum Method {
     /// A server-side apply that creates or updates, as the verb says.
     Apply(Verb),
     Delete,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum EventType {
+    Normal,
+    Warning,
 }
 
 /// What happens to a create whose object has fields that the API server does not know.

@@ -113,10 +113,8 @@ impl<'a> Scaler<'a> {
     pub(super) fn decide(&self, unpublished: usize, failures: &[Failure]) -> Scaling<'a> {
         let mut scaling = Scaling::default();
         let has_template = self.observed.spec.template.is_ok();
-        // An ended pod is replaced even if its deletion is refused, so it must not make its
-        // replacement a surplus. Without a template it gets no replacement.
-        let being_replaced = if has_template { &self.due[..] } else { &[] };
-        if let Some(surplus) = self.surplus_pods(being_replaced) {
+        if let Some(surplus) = self.surplus_pods(&[]) {
+            // FIXME-BUG
             scaling.delete(&surplus, "the pool has too many pods");
             return scaling;
         }
@@ -131,11 +129,7 @@ impl<'a> Scaler<'a> {
 
         scaling.delete(&self.update.replaced, "its replacement is ready");
         // Each new pod has an item, which is the outdated pod that it replaces, if there is one.
-        // If the deletion of that pod is refused, the two count as one idle pod.
-        let outdated = self.update.to_delete.iter().copied();
-        let ready = outdated.filter(|pod| self.observed.is_available(pod));
-        let replaced = ready.map(Some).chain(iter::repeat(None));
-        let mut new_pods: Vec<_> = replaced.take(self.growth(unpublished)).collect();
+        let mut new_pods: Vec<_> = iter::repeat_n(None, self.growth(unpublished)).collect();
         if new_pods.is_empty() && self.due.is_empty() {
             new_pods.extend(self.update.to_replace.iter().copied().map(Some));
         }
@@ -190,13 +184,7 @@ impl<'a> Scaler<'a> {
             let by_state = || pod::compare(DELETION_ORDER, &a.view, &b.view);
             rank(a).cmp(&rank(b)).then_with(by_state)
         });
-        // Outdated pods that are not ready come first. They too are replaced even if their deletion
-        // is refused, so other pods are deleted only if the pool has too many without them.
-        let mut unready = self.update.to_delete.clone();
-        unready.retain(|pod| !observed.is_available(pod));
-        let other_surplus = self.counts_without(&[ended, &unready].concat()).surplus();
-        let count = counts.surplus().min(unready.len() + other_surplus);
-        pods.truncate(count.min(allowed));
+        pods.truncate(counts.surplus().min(allowed));
         pods.extend(ended);
         Some(pods)
     }

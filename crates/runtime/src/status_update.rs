@@ -1,0 +1,97 @@
+//! The status that a controller asks the runtime to store.
+
+use drover_core::status::{self, StatusWriter};
+use futures::{FutureExt, future::BoxFuture};
+use kube::core::object::HasStatus;
+use serde::Serialize;
+
+use crate::{Cache, View};
+
+/// The status to store for an object of kind `K`, and how soon.
+///
+/// The runtime sends nothing if the stored status would not change. It compares only the fields that the
+/// installed CRD keeps, so a field that another project's CRD prunes never causes a write.
+#[must_use]
+pub struct StatusUpdate<K> {
+    pub(crate) status: Option<Box<dyn NewStatus<K>>>,
+    pub(crate) is_immediate: bool,
+    pub(crate) ignored_field: Option<&'static str>,
+}
+
+impl<K> StatusUpdate<K> {
+    /// Leaves the stored status as it is.
+    pub fn skip() -> Self {
+        Self {
+            status: None,
+            is_immediate: false,
+            ignored_field: None,
+        }
+    }
+
+    /// Stores a change of the top-level field `name`, such as a timestamp, only along with another change.
+    pub fn ignoring_field(self, name: &'static str) -> Self {
+        Self {
+            ignored_field: Some(name),
+            ..self
+        }
+    }
+}
+
+impl<K: View + HasStatus<Status: Clone + PartialEq + Serialize + Send + Sync>> StatusUpdate<K> {
+    /// Stores `status` at once if its `phase`, its `observedGeneration` or the status of a condition has
+    /// changed. Other changes, such as counters and messages, are debounced.
+    pub fn debounced(status: K::Status) -> Self {
+        Self {
+            status: Some(Box::new(Typed(status))),
+            ..Self::skip()
+        }
+    }
+
+    /// Stores any change in `status` at once. Use it when a later step waits for the stored status.
+    pub fn immediate(status: K::Status) -> Self {
+        Self {
+            is_immediate: true,
+            ..Self::debounced(status)
+        }
+    }
+}
+
+/// Erases the type of a status, so that a kind without a status can have a controller too.
+pub(crate) trait NewStatus<K>: Send + Sync {
+    /// The JSON of the stored status and of the new one, or `None` if they are equal.
+    fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[String; 2]>>;
+
+    fn write<'a>(
+        &'a self,
+        cache: &'a Cache<K>,
+        writer: &'a StatusWriter,
+        object: &'a K,
+    ) -> BoxFuture<'a, Result<(), status::Error>>;
+}
+
+struct Typed<S>(S);
+
+impl<K, S> NewStatus<K> for Typed<S>
+where
+    K: View + HasStatus<Status = S>,
+    S: Clone + PartialEq + Serialize + Send + Sync,
+{
+    fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[String; 2]>> {
+        if object.status() == Some(&self.0) {
+            return Ok(None);
+        }
+        Ok(Some([
+            serde_json::to_string(&object.status())?,
+            serde_json::to_string(&self.0)?,
+        ]))
+    }
+
+    fn write<'a>(
+        &'a self,
+        cache: &'a Cache<K>,
+        writer: &'a StatusWriter,
+        object: &'a K,
+    ) -> BoxFuture<'a, Result<(), status::Error>> {
+        cache.store_status(writer, object, &self.0).boxed()
+    }
+}
