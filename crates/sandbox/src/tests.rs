@@ -123,15 +123,31 @@ fn a_failing_dry_run_for_an_outdated_pod_delays_no_other_deletion() {
     );
 }
 
+/// Lets some minutes pass, in which all pods but `old` start. The reconciles must come to an end.
+fn run_pool(cluster: &mut Cluster, old: &str) -> Vec<String> {
+    let others =
+        |cluster: &Cluster| Vec::from_iter(pod_names(cluster).into_iter().filter(|it| it != old));
+    for _ in 0..10 {
+        for name in others(cluster) {
+            start_pod(cluster, &name);
+        }
+        cluster.advance(Duration::from_secs(60));
+        assert!((0..50).any(|_| !cluster.step()), "the pool never settles");
+    }
+    others(cluster)
+}
+
 #[test]
-fn a_pool_keeps_the_replacement_of_a_pod_whose_deletion_is_refused() {
-    // The running pod and the pending pod are replaced because the template changes.
+fn a_pod_whose_deletion_is_refused_is_replaced_and_holds_up_no_update() {
     let phases = ["Failed", "Succeeded", "Running", "Pending"];
-    for (phase, buffer_max) in phases.into_iter().flat_map(|it| [(it, 1), (it, 3)]) {
+    let settings = [(4, None), (8, None), (4, Some(1)), (8, Some(1))];
+    for (phase, (buffer_max, max_unavailable)) in phases
+        .into_iter()
+        .flat_map(|phase| settings.map(|it| (phase, it)))
+    {
+        let case = format!("{phase}, bufferMax {buffer_max}, maxUnavailable {max_unavailable:?}");
         let mut cluster = cluster();
-        create_pool(&mut cluster, 1, 1, "Delete");
-        let capacity = json!({"bufferMax": buffer_max, "poolMax": 9});
-        cluster.patch("Pool", "p", json!({"spec": {"capacitySpec": capacity}}));
+        create_pool(&mut cluster, 4, 4, "Delete");
         start_pods(&mut cluster);
         let old = pod_names(&cluster).remove(0);
         let protected = old.clone();
@@ -141,37 +157,55 @@ fn a_pool_keeps_the_replacement_of_a_pod_whose_deletion_is_refused() {
             }
             Ok(())
         });
-        cluster.patch("Pod", &old, json!({"status": {"phase": phase}}));
-        if phase == "Pending" {
-            cluster.patch("Pod", &old, json!({"status": {"conditions": null}}));
+        let spec = json!({
+            "capacitySpec": {"bufferMax": buffer_max, "poolMax": 20},
+            "updateStrategy": {"maxUnavailable": max_unavailable},
+        });
+        cluster.patch("Pool", "p", json!({"spec": spec}));
+        if phase != "Running" {
+            let status = json!({"phase": phase, "conditions": null});
+            cluster.patch("Pod", &old, json!({"status": status}));
         }
-        if matches!(phase, "Running" | "Pending") {
-            let edit = json!({"template": template("2"), "updateStrategy": {"maxUnavailable": 1}});
-            cluster.patch("Pool", "p", json!({"spec": edit}));
-        }
-        for _ in 0..6 {
-            for name in pod_names(&cluster).iter().filter(|name| **name != old) {
-                start_pod(&mut cluster, name);
-            }
-            cluster.advance(Duration::from_secs(60));
-            assert!(
-                (0..50).any(|_| !cluster.step()),
-                "The pool does not settle with a {phase} pod and bufferMax {buffer_max}"
-            );
-        }
-        let writes = cluster.take_writes();
-        assert!(writes.iter().all(|write| write.verb != Verb::Delete));
-        let mut replacements = pod_names(&cluster);
-        replacements.retain(|name| *name != old);
-        assert!((1..=buffer_max).contains(&replacements.len()));
-        assert!(message(&cluster, "Pool", "p", "Reconciling").contains("protected"));
 
-        cluster
-            .admit_all()
-            .advance(Duration::from_secs(60))
-            .settle();
-        assert_eq!(pod_names(&cluster), replacements);
+        // An update deletes the pod that has replaced the old pod. If `bufferMax` allows it, the old
+        // pod is then replaced once more.
+        for (updates, image) in ["1", "2", "3"].into_iter().enumerate() {
+            cluster.patch("Pool", "p", json!({"spec": {"template": template(image)}}));
+            let pods = run_pool(&mut cluster, &old);
+            let is_old_pod_kept = image == "1" && matches!(phase, "Running" | "Pending");
+            let buffer = pods.len() + usize::from(is_old_pod_kept);
+            let allowed = 4..=(4 + updates).min(buffer_max);
+            assert!(allowed.contains(&buffer), "{case}: {buffer} pods");
+            for name in &pods {
+                let pod = cluster.get("Pod", name);
+                assert_eq!(pod["spec"]["containers"][0]["image"], image, "{case}");
+            }
+        }
+        assert!(
+            message(&cluster, "Pool", "p", "Reconciling").contains("protected"),
+            "{case}"
+        );
+
+        let replacements = run_pool(&mut cluster, &old);
+        run_pool(cluster.admit_all(), &old);
+        assert_eq!(pod_names(&cluster), replacements, "{case}");
     }
+}
+
+#[test]
+fn refused_deletions_count_against_the_max_unavailable_of_an_update() {
+    let mut cluster = cluster();
+    create_pool(&mut cluster, 4, 4, "Delete");
+    start_pods(&mut cluster);
+    cluster.refuse(Verb::Delete, "Pod", 403, "pods are protected");
+    let spec = json!({
+        "template": template("2"),
+        "capacitySpec": {"poolMax": 20},
+        "updateStrategy": {"maxUnavailable": 1},
+    });
+    cluster.patch("Pool", "p", json!({"spec": spec})).settle();
+    cluster.advance(Duration::from_secs(60)).settle();
+    assert_eq!(pod_names(&cluster).len(), 5);
 }
 
 #[test]

@@ -42,7 +42,7 @@ pub(super) enum TemplateAction<'a> {
 }
 
 pub(super) struct NewPods<'a> {
-    /// The name of each new pod, and the outdated pod that it replaces.
+    /// The name of each new pod, and the pod that it replaces.
     pub(super) pods: Vec<(String, Option<&'a Arc<PoolPod>>)>,
     /// The outdated pods to delete before their replacements exist.
     pub(super) outdated: Vec<&'a Arc<PoolPod>>,
@@ -62,6 +62,9 @@ pub(super) struct Scaler<'a> {
     replacements: Vec<&'a Arc<PoolPod>>,
     /// The pods that have ended, and whose back-off is over.
     due: Vec<&'a Arc<PoolPod>>,
+    /// The pods that have ended, or are outdated and not ready, and that need no replacement. They
+    /// are not counted as idle, so a refusal to delete one holds up nothing else.
+    discarded: Vec<&'a Arc<PoolPod>>,
     /// When the next terminating pod stops counting, or the next back-off ends.
     pub(super) requeue_at: Option<Timestamp>,
 }
@@ -97,28 +100,61 @@ impl<'a> Scaler<'a> {
                 _ => due.push(pod),
             }
         }
-        Self {
+        let mut scaler = Self {
             observed,
             now,
-            update: update::next_step(observed, &replacements, &counts),
+            update: Update::default(),
             counts,
             replacements,
             due,
+            discarded: Vec::new(),
             requeue_at: deadlines.into_iter().min(),
+        };
+        scaler.discard_unneeded_pods();
+        scaler.update = update::next_step(observed, &scaler.replacements, &scaler.counts);
+        let discarded = names_of(&scaler.discarded);
+        scaler.due.retain(|pod| !discarded.contains(pod.name()));
+        let to_delete = &mut scaler.update.to_delete;
+        to_delete.retain(|pod| !discarded.contains(pod.name()));
+        scaler
+    }
+
+    /// A pod needs no replacement if another pod already replaces it, or if the pool has a surplus.
+    fn discard_unneeded_pods(&mut self) {
+        let observed = self.observed;
+        let mut unusable = Vec::from_iter(observed.idle.iter());
+        unusable.retain(|pod| !observed.is_available(pod) && observed.is_outdated(pod));
+        unusable.extend(
+            self.due
+                .iter()
+                .filter(|pod| !contains(&self.replacements, pod)),
+        );
+        if unusable.is_empty() {
+            return;
         }
+        let pods = observed.non_terminating();
+        let replaced: HashSet<_> = pods
+            .filter_map(|pod| pod.annotation(REPLACES_ANNOTATION))
+            .collect();
+        let (mut discarded, others): (Vec<_>, Vec<_>) = unusable
+            .into_iter()
+            .partition(|pod| replaced.contains(pod.name()));
+        let surplus = self.counts_without(&discarded).surplus();
+        discarded.extend(others.into_iter().take(surplus));
+        self.counts = self.counts_without(&discarded);
+        self.discarded = discarded;
     }
 
     /// `unpublished` is the number of pods that were just assigned to sandboxes, and that those
     /// sandboxes have yet to list in their status.
     pub(super) fn decide(&self, unpublished: usize, failures: &[Failure]) -> Scaling<'a> {
         let mut scaling = Scaling::default();
-        let has_template = self.observed.spec.template.is_ok();
-        if let Some(surplus) = self.surplus_pods(&[]) {
-            // FIXME-BUG
-            scaling.delete(&surplus, "the pool has too many pods");
+        scaling.delete(&self.discarded, "the pool has too many pods");
+        if self.counts.surplus() > 0 {
+            scaling.delete(&self.surplus_pods(), "the pool has too many pods");
             return scaling;
         }
-        if !has_template {
+        if self.observed.spec.template.is_err() {
             return scaling;
         }
         let unusable = self.released_by_all();
@@ -128,8 +164,11 @@ impl<'a> Scaler<'a> {
         }
 
         scaling.delete(&self.update.replaced, "its replacement is ready");
-        // Each new pod has an item, which is the outdated pod that it replaces, if there is one.
-        let mut new_pods: Vec<_> = iter::repeat_n(None, self.growth(unpublished)).collect();
+        // Each new pod has an item, which is the pod that it replaces, if there is one. If the
+        // deletion of that pod is refused, the pool can tell that it has been replaced.
+        let replaced = self.update.to_delete.iter().chain(&self.due).copied();
+        let replaced = replaced.map(Some).chain(iter::repeat(None));
+        let mut new_pods: Vec<_> = replaced.take(self.growth(unpublished)).collect();
         if new_pods.is_empty() && self.due.is_empty() {
             new_pods.extend(self.update.to_replace.iter().copied().map(Some));
         }
@@ -168,25 +207,21 @@ impl<'a> Scaler<'a> {
         counts
     }
 
-    /// The surplus pods that may be deleted now, or `None` if the pool has no surplus besides the
-    /// `ended` pods. The result includes those pods.
-    fn surplus_pods(&self, ended: &[&'a Arc<PoolPod>]) -> Option<Vec<&'a Arc<PoolPod>>> {
-        let (observed, counts) = (self.observed, self.counts_without(ended));
-        if counts.surplus() == 0 {
-            return None;
-        }
+    /// The surplus pods that may be deleted now.
+    fn surplus_pods(&self) -> Vec<&'a Arc<PoolPod>> {
+        let (observed, counts) = (self.observed, self.counts);
         let limit = observed.spec.scale_limit().of(counts.size()).max(1);
         let allowed = limit.saturating_sub(counts.terminating_idle);
         let mut pods: Vec<_> = observed.idle.iter().chain(&observed.ended).collect();
-        pods.retain(|pod| !contains(ended, pod));
+        let discarded = names_of(&self.discarded);
+        pods.retain(|pod| !discarded.contains(pod.name()));
         pods.sort_by(|a, b| {
             let rank = |pod| (observed.is_available(pod), !observed.is_outdated(pod));
             let by_state = || pod::compare(DELETION_ORDER, &a.view, &b.view);
             rank(a).cmp(&rank(b)).then_with(by_state)
         });
         pods.truncate(counts.surplus().min(allowed));
-        pods.extend(ended);
-        Some(pods)
+        pods
     }
 
     /// A sandbox never gets back a pod that it has released. A pod that every waiting sandbox has
@@ -236,9 +271,8 @@ impl<'a> Scaler<'a> {
     /// annotation keeps the count until the pool has all its pods again.
     pub(super) fn failures_to_store(&self) -> u32 {
         let (observed, idle) = (self.observed, &self.observed.idle);
-        let is_replaced_later = |pod: &PoolPod| {
-            !pod.view.is_finished() || pod.annotation(REPLACES_ANNOTATION).is_some()
-        };
+        let is_replaced_later =
+            |pod: &Arc<PoolPod>| !pod.view.is_finished() || contains(&self.replacements, pod);
         let count = self.failure_count(is_replaced_later);
         let are_all_outdated = !idle.is_empty() && idle.iter().all(|pod| observed.is_outdated(pod));
         if self.counts.size() < self.counts.target() || are_all_outdated {
@@ -248,7 +282,7 @@ impl<'a> Scaler<'a> {
     }
 
     /// The highest count of failures among the due pods that are up to date and pass `predicate`.
-    fn failure_count(&self, predicate: impl Fn(&PoolPod) -> bool) -> u32 {
+    fn failure_count(&self, predicate: impl Fn(&Arc<PoolPod>) -> bool) -> u32 {
         self.due
             .iter()
             .filter(|pod| !self.observed.is_outdated(pod) && predicate(pod))
@@ -261,7 +295,13 @@ impl<'a> Scaler<'a> {
     /// of a create would choose another name.
     fn free_names(&self, count: usize, failures: &[Failure]) -> Option<Vec<String>> {
         let (observed, update) = (self.observed, &self.update);
-        let to_delete = [&self.due[..], &update.to_delete, &update.replaced].concat();
+        let to_delete = [
+            &self.due[..],
+            &self.discarded,
+            &update.to_delete,
+            &update.replaced,
+        ]
+        .concat();
         let deleted = observed.terminating.iter().chain(&observed.evicted);
         let deleted: HashSet<_> = deleted.chain(to_delete).map(|pod| pod.name()).collect();
         let existing = observed.non_terminating().map(|pod| pod.name());
@@ -281,6 +321,10 @@ impl<'a> Scaler<'a> {
         let is_deleted = |name: &String| deleted.contains(&**name);
         (!failures.iter().any(is_conflict) && !names.iter().any(is_deleted)).then_some(names)
     }
+}
+
+fn names_of<'a>(pods: &[&'a Arc<PoolPod>]) -> HashSet<&'a str> {
+    pods.iter().map(|pod| pod.name()).collect()
 }
 
 fn contains(pods: &[&Arc<PoolPod>], pod: &Arc<PoolPod>) -> bool {

@@ -16,7 +16,7 @@ use drover_runtime::{WRITES_PER_RECONCILE, spec::IntOrPercent};
 use super::{observe::Observed, size::PodCounts};
 use crate::model::pool_pod::PoolPod;
 
-/// The annotation of a new pod with the name of the outdated pod that it replaces.
+/// The annotation of a new pod with the name of the outdated or ended pod that it replaces.
 pub(super) const REPLACES_ANNOTATION: &str = "drover.dev/replaces";
 const DEFAULT_SURGE: IntOrPercent = IntOrPercent::Percent(25);
 
@@ -87,7 +87,8 @@ pub(super) fn next_step<'a>(
         limit.saturating_sub(counts.unready + in_progress)
     };
     if let Some(limit) = max_unavailable {
-        old.truncate(budget(limit, counts.terminating_idle));
+        // An old pod is still here beside its starting replacement only if its deletion was refused.
+        old.truncate(budget(limit, counts.terminating_idle + starting.len()));
         update.to_delete.extend(old);
     } else if counts.room() > 0 {
         old.truncate(budget(DEFAULT_SURGE, starting.len()).min(counts.room()));
