@@ -5,3 +5,4 @@ pub(crate) mod adoption;
 pub(crate) mod flags;
 pub(crate) mod revision_alias;
 pub(crate) mod task_counts;
+pub(crate) mod task_placement;

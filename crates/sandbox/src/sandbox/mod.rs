@@ -43,24 +43,19 @@ use std::sync::Arc;
 
 use drover_api::sandbox::{ANY_POOL, BatchSandbox, NAME_LABEL, Pool};
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{
-    Cache, Controller, Failure, Index, Key, Manager, Plan, StatusUpdate, Tasks, Watch,
-};
+use drover_runtime::{Controller, Failure, Key, Manager, Plan, StatusUpdate, Watch};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::ConfigMap;
 
 use self::{
-    allocated_pods::PoolLookup,
     decide::Decision,
     executors::{access_check::AccessCheck, client::ExecutorClient, worker::ExecutorWorker},
-    observe::{Inputs, Observed},
-    pause::step::snapshot_name,
+    observe::{Observed, Sources},
     waiting::PoolAvailability,
 };
 use crate::{
     caches::Caches,
     model::{pool_pod::PoolPod, source::SourceLookup},
-    options::{Options, SnapshotOptions},
+    options::Options,
 };
 
 const NAME: &str = "batchsandbox";
@@ -100,7 +95,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     keys.enqueue_all_on_change(builder.queue(), &caches.sandboxes);
 
     let client = ExecutorClient::new(manager.fence(), keys.clone());
-    let reconciler = SandboxReconciler {
+    let reconciler = SandboxReconciler(Sources {
         caches: caches.clone(),
         own_pods: own_pods.index_by_controller(),
         orphans: own_pods.index(orphan_of),
@@ -109,10 +104,10 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         workers: builder.tasks(ExecutorWorker(client.clone())),
         access_checks: builder.tasks(AccessCheck(client)),
         options: Arc::new(options.snapshots.clone()),
-    };
+    });
     builder.build(manager, reconciler.clone());
     Box::new(move |key| {
-        let sandbox = reconciler.caches.sandboxes.get(key)?;
+        let sandbox = reconciler.0.caches.sandboxes.get(key)?;
         Some(source::of(&reconciler.observe(sandbox)))
     })
 }
@@ -163,18 +158,7 @@ fn holder_key(caches: &Caches, pod: &PoolPod) -> Option<Key> {
 }
 
 #[derive(Clone)]
-struct SandboxReconciler {
-    caches: Caches,
-    own_pods: Index<PodView>,
-    /// The pods without a controller, by the sandbox that their label names.
-    orphans: Index<PodView>,
-    all_pools: Index<Pool>,
-    /// The ConfigMap that says how to choose a Pool, if one is configured.
-    profiles: Option<(Cache<ConfigMap>, Key)>,
-    workers: Arc<Tasks<ExecutorWorker>>,
-    access_checks: Arc<Tasks<AccessCheck>>,
-    options: Arc<SnapshotOptions>,
-}
+struct SandboxReconciler(Sources);
 
 impl Controller for SandboxReconciler {
     type Object = BatchSandbox;
@@ -182,41 +166,7 @@ impl Controller for SandboxReconciler {
     type Decision<'a> = Decision<'a>;
 
     fn observe(&self, object: Arc<BatchSandbox>) -> Observed {
-        let (sandbox, caches, key) = (&*object, &self.caches, Key::of(&*object));
-        let find_pool = |name: &str| {
-            let pool = caches.pools.get(&Key::in_namespace_of(sandbox, name))?;
-            Some((pool.clone(), caches.ledgers.of(&pool)))
-        };
-        // The Pool's ledger of grants is read before the pods, because a grant leaves the ledger
-        // only once it is recorded on its pod.
-        let (pool, ledger) = find_pool(sandbox.pool()).unzip();
-        let workers = self.workers.of(&key).into_iter();
-        let reports = workers.map(|(id, task)| (id.pod_uid, ExecutorWorker::report(task)));
-        let pools = PoolLookup {
-            pool,
-            ledger: ledger.unwrap_or_default(),
-            marked: caches.pods_by_holder.get(sandbox, sandbox.uid_str()),
-            find_pod: &|name| caches.pool_pods.get(&Key::in_namespace_of(sandbox, name)),
-            find_pool: &find_pool,
-        };
-        let orphans = self.orphans.get(sandbox, sandbox.name());
-        let own_pods = self.own_pods.get(sandbox, sandbox.uid_str());
-        let snapshot_key = Key::in_namespace_of(sandbox, &snapshot_name(sandbox));
-        let profiles = self.profiles.as_ref();
-        let inputs = Inputs {
-            orphans,
-            candidate_pools: match sandbox.pool() {
-                ANY_POOL => self.all_pools.all(sandbox),
-                _ => Vec::new(),
-            },
-            profiles: profiles.and_then(|(cache, key)| cache.get(key)),
-            snapshot: caches.snapshots.get(&snapshot_key),
-            options: self.options.clone(),
-            reports: reports.collect(),
-            access_checks: self.access_checks.of(&key),
-            keys: caches.keys.get(),
-        };
-        Observed::new(object.clone(), own_pods, pools, inputs)
+        observe::observe(object, &self.0)
     }
 
     fn decide<'a>(observed: &'a Observed, failures: &'a [Failure], now: Timestamp) -> Decision<'a> {

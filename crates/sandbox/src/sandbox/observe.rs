@@ -5,9 +5,9 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use drover_api::sandbox::{BatchSandbox, Pool, SandboxSnapshot};
+use drover_api::sandbox::{ANY_POOL, BatchSandbox, Pool, SandboxSnapshot};
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::TaskStatus;
+use drover_runtime::{Cache, Index, Key, TaskStatus, Tasks};
 use k8s_openapi::api::core::v1::ConfigMap;
 
 use super::{
@@ -15,15 +15,32 @@ use super::{
     executors::{
         access_check::{AccessCheck, AccessCheckId},
         report::ExecutorReport,
+        worker::ExecutorWorker,
     },
     pods::SandboxPod,
     spec::ParsedSandbox,
 };
 use crate::{
+    caches::Caches,
     model::{allocation::Allocation, state::StateAnnotation},
     options::SnapshotOptions,
     signing_keys::keyring::Keyring,
 };
+
+/// The caches, indexes and background tasks that [`observe`] reads.
+#[derive(Clone)]
+pub(super) struct Sources {
+    pub(super) caches: Caches,
+    pub(super) own_pods: Index<PodView>,
+    /// The pods without a controller, by the sandbox that their label names.
+    pub(super) orphans: Index<PodView>,
+    pub(super) all_pools: Index<Pool>,
+    /// The ConfigMap that says how to choose a Pool, if one is configured.
+    pub(super) profiles: Option<(Cache<ConfigMap>, Key)>,
+    pub(super) workers: Arc<Tasks<ExecutorWorker>>,
+    pub(super) access_checks: Arc<Tasks<AccessCheck>>,
+    pub(super) options: Arc<SnapshotOptions>,
+}
 
 /// The objects, and the outputs of background tasks, that the decision uses just as they were read.
 pub(super) struct Inputs {
@@ -59,6 +76,49 @@ pub(super) struct Observed {
     /// The Pool that the sandbox names, even if that Pool is being deleted.
     pub(super) pool: Option<Arc<Pool>>,
     pub(super) inputs: Inputs,
+}
+
+/// The name of the snapshot that a pause of `sandbox` takes.
+pub(super) fn snapshot_name(sandbox: &BatchSandbox) -> String {
+    format!("{}-pause", sandbox.name())
+}
+
+pub(super) fn observe(object: Arc<BatchSandbox>, sources: &Sources) -> Observed {
+    let (sandbox, caches, key) = (&*object, &sources.caches, Key::of(&*object));
+    let find_pool = |name: &str| {
+        let pool = caches.pools.get(&Key::in_namespace_of(sandbox, name))?;
+        Some((pool.clone(), caches.ledgers.of(&pool)))
+    };
+    // The Pool's ledger of grants is read before the pods, because a grant leaves the ledger
+    // only once it is recorded on its pod.
+    let (pool, ledger) = find_pool(sandbox.pool()).unzip();
+    let workers = sources.workers.of(&key).into_iter();
+    let reports = workers.map(|(id, task)| (id.pod_uid, ExecutorWorker::report(task)));
+    let pools = PoolLookup {
+        pool,
+        ledger: ledger.unwrap_or_default(),
+        marked: caches.pods_by_holder.get(sandbox, sandbox.uid_str()),
+        find_pod: &|name| caches.pool_pods.get(&Key::in_namespace_of(sandbox, name)),
+        find_pool: &find_pool,
+    };
+    let orphans = sources.orphans.get(sandbox, sandbox.name());
+    let own_pods = sources.own_pods.get(sandbox, sandbox.uid_str());
+    let snapshot_key = Key::in_namespace_of(sandbox, &snapshot_name(sandbox));
+    let profiles = sources.profiles.as_ref();
+    let inputs = Inputs {
+        orphans,
+        candidate_pools: match sandbox.pool() {
+            ANY_POOL => sources.all_pools.all(sandbox),
+            _ => Vec::new(),
+        },
+        profiles: profiles.and_then(|(cache, key)| cache.get(key)),
+        snapshot: caches.snapshots.get(&snapshot_key),
+        options: sources.options.clone(),
+        reports: reports.collect(),
+        access_checks: sources.access_checks.of(&key),
+        keys: caches.keys.get(),
+    };
+    Observed::new(object.clone(), own_pods, pools, inputs)
 }
 
 impl Observed {

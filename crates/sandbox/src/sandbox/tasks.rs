@@ -3,10 +3,7 @@
 //! A task is a user's command, and the executor is the HTTP server in the pod that runs it. A
 //! sandbox has one task for each of its replicas.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use drover_api::sandbox::{BatchSandboxStatus, TASK_FINALIZER};
 use drover_core::{conditions::Cause, meta::MetaExt};
@@ -17,6 +14,7 @@ use super::{
     task_spec::Processes,
 };
 use crate::{
+    compat::task_placement::assign_tasks,
     model::{allocation::MAX_POOLED, state::TaskOutcome},
     reasons,
 };
@@ -132,22 +130,6 @@ impl TaskSummary {
         let message = format!("{} of {all} tasks failed; {}", self.failed, first.message);
         Some(Cause::new(&first.reason, message))
     }
-}
-
-/// The task for the pod of each index. `task_at` returns the task that a pod is known to have.
-///
-/// Task `i` normally runs in pod `i`. But the controller of OpenSandbox, which may have managed the
-/// sandbox before, puts a task in any pod. A pod whose own task is elsewhere therefore takes the
-/// task that was displaced.
-fn assign_tasks(count: usize, task_at: impl Fn(usize) -> Option<usize>) -> Vec<usize> {
-    let pod_of_task: HashMap<_, _> = (0..count)
-        .filter_map(|index| Some((task_at(index)?, index)))
-        .collect();
-    let task_for = |index| {
-        let displaced = std::iter::successors(Some(index), |task| pod_of_task.get(task).copied());
-        displaced.take(count + 1).last().unwrap_or(index)
-    };
-    (0..count).map(task_for).collect()
 }
 
 /// Whether the pod may run a task that the controller has not seen yet. No task starts while any

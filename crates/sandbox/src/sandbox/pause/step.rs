@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use drover_api::sandbox::{BatchSandbox, SandboxPhase, SandboxSnapshot, SnapshotPhase};
+use drover_api::sandbox::{SandboxPhase, SandboxSnapshot, SnapshotPhase};
 use drover_core::{
     conditions::{self, Cause},
     meta::MetaExt,
@@ -21,7 +21,11 @@ use crate::{
         snapshots,
     },
     reasons::{self, FAILED, PAUSE_FAILED},
-    sandbox::{observe::Observed, render, spec::ParsedSandbox},
+    sandbox::{
+        observe::{Observed, snapshot_name},
+        render,
+        spec::ParsedSandbox,
+    },
 };
 
 #[derive(Debug)]
@@ -61,10 +65,6 @@ pub(in crate::sandbox) enum ResumeAction {
     StoreImages(ParsedSandbox),
     /// Delete the pod of a resume that has failed.
     DeleteFailedPod(Arc<PodView>),
-}
-
-pub(in crate::sandbox) fn snapshot_name(sandbox: &BatchSandbox) -> String {
-    format!("{}-pause", sandbox.name())
 }
 
 /// Why a pause is refused, given why the pod of its resume could not be created.
