@@ -32,14 +32,15 @@ impl Caches {
         if !options.snapshots.is_configured() {
             snapshots = snapshots.if_installed();
         }
+        let pools = manager.watch(Watch::all().if_installed());
         Self {
             sandboxes_by_pool: sandboxes.index(|it| it.is_pooled().then(|| it.pool())),
             sandboxes,
-            pools: manager.watch(Watch::all().if_installed()),
+            ledgers: LedgerCache::track(&pools),
+            pools,
             pods_by_holder: pool_pods.index(|pod| Some(&pod.holder.as_ref()?.uid)),
             pool_pods,
             snapshots: manager.watch(snapshots),
-            ledgers: LedgerCache::default(),
             keys: signing_keys::watch(manager, &options.keys),
         }
     }

@@ -11,7 +11,7 @@ use std::{
 
 use drover_api::{sandbox::Pool, schema::is_default};
 use drover_core::meta::MetaExt;
-use drover_runtime::Write;
+use drover_runtime::{Cache, Write};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -124,15 +124,28 @@ pub(crate) struct LedgerCache(Arc<Mutex<Vec<Version>>>);
 type Version = (Weak<Pool>, Arc<Ledger>);
 
 impl LedgerCache {
+    /// Parses each version that enters `pools`, from the watch or from the reply to a write.
+    /// Handlers run in the order in which they were added, so call this before adding one that
+    /// reads a ledger.
+    pub(crate) fn track(pools: &Cache<Pool>) -> Self {
+        let ledgers = Self::default();
+        let versions = ledgers.0.clone();
+        pools.on_change(move |_, new| {
+            let mut versions = versions.lock();
+            versions.retain(|(version, _)| version.strong_count() > 0);
+            versions.extend(new.map(|pool| (Arc::downgrade(pool), Arc::new(Ledger::of(pool)))));
+        });
+        ledgers
+    }
+
+    /// The ledger of this version of a pool. A version that did not come from the cache is parsed
+    /// on each call.
     pub(crate) fn of(&self, pool: &Arc<Pool>) -> Arc<Ledger> {
-        let mut versions = self.0.lock();
+        let versions = self.0.lock();
         let is_this_version = |(version, _): &&Version| version.as_ptr() == Arc::as_ptr(pool);
-        if let Some((_, ledger)) = versions.iter().rfind(is_this_version) {
-            return ledger.clone();
+        match versions.iter().rfind(is_this_version) {
+            Some((_, ledger)) => ledger.clone(),
+            None => Arc::new(Ledger::of(pool)),
         }
-        let ledger = Arc::new(Ledger::of(pool));
-        versions.retain(|(version, _)| version.strong_count() > 0);
-        versions.push((Arc::downgrade(pool), ledger.clone()));
-        ledger
     }
 }

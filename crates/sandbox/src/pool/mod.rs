@@ -26,7 +26,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use drover_api::sandbox::{BatchSandbox, Pool};
 use drover_core::meta::MetaExt;
-use drover_runtime::{Controller, Failure, Index, Key, Manager, Plan, StatusUpdate, Tasks};
+use drover_runtime::{Controller, Failure, Index, Key, Manager, Plan, StatusUpdate};
 use jiff::Timestamp;
 use kube::{ResourceExt, core::SelectorExt};
 
@@ -34,7 +34,7 @@ use self::{
     creation_order::CreationOrder,
     decide::Decision,
     metrics::Metrics,
-    observe::{Inputs, Observed},
+    observe::{Observed, Sources},
     restarter::Restarter,
 };
 use crate::{caches::Caches, model::pool_pod::PoolPod, options::Options};
@@ -62,10 +62,12 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         }
     });
     let reconciler = PoolReconciler {
-        caches: caches.clone(),
-        pods: caches.pool_pods.index_by_controller(),
-        creation_order: CreationOrder::track(&caches.sandboxes),
-        restarts: builder.tasks(Restarter { client }),
+        sources: Sources {
+            caches: caches.clone(),
+            pods: caches.pool_pods.index_by_controller(),
+            creation_order: CreationOrder::track(&caches.sandboxes),
+            restarts: builder.tasks(Restarter { client }),
+        },
         metrics,
     };
     builder.build(manager, reconciler);
@@ -84,10 +86,7 @@ fn pools_of(sandbox: &BatchSandbox, pods_by_holder: &Index<PoolPod>) -> BTreeSet
 }
 
 struct PoolReconciler {
-    caches: Caches,
-    pods: Index<PoolPod>,
-    creation_order: CreationOrder,
-    restarts: Arc<Tasks<Restarter>>,
+    sources: Sources,
     metrics: Arc<Metrics>,
 }
 
@@ -97,32 +96,7 @@ impl Controller for PoolReconciler {
     type Decision<'a> = Decision<'a>;
 
     fn observe(&self, pool: Arc<Pool>) -> Observed {
-        // The background tasks are read before the pods, so that a restart which ends in between
-        // does not look as if it had no effect.
-        let restarts = self.restarts.of(&Key::of(&*pool)).into_iter();
-        let mut sandboxes = self.caches.sandboxes_by_pool.get(&*pool, pool.name());
-        self.creation_order.sort(&mut sandboxes);
-        let inputs = Inputs {
-            running_restarts: restarts
-                .filter(|(_, task)| task.is_running)
-                .map(|(pod, task)| (pod, task.input))
-                .collect(),
-            ledger: self.caches.ledgers.of(&pool),
-            pods: self.pods.get(&*pool, pool.uid_str()),
-            sandboxes,
-            find_sandbox: &|name| {
-                self.caches
-                    .sandboxes
-                    .lookup(&Key::in_namespace_of(&*pool, name))
-            },
-            find_pod: &|name| {
-                self.caches
-                    .pool_pods
-                    .get(&Key::in_namespace_of(&*pool, name))
-            },
-            keys: self.caches.keys.get(),
-        };
-        Observed::new(pool.clone(), inputs)
+        observe::observe(pool, &self.sources)
     }
 
     fn decide<'a>(observed: &'a Observed, failures: &'a [Failure], now: Timestamp) -> Decision<'a> {

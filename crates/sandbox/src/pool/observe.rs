@@ -10,14 +10,16 @@ use drover_core::{
     conditions::{STALLED, is_true},
     meta::MetaExt,
 };
-use drover_runtime::FieldValidation;
+use drover_runtime::{FieldValidation, Index, Key, Tasks};
 
 use super::{
+    creation_order::CreationOrder,
     holders::{FoundSandbox, HeldPod, Holders, WaitingSandbox},
-    restarter::RestartAttempt,
+    restarter::{RestartAttempt, Restarter},
     spec::ValidatedSpec,
 };
 use crate::{
+    caches::Caches,
     compat::{adoption, revision_alias},
     model::{
         ledger::{Ledger, RevisionAlias},
@@ -26,6 +28,36 @@ use crate::{
     },
     signing_keys::keyring::Keyring,
 };
+
+/// The caches, indexes and background tasks that [`observe`] reads.
+pub(super) struct Sources {
+    pub(super) caches: Caches,
+    pub(super) pods: Index<PoolPod>,
+    pub(super) creation_order: CreationOrder,
+    pub(super) restarts: Arc<Tasks<Restarter>>,
+}
+
+pub(super) fn observe(pool: Arc<Pool>, sources: &Sources) -> Observed {
+    let caches = &sources.caches;
+    // The background tasks are read before the pods, so that a restart which ends in between
+    // does not look as if it had no effect.
+    let restarts = sources.restarts.of(&Key::of(&*pool)).into_iter();
+    let mut sandboxes = caches.sandboxes_by_pool.get(&*pool, pool.name());
+    sources.creation_order.sort(&mut sandboxes);
+    let inputs = Inputs {
+        running_restarts: restarts
+            .filter(|(_, task)| task.is_running)
+            .map(|(pod, task)| (pod, task.input))
+            .collect(),
+        ledger: caches.ledgers.of(&pool),
+        pods: sources.pods.get(&*pool, pool.uid_str()),
+        sandboxes,
+        find_sandbox: &|name| caches.sandboxes.lookup(&Key::in_namespace_of(&*pool, name)),
+        find_pod: &|name| caches.pool_pods.get(&Key::in_namespace_of(&*pool, name)),
+        keys: caches.keys.get(),
+    };
+    Observed::new(pool.clone(), inputs)
+}
 
 /// What [`Observed::new`] reads from the caches and the background tasks.
 pub(super) struct Inputs<'a> {

@@ -39,14 +39,9 @@ use jiff::Timestamp;
 use self::{
     children::{Children, snapshot_of},
     decide::Decision,
-    job::JobRole,
-    observe::Observed,
+    observe::{Observed, Sources},
 };
-use crate::{
-    caches::Caches,
-    model::{snapshots::POD_ANNOTATION, source::SourceLookup},
-    options::SnapshotOptions,
-};
+use crate::{caches::Caches, model::source::SourceLookup, options::SnapshotOptions};
 
 pub(crate) fn register(
     manager: &mut Manager,
@@ -85,13 +80,13 @@ pub(crate) fn register(
             builder = builder.watches(legacy_pods, snapshot_of);
         }
     }
-    let reconciler = SnapshotReconciler {
+    let sources = Sources {
         options: Arc::new(options),
         find_source,
         by_sandbox,
         children,
     };
-    builder.build(manager, reconciler);
+    builder.build(manager, SnapshotReconciler(sources));
 }
 
 /// The other snapshots of the same sandbox that may be waiting for `changed`.
@@ -102,12 +97,7 @@ fn pending_siblings(changed: &SandboxSnapshot, by_sandbox: &Index<SandboxSnapsho
     others.iter().map(|other| Key::of(&**other)).collect()
 }
 
-struct SnapshotReconciler {
-    options: Arc<SnapshotOptions>,
-    find_source: SourceLookup,
-    by_sandbox: Index<SandboxSnapshot>,
-    children: Option<Children>,
-}
+struct SnapshotReconciler(Sources);
 
 impl Controller for SnapshotReconciler {
     type Object = SandboxSnapshot;
@@ -115,37 +105,7 @@ impl Controller for SnapshotReconciler {
     type Decision<'a> = Decision<'a>;
 
     fn observe(&self, snapshot: Arc<SandboxSnapshot>) -> Observed {
-        let children = self.children.as_ref();
-        let job = |snapshot: &SandboxSnapshot, role| children?.job(snapshot, role, &self.options);
-        let observed_job = |role| Some(children?.observe_job(job(&snapshot, role)?));
-        let legacy_pods = |of: &SandboxSnapshot| children.map_or(vec![], |it| it.legacy_pods(of));
-        let is_committing = |other: &Arc<SandboxSnapshot>| match other.stored_phase() {
-            // The phase is stored some time after the Job is created.
-            Some(SnapshotPhase::Pending) => {
-                job(other, JobRole::Commit).is_some() || !legacy_pods(other).is_empty()
-            }
-            Some(SnapshotPhase::Committing) => true,
-            _ => false,
-        };
-        let keeps_pod_frozen = |other: &Arc<SandboxSnapshot>| {
-            target::is_freezing_pod(other)
-                && other.annotation(POD_ANNOTATION) == snapshot.annotation(POD_ANNOTATION)
-        };
-        let mut others = self.by_sandbox.get(&*snapshot, &snapshot.spec.sandbox_name);
-        others.retain(|other| other.uid_str() != snapshot.uid_str());
-        Observed {
-            snapshot: snapshot.clone(),
-            options: self.options.clone(),
-            source: (self.find_source)(&Key::in_namespace_of(
-                &*snapshot,
-                &snapshot.spec.sandbox_name,
-            )),
-            commit: observed_job(JobRole::Commit),
-            unpause: observed_job(JobRole::Unpause),
-            legacy_pods: legacy_pods(&snapshot),
-            is_another_snapshot_committing: others.iter().any(is_committing),
-            is_pod_frozen_by_pause: others.iter().any(keeps_pod_frozen),
-        }
+        observe::observe(snapshot, &self.0)
     }
 
     fn decide<'a>(observed: &'a Observed, failures: &'a [Failure], now: Timestamp) -> Decision<'a> {

@@ -5,18 +5,68 @@
 
 use std::sync::Arc;
 
-use drover_api::sandbox::SandboxSnapshot;
+use drover_api::sandbox::{SandboxSnapshot, SnapshotPhase};
 use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_runtime::{Index, Key};
 
-use super::{job::CommitPod, outcome::ObservedJob};
+use super::{
+    children::Children,
+    job::{CommitPod, JobRole},
+    outcome::ObservedJob,
+    target,
+};
 use crate::{
     model::{
         snapshots::POD_ANNOTATION,
-        source::{SourcePod, SourceSandbox},
+        source::{SourceLookup, SourcePod, SourceSandbox},
     },
     options::SnapshotOptions,
     reasons,
 };
+
+/// The options, caches and indexes that [`observe`] reads.
+pub(super) struct Sources {
+    pub(super) options: Arc<SnapshotOptions>,
+    pub(super) find_source: SourceLookup,
+    pub(super) by_sandbox: Index<SandboxSnapshot>,
+    pub(super) children: Option<Children>,
+}
+
+pub(super) fn observe(snapshot: Arc<SandboxSnapshot>, sources: &Sources) -> Observed {
+    let children = sources.children.as_ref();
+    let job = |snapshot: &SandboxSnapshot, role| children?.job(snapshot, role, &sources.options);
+    let observed_job = |role| Some(children?.observe_job(job(&snapshot, role)?));
+    let legacy_pods = |of: &SandboxSnapshot| children.map_or(vec![], |it| it.legacy_pods(of));
+    let is_committing = |other: &Arc<SandboxSnapshot>| match other.stored_phase() {
+        // The phase is stored some time after the Job is created.
+        Some(SnapshotPhase::Pending) => {
+            job(other, JobRole::Commit).is_some() || !legacy_pods(other).is_empty()
+        }
+        Some(SnapshotPhase::Committing) => true,
+        _ => false,
+    };
+    let keeps_pod_frozen = |other: &Arc<SandboxSnapshot>| {
+        target::is_freezing_pod(other)
+            && other.annotation(POD_ANNOTATION) == snapshot.annotation(POD_ANNOTATION)
+    };
+    let mut others = sources
+        .by_sandbox
+        .get(&*snapshot, &snapshot.spec.sandbox_name);
+    others.retain(|other| other.uid_str() != snapshot.uid_str());
+    Observed {
+        snapshot: snapshot.clone(),
+        options: sources.options.clone(),
+        source: (sources.find_source)(&Key::in_namespace_of(
+            &*snapshot,
+            &snapshot.spec.sandbox_name,
+        )),
+        commit: observed_job(JobRole::Commit),
+        unpause: observed_job(JobRole::Unpause),
+        legacy_pods: legacy_pods(&snapshot),
+        is_another_snapshot_committing: others.iter().any(is_committing),
+        is_pod_frozen_by_pause: others.iter().any(keeps_pod_frozen),
+    }
+}
 
 pub(super) struct Observed {
     pub(super) snapshot: Arc<SandboxSnapshot>,
