@@ -3,7 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use drover_core::{meta::MetaExt, pod::PodView};
+use drover_core::{
+    meta::MetaExt,
+    pod::{Container, PodView},
+};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -43,8 +46,17 @@ pub(crate) fn render(pod: &PodView, images: &BTreeMap<String, String>) -> String
     json!(LastStatus { container_states }).to_string()
 }
 
-/// The IDs of the containers that the recorded update has not restarted yet, by container name. The
-/// update was written after `allowed_since`.
+/// Whether the annotation records an update.
+pub(crate) fn has_update(pod: &PodView) -> bool {
+    pod.annotation(LAST_STATUS_ANNOTATION)
+        .is_some_and(|text| text != "{}")
+}
+
+/// For each container's name, the ID that it must no longer have once the recorded update is
+/// complete. The update was written after `allowed_since`.
+///
+/// A container that needs no further restart only has to be running. It gets the placeholder `-`,
+/// which matches no container's ID.
 pub(crate) fn old_container_ids(
     pod: &PodView,
     allowed_since: Option<Timestamp>,
@@ -52,14 +64,17 @@ pub(crate) fn old_container_ids(
     let record: LastStatus = pod
         .json_annotation(LAST_STATUS_ANNOTATION)
         .unwrap_or_default();
-    let old_id = |(name, last): (String, LastState)| {
-        let status = pod.container_status(&name)?;
+    let old_id = |name: &String| {
+        let last = record.container_states.get(name)?;
+        let status = pod.container_status(name)?;
         let started = status.state.started_at().map(|time| time.0.as_second());
         let is_old = !last.last_image_id.is_empty()
             && last.last_image_id == status.image_id
             && allowed_since.is_none_or(|allowed| started < Some(allowed.as_second()));
-        is_old.then(|| (name, status.container_id.clone()))
+        is_old.then(|| status.container_id.clone())
     };
-    let states = record.container_states.into_iter();
-    states.filter_map(old_id).collect()
+    let entry = |Container { name, .. }: &Container| {
+        (name.clone(), old_id(name).unwrap_or_else(|| "-".into()))
+    };
+    pod.spec.containers.iter().map(entry).collect()
 }

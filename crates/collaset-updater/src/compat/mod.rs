@@ -4,3 +4,4 @@
 pub(crate) mod decorations;
 pub(crate) mod go_types;
 pub(crate) mod last_pod_status;
+pub(crate) mod transition_rules;

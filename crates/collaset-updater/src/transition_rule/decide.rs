@@ -10,12 +10,14 @@ use drover_core::{
     conditions::{Cause, Readiness},
     meta::MetaExt,
 };
+use drover_runtime::Write;
 use jiff::Timestamp;
 use kube::{ResourceExt, core::SelectorExt};
 
 use super::observe::Observed;
 use crate::{
     api::{CollaSet, PodVerdict, Rejection},
+    compat::transition_rules::finalizer_removal,
     model::{
         decoration::SetWithPods,
         lifecycle::{RuleRequest, Stage},
@@ -36,8 +38,10 @@ pub(super) struct Decision {
     pub(super) results: Vec<PodVerdict>,
     /// Whether a pod has passed and waits for that result to be stored.
     pub(super) has_new_pass: bool,
-    /// Why rules cannot be evaluated.
-    pub(super) errors: Vec<Cause>,
+    /// The write that lets the deletion of the object finish.
+    pub(super) write: Option<Write>,
+    /// Why rules cannot be evaluated. A terminating object has no warnings.
+    pub(super) warnings: Vec<Cause>,
     pub(super) readiness: Readiness,
 }
 
@@ -54,16 +58,23 @@ pub(super) fn decide(observed: &Observed, now: Timestamp) -> Decision {
     let stored = observed.object.status.as_ref();
     let stored = stored.map_or(&[][..], |status| &status.details);
     targets.truncate(MAX_LISTED);
+    let readiness = match errors.first() {
+        Some(cause) => Readiness::Stalled(cause.clone()),
+        None => Readiness::done(reasons::EVALUATED, summary),
+    };
+    let (write, warnings) = if observed.object.is_terminating() {
+        (finalizer_removal(&observed.object), Vec::new())
+    } else {
+        (None, errors)
+    };
     Decision {
         now,
         targets: targets.iter().map(|pod| pod.name().to_owned()).collect(),
         has_new_pass: !passes(&results).is_subset(&passes(stored)),
         results,
-        readiness: match errors.first() {
-            Some(cause) => Readiness::Stalled(cause.clone()),
-            None => Readiness::done(reasons::EVALUATED, summary),
-        },
-        errors,
+        write,
+        warnings,
+        readiness,
     }
 }
 

@@ -48,8 +48,8 @@ impl Controller for TransitionRuleController {
         decide::decide(observed, now)
     }
 
-    fn plan(observed: &Observed, decision: &Decision) -> Plan {
-        plan::plan(observed, decision)
+    fn plan(_: &Observed, decision: &Decision) -> Plan {
+        plan::plan(decision)
     }
 
     fn status(observed: &Observed, decision: &Decision) -> StatusUpdate<Self::Object> {

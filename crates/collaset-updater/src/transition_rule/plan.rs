@@ -1,17 +1,11 @@
-//! The writes and warnings of a PodTransitionRule.
+//! The write and the warnings of a PodTransitionRule.
 
-use drover_core::meta::MetaExt;
-use drover_runtime::{Plan, Write};
+use drover_runtime::Plan;
 
-use super::{decide::Decision, observe::Observed};
-use crate::api::keys::PROTECTED_FINALIZER;
+use super::decide::Decision;
 
-pub(super) fn plan(observed: &Observed, decision: &Decision) -> Plan {
-    let object = &*observed.object;
-    if object.is_terminating() {
-        // KusionStack, the Go project that defines this API, adds this finalizer to clean up pod
-        // annotations. Drover does not write those annotations.
-        return Plan::default().write(Write::remove_finalizer(object, PROTECTED_FINALIZER));
-    }
-    Plan::default().warn(decision.errors.clone())
+pub(super) fn plan(decision: &Decision) -> Plan {
+    Plan::default()
+        .write(decision.write.clone())
+        .warn(decision.warnings.clone())
 }

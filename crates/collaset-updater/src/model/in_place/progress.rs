@@ -163,27 +163,25 @@ impl Record {
         if let Some(record) = pod.json_annotation(RECORD_ANNOTATION) {
             return record;
         }
-        let mut record = Self::default();
-        let has_last_status = pod
-            .annotation(LAST_STATUS_ANNOTATION)
-            .is_some_and(|text| text != "{}");
-        if !has_last_status && pod.annotation(RECORD_ANNOTATION).is_none() {
-            return record;
+        if !last_pod_status::has_update(pod) && pod.annotation(RECORD_ANNOTATION).is_none() {
+            return Self::default();
         }
-
         let lifecycle = Lifecycle::of(pod.metadata.labels.iter().flatten());
-        let allowed_since = lifecycle.allowed_since(SET_OPERATION);
-        let mut old_ids = last_pod_status::old_container_ids(pod, allowed_since);
-        for Container { name, .. } in &pod.spec.containers {
-            // A container without an old ID only has to be running. The placeholder `-` matches no
-            // container's ID.
-            let id = old_ids.remove(name).unwrap_or_else(|| "-".into());
-            let image = String::new();
-            record
-                .containers
-                .insert(name.clone(), OldContainer { id, image });
+        let old_ids =
+            last_pod_status::old_container_ids(pod, lifecycle.allowed_since(SET_OPERATION));
+        let old_container = |(name, id)| {
+            (
+                name,
+                OldContainer {
+                    id,
+                    image: String::new(),
+                },
+            )
+        };
+        Self {
+            containers: old_ids.into_iter().map(old_container).collect(),
+            ..Self::default()
         }
-        record
     }
 }
 
