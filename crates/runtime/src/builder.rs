@@ -10,7 +10,7 @@ use kube::{
 
 use crate::{
     Cache, Index, Key, Queue, Task, Tasks, View, cache::Decoded, metrics::ControllerMetrics,
-    tasks::AnyTasks,
+    tasks::{AnyTasks, TaskMocks},
 };
 
 type ObjectFn<K, T> = Box<dyn Fn(&K) -> T + Send + Sync>;
@@ -28,6 +28,7 @@ pub struct ControllerBuilder<K> {
     pub(crate) predicate: Option<ObjectFn<K, bool>>,
     pub(crate) lock_name: Option<ObjectFn<K, String>>,
     pub(crate) tasks: Vec<(TypeId, Arc<dyn AnyTasks>)>,
+    pub(crate) task_mocks: TaskMocks,
 }
 
 impl<K: View> ControllerBuilder<K> {
@@ -139,7 +140,7 @@ impl<K: View> ControllerBuilder<K> {
     /// Lets the controller's plans [declare](crate::Plan::run_tasks) tasks of type `T`, and returns the
     /// handle from which `observe` reads their outputs.
     pub fn tasks<T: Task>(&mut self, task: T) -> Arc<Tasks<T>> {
-        let tasks = Arc::new(Tasks::new(task, self.queue.clone()));
+        let tasks = Arc::new(Tasks::new(task, &self.task_mocks, self.queue.clone()));
         self.tasks.push((TypeId::of::<T>(), tasks.clone()));
         tasks
     }

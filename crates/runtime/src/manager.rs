@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
-    Cache, Controller, ControllerBuilder, Error, Flags, Key, Program, Queue, View, Watch,
+    Cache, Controller, ControllerBuilder, Error, Flags, Key, Program, Queue, Task, TaskContext, View, tasks::{RunFn, TaskMocks}, Watch,
     clock::Clock,
     metrics::Metrics,
     process::{
@@ -36,6 +36,7 @@ pub struct Manager {
     lease_connection: Option<Connection>,
     env: Environment,
     work: Work,
+    task_mocks: TaskMocks,
 }
 
 /// The watches and controllers, which run only while this replica is the leader.
@@ -106,6 +107,7 @@ impl Manager {
             lease_connection: None,
             env,
             work,
+            task_mocks: TaskMocks::new(),
         }
     }
 
@@ -149,7 +151,18 @@ impl Manager {
             predicate: None,
             lock_name: None,
             tasks: Vec::new(),
+            task_mocks: self.task_mocks.clone(),
         }
+    }
+
+    /// Makes the controllers that are added later call `run` in place of [`Task::run`]. It is for
+    /// [tests](crate::testing), in which a task must do no I/O.
+    pub fn mock_task<T: Task, F: Future<Output = ()> + Send + 'static>(
+        &mut self,
+        run: impl Fn(Arc<TaskContext<T>>) -> F + Send + Sync + 'static,
+    ) {
+        let run: RunFn<T> = Arc::new(move |context| run(context).boxed());
+        self.task_mocks.insert(TypeId::of::<T>(), Arc::new(run));
     }
 
     /// Runs `step` once this replica leads and its caches have synced. No reconcile starts before the step

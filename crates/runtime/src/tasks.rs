@@ -6,10 +6,10 @@
 //! like a cache.
 
 use std::{
-    any::Any, collections::HashMap, hash::Hash, panic::AssertUnwindSafe, sync::Arc, time::Duration,
+    any::{Any, TypeId}, collections::HashMap, hash::Hash, panic::AssertUnwindSafe, sync::Arc, time::Duration,
 };
 
-use futures::FutureExt;
+use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinSet};
 use tracing::{Instrument, error};
@@ -37,6 +37,12 @@ pub trait Task: Sized + Send + Sync + 'static {
 
 /// The tasks of one type that a plan declares.
 pub(crate) type Inputs<T> = Vec<(<T as Task>::Id, <T as Task>::Input)>;
+
+/// [`Task::run`], or a test's replacement for it.
+pub(crate) type RunFn<T> = Arc<dyn Fn(Arc<TaskContext<T>>) -> BoxFuture<'static, ()> + Send + Sync>;
+
+/// The [`RunFn`] of each type of task that a test has replaced.
+pub(crate) type TaskMocks = HashMap<TypeId, Arc<dyn Any + Send + Sync>>;
 
 /// The state of one task, as `observe` sees it.
 pub struct TaskStatus<T: Task> {
@@ -102,10 +108,10 @@ impl<T: Task> TaskContext<T> {
         }
     }
 
-    async fn run(self: Arc<Self>, task: Arc<T>) {
+    async fn run(self: Arc<Self>, task: RunFn<T>) {
         loop {
             self.state.lock().has_read_input = true;
-            if AssertUnwindSafe(task.run(&self))
+            if AssertUnwindSafe(task(self.clone()))
                 .catch_unwind()
                 .await
                 .is_err()
@@ -128,7 +134,7 @@ impl<T: Task> TaskContext<T> {
 
 /// The tasks of type `T`, for all objects of one controller.
 pub struct Tasks<T: Task> {
-    task: Arc<T>,
+    task: RunFn<T>,
     queue: Queue,
     entries: Mutex<HashMap<Key, Entries<T>>>,
 }
@@ -142,9 +148,15 @@ struct Entry<T: Task> {
 }
 
 impl<T: Task> Tasks<T> {
-    pub(crate) fn new(task: T, queue: Queue) -> Self {
+    pub(crate) fn new(task: T, mocks: &TaskMocks, queue: Queue) -> Self {
+        let task = Arc::new(task);
+        let run: RunFn<T> = Arc::new(move |context| {
+            let task = task.clone();
+            async move { task.run(&context).await }.boxed()
+        });
+        let mock = mocks.get(&TypeId::of::<T>()).and_then(|mock| mock.downcast_ref());
         Self {
-            task: Arc::new(task),
+            task: mock.cloned().unwrap_or(run),
             queue,
             entries: Mutex::default(),
         }

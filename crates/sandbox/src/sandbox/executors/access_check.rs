@@ -43,10 +43,6 @@ impl Task for AccessCheck {
     type Output = Access;
 
     async fn run(&self, context: &TaskContext<Self>) {
-        #[cfg(test)]
-        if let Some(executors) = crate::sandbox::tests::FakeExecutors::installed() {
-            return executors.run_access_check(context).await;
-        }
         let address = context.id().executor.address;
         let mut access = self.0.access(address).await;
         for retry in 0..RETRIES {

@@ -43,10 +43,6 @@ impl Task for ExecutorWorker {
     type Output = ExecutorReport;
 
     async fn run(&self, context: &TaskContext<Self>) {
-        #[cfg(test)]
-        if let Some(executors) = crate::sandbox::tests::FakeExecutors::installed() {
-            return executors.run_worker(context).await;
-        }
         let ExecutorId { pod_uid, address } = context.id();
         let mut session = Session::new(self.0.for_pod(pod_uid), *address, context.object().name());
         session.set_desired(context.input());

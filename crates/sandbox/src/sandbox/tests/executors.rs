@@ -2,12 +2,11 @@
 //! runtime still starts, updates and cancels those tasks, and passes on their outputs.
 
 use std::{
-    cell::RefCell,
     collections::HashMap,
     sync::{Arc, Weak},
 };
 
-use drover_runtime::{Task, TaskContext};
+use drover_runtime::{Manager, Task, TaskContext};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -18,13 +17,8 @@ use crate::sandbox::executors::{
     worker::ExecutorWorker,
 };
 
-thread_local! {
-    /// A `Cluster` runs its background tasks on the thread of the test.
-    static INSTALLED: RefCell<Option<Arc<FakeExecutors>>> = const { RefCell::new(None) };
-}
-
 #[derive(Default)]
-pub(in crate::sandbox) struct FakeExecutors {
+pub(super) struct FakeExecutors {
     /// What each worker reports, by the UID of its pod.
     pub(super) reports: watch::Sender<HashMap<String, ExecutorReport>>,
     /// What every access check reports.
@@ -34,24 +28,20 @@ pub(in crate::sandbox) struct FakeExecutors {
 }
 
 impl FakeExecutors {
-    pub(super) fn install(self: &Arc<Self>) {
-        INSTALLED.set(Some(self.clone()));
+    pub(super) fn install(self: &Arc<Self>, manager: &mut Manager) {
+        let (for_workers, for_checks) = (self.clone(), self.clone());
+        manager.mock_task(move |context| for_workers.clone().run_worker(context));
+        manager.mock_task(move |context| for_checks.clone().run_access_check(context));
     }
 
-    pub(in crate::sandbox) fn installed() -> Option<Arc<Self>> {
-        INSTALLED.with_borrow(Clone::clone)
-    }
-
-    pub(in crate::sandbox) async fn run_worker(&self, context: &TaskContext<ExecutorWorker>) {
+    async fn run_worker(self: Arc<Self>, context: Arc<TaskContext<ExecutorWorker>>) {
         let uid = &context.id().pod_uid;
         let report = |reports: &HashMap<_, _>| Some(reports.get(uid).cloned().unwrap_or_default());
-        self.workers.run(context, &self.reports, report).await;
+        self.workers.run(&context, &self.reports, report).await;
     }
 
-    pub(in crate::sandbox) async fn run_access_check(&self, context: &TaskContext<AccessCheck>) {
-        self.access_checks
-            .run(context, &self.access, Clone::clone)
-            .await;
+    async fn run_access_check(self: Arc<Self>, context: Arc<TaskContext<AccessCheck>>) {
+        self.access_checks.run(&context, &self.access, Clone::clone).await;
     }
 
     /// The inputs of the running workers, in order of the UIDs of their pods.

@@ -26,8 +26,7 @@ use drover_api::sandbox::{
 use drover_runtime::{Verb, testing::START};
 use serde_json::{Value, json};
 
-pub(super) use self::executors::FakeExecutors;
-use self::{fixtures::*, world::*};
+use self::{executors::FakeExecutors, fixtures::*, world::*};
 use super::{
     executors::{client::Access, report::TaskState},
     spec::ParsedSandbox,

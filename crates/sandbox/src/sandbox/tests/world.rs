@@ -41,10 +41,9 @@ impl World {
         cluster.create("BatchSandbox", "s", merged(sandbox, created));
         let mut world = Self {
             cluster,
-            executors: Arc::default(),
+            executors,
             find_source: find_source.unwrap(),
         };
-        world.executors.install();
         for pod in own_pods {
             world.set_pod(pod.clone());
         }
@@ -76,7 +75,6 @@ impl World {
     /// Settles, and returns the writes that were stored since the last call.
     #[track_caller]
     pub(super) fn settle(&mut self) -> Vec<Admission> {
-        self.executors.install();
         self.cluster.settle().take_writes()
     }
 
@@ -113,7 +111,6 @@ impl World {
     /// Sends one write at a time, and stops as soon as `phase` is stored.
     #[track_caller]
     pub(super) fn step_until(&mut self, phase: SandboxPhase) -> &mut Self {
-        self.executors.install();
         while self.phase() != phase {
             assert!(self.cluster.step(), "the sandbox stays {:?}", self.phase());
         }
@@ -122,7 +119,6 @@ impl World {
 
     /// Moves the clock, and tells whether a deadline has then caused a reconcile.
     pub(super) fn is_due_after(&mut self, duration: Duration) -> bool {
-        self.executors.install();
         self.cluster.advance(duration).step()
     }
 }
