@@ -1,13 +1,16 @@
-//! Objects and shorthands for the tests that need no cluster.
+//! Objects and shorthands for the unit tests.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use drover_api::sandbox::POOL_LABEL;
 pub(crate) use drover_api::sandbox::{
     ALLOC_RELEASE_ANNOTATION as RELEASE, ALLOC_RELEASED_ANNOTATION as RELEASED,
     ALLOC_STATUS_ANNOTATION as STATUS,
 };
-use drover_runtime::{Plan, testing::parse_args};
+use drover_runtime::{
+    Plan,
+    testing::{Cluster, START, parse_args},
+};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -115,5 +118,56 @@ pub(crate) fn options(more: &[&str]) -> SnapshotOptions {
         parse_args(more)
     } else {
         parse_args(&[&registry, more].concat())
+    }
+}
+
+/// `object` with a finalizer, so that a deletion takes time, as that of a running pod does.
+pub(crate) fn slow_to_delete(mut object: Value) -> Value {
+    if object["metadata"]["finalizers"][0].is_null() {
+        object["metadata"]["finalizers"] = json!(["example.com/hold"]);
+    }
+    object
+}
+
+/// `object` as a [`Cluster`] stores it if its deletion has just begun.
+pub(crate) fn being_deleted(object: Value) -> Value {
+    let deleted = json!({"metadata": {"deletionTimestamp": START.to_string()}});
+    merged(slow_to_delete(object), deleted)
+}
+
+/// Shorthands for the tests that run one reconciler on a [`Cluster`].
+pub(crate) trait ClusterShorthands {
+    /// Creates `object` under the name in its metadata.
+    fn add(&mut self, kind: &str, object: Value) -> &mut Self;
+
+    /// Moves the clock forward, and settles.
+    fn wait(&mut self, seconds: u64) -> &mut Self;
+
+    /// Settles, and returns the stored writes since the last call, except those to a status.
+    fn settled_writes(&mut self) -> Vec<String>;
+
+    /// An annotation of a stored object, parsed as JSON. It is null if the annotation is missing.
+    fn json_annotation(&self, kind: &str, name: &str, key: &str) -> Value;
+}
+
+impl ClusterShorthands for Cluster {
+    fn add(&mut self, kind: &str, object: Value) -> &mut Self {
+        let name = object["metadata"]["name"].as_str().unwrap().to_owned();
+        self.create(kind, &name, object)
+    }
+
+    fn wait(&mut self, seconds: u64) -> &mut Self {
+        self.advance(Duration::from_secs(seconds)).settle()
+    }
+
+    fn settled_writes(&mut self) -> Vec<String> {
+        let mut writes = self.settle().take_writes();
+        writes.retain(|write| write.subresource.is_none() && write.kind != "Secret");
+        writes.iter().map(ToString::to_string).collect()
+    }
+
+    fn json_annotation(&self, kind: &str, name: &str, key: &str) -> Value {
+        let annotations = &self.get(kind, name)["metadata"]["annotations"];
+        serde_json::from_str(annotations[key].as_str().unwrap_or("null")).unwrap()
     }
 }
