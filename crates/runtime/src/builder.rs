@@ -9,7 +9,9 @@ use kube::{
 };
 
 use crate::{
-    Cache, Index, Key, Queue, Task, Tasks, View, cache::Decoded, metrics::ControllerMetrics,
+    Cache, Index, Key, Queue, Task, Tasks, View,
+    cache::Decoded,
+    metrics::ControllerMetrics,
     tasks::{AnyTasks, TaskMocks},
 };
 

@@ -12,7 +12,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
-    Cache, Controller, ControllerBuilder, Error, Flags, Key, Program, Queue, Task, TaskContext, View, tasks::{RunFn, TaskMocks}, Watch,
+    Cache, Controller, ControllerBuilder, Error, Flags, Key, Program, Queue, Task, TaskContext,
+    View, Watch,
     clock::Clock,
     metrics::Metrics,
     process::{
@@ -21,6 +22,7 @@ use crate::{
         servers::Servers,
     },
     reconcile::{AnyReconciler, Environment, Reconciler, events::Events},
+    tasks::{RunFn, TaskMocks},
     workqueue::Priority,
     write::Caches,
 };

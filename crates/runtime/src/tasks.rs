@@ -6,7 +6,12 @@
 //! like a cache.
 
 use std::{
-    any::{Any, TypeId}, collections::HashMap, hash::Hash, panic::AssertUnwindSafe, sync::Arc, time::Duration,
+    any::{Any, TypeId},
+    collections::HashMap,
+    hash::Hash,
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    time::Duration,
 };
 
 use futures::{FutureExt, future::BoxFuture};
@@ -154,7 +159,9 @@ impl<T: Task> Tasks<T> {
             let task = task.clone();
             async move { task.run(&context).await }.boxed()
         });
-        let mock = mocks.get(&TypeId::of::<T>()).and_then(|mock| mock.downcast_ref());
+        let mock = mocks
+            .get(&TypeId::of::<T>())
+            .and_then(|mock| mock.downcast_ref());
         Self {
             task: mock.cloned().unwrap_or(run),
             queue,

@@ -3,14 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use drover_api::sandbox::POOL_LABEL;
-pub(crate) use drover_api::sandbox::{
-    ALLOC_RELEASE_ANNOTATION as RELEASE, ALLOC_RELEASED_ANNOTATION as RELEASED,
-    ALLOC_STATUS_ANNOTATION as STATUS,
-};
-use drover_runtime::{
-    Plan,
-    testing::{Cluster, START, parse_args},
-};
+use drover_runtime::testing::{Cluster, START, parse_args};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -43,17 +36,6 @@ pub(crate) fn annotated(object: Value, key: &str, value: Value) -> Value {
 
 pub(crate) fn listing(sandbox: Value, key: &str, pods: &[&str]) -> Value {
     annotated(sandbox, key, json!({"pods": pods}))
-}
-
-pub(crate) fn terminating(object: Value) -> Value {
-    merged(
-        object,
-        json!({"metadata": {"deletionTimestamp": NOW.to_string()}}),
-    )
-}
-
-pub(crate) fn described(plan: &Plan) -> Vec<String> {
-    plan.writes().map(ToString::to_string).collect()
 }
 
 /// The pool `p`, with `[bufferMin, bufferMax, poolMin, poolMax]`, whose template has the revision

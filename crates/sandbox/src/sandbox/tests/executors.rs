@@ -41,7 +41,9 @@ impl FakeExecutors {
     }
 
     async fn run_access_check(self: Arc<Self>, context: Arc<TaskContext<AccessCheck>>) {
-        self.access_checks.run(&context, &self.access, Clone::clone).await;
+        self.access_checks
+            .run(&context, &self.access, Clone::clone)
+            .await;
     }
 
     /// The inputs of the running workers, in order of the UIDs of their pods.

@@ -30,7 +30,9 @@ pub(super) struct World {
 impl World {
     pub(super) fn with_flags(flags: &[&str], sandbox: Value, own_pods: &[Value]) -> Self {
         let (options, mut find_source) = (parse_args(flags), None);
+        let executors = Arc::<FakeExecutors>::default();
         let mut cluster = Cluster::new(|manager| {
+            executors.install(manager);
             let caches = Caches::watch(manager, &options);
             find_source = Some(crate::sandbox::register(manager, &caches, &options));
         });
