@@ -56,7 +56,7 @@ pub struct TaskStatus<T: Task> {
     /// The output that was reported last, possibly for an earlier input.
     pub output: Option<T::Output>,
     /// Whether the task had read `input` when it reported `output`.
-    pub is_current: bool,
+    pub output_matches_input: bool,
     /// Whether [`Task::run`] has yet to return.
     pub is_running: bool,
 }
@@ -106,9 +106,9 @@ impl<T: Task> TaskContext<T> {
             status,
             has_read_input,
         } = &mut *self.state.lock();
-        if status.output.as_ref() != Some(&output) || status.is_current != *has_read_input {
+        if status.output.as_ref() != Some(&output) || status.output_matches_input != *has_read_input {
             status.output = Some(output);
-            status.is_current = *has_read_input;
+            status.output_matches_input = *has_read_input;
             self.queue.enqueue(self.object.clone());
         }
     }
@@ -190,7 +190,7 @@ impl<T: Task> Tasks<T> {
         let status = TaskStatus {
             input,
             output: None,
-            is_current: false,
+            output_matches_input: false,
             is_running: true,
         };
         self.spawn(Arc::new(TaskContext {
@@ -214,7 +214,7 @@ impl<T: Task> Tasks<T> {
             if status.input == input {
                 None
             } else {
-                (status.input, status.is_current, *has_read_input) = (input, false, false);
+                (status.input, status.output_matches_input, *has_read_input) = (input, false, false);
                 Some(std::mem::replace(&mut status.is_running, true))
             }
         };

@@ -19,7 +19,7 @@ use crate::claimset::{CLAIMED_BY_LABEL, bound_pod_names, create_idle_pods, metad
 
 cases! {
     OwnControlPlane: [
-        of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost,
+        new_pods_go_to_the_oldest_claims_with_few_writes_and_reconciles_per_pod,
         a_claim_whose_binding_is_refused_does_not_block_newer_claims,
     ],
 }
@@ -43,7 +43,7 @@ async fn binder_reconciles(controller: &Process) -> Result<f64> {
         .await
 }
 
-async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
+async fn new_pods_go_to_the_oldest_claims_with_few_writes_and_reconciles_per_pod(
     env: TestEnv,
 ) -> Result<()> {
     manifests::install_all_crds(&env.cluster.client()).await?;
@@ -115,7 +115,8 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
         writes.len()
     );
     assert!(writes.len() <= 4 * 250, "{writes:?}");
-    // A busy API server may refuse a write once, which also makes an event.
+    // Only the patches of claims are checked, because a write that a busy API server refuses also
+    // creates an Event.
     let to_claims = writes
         .iter()
         .filter(|write| write.starts_with("patch cnclaims"));

@@ -176,17 +176,18 @@ pub struct BatchSandboxStatus {
     pub task_running: i32,
     /// The number of tasks that exited with code 0.
     pub task_succeed: i32,
-    /// The number of tasks that exited with another code, timed out, were lost or could not start.
+    /// The number of tasks that exited with another code, timed out, could not start, or disappeared
+    /// with their pod or container.
     pub task_failed: i32,
     /// The number of tasks that have not started yet.
     pub task_pending: i32,
     /// The number of tasks whose state is unknown, for example because their executor does not answer.
     pub task_unknown: i32,
-    /// Ready means that at least one pod is ready, and AllReady that all are. Reconciling or Stalled says why
-    /// AllReady is missing, unless the sandbox is paused. The other types are Progressing, Paused, PodFailed, PodReplaced, TaskFailed,
-    /// TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed, ExecutorUnprotected and
-    /// ExecutorKeyMissing. A condition is listed only while it is true, except that a completed sandbox has
-    /// Ready=False.
+    /// A condition is listed only while it is true, except that a completed sandbox has Ready=False. Ready
+    /// means that at least one pod is ready, and AllReady that all are. If not all pods are ready and the
+    /// sandbox is not paused, Reconciling or Stalled gives the reason. The other types are Progressing, Paused,
+    /// PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed,
+    /// ResumeFailed, ExecutorUnprotected and ExecutorKeyMissing.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -203,8 +204,8 @@ impl BatchSandboxStatus {
 
 /// The phase of the sandbox. Pending means that no pod is ready yet, and Succeed that the sandbox is running.
 /// Pausing, Paused and Resuming follow spec.pause. Completed means that the first container of every pod has
-/// exited with code 0, and such a pod is not created again. Failed means that a pod has failed or lost a
-/// container, or that no pod can be created.
+/// exited with code 0, and such a pod is not created again. Failed means that a pod has failed, that a
+/// container has restarted and so lost the user's files, or that no pod can be created.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum SandboxPhase {
     /// No pod is ready yet.
@@ -223,11 +224,11 @@ pub enum SandboxPhase {
     Failed,
 }
 
-/// The annotation of a sandbox that creates its own pods, whatever its `poolRef` says. The value is the
+/// This annotation makes a sandbox create its own pods, even if its `poolRef` names a Pool. The value is the
 /// sandbox's UID, so the annotation has no effect in a copy of the manifest.
 pub const LEFT_POOL_ANNOTATION: &str = "drover.dev/left-pool";
-/// The annotation that names the pool whose pods a sandbox holds, while its `poolRef` names no pool. The
-/// value has the form `<UID>/<pool>`.
+/// This annotation records the Pool that a sandbox's pods came from. It applies while `poolRef` is empty or
+/// `*`. The value has the form `<UID>/<pool>`.
 pub const KEPT_POOL_ANNOTATION: &str = "drover.dev/kept-pool";
 
 impl BatchSandbox {

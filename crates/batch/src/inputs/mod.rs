@@ -41,7 +41,7 @@ impl Blocked {
 /// Answers the queries of one decision from the responses that have arrived, and records those queries.
 pub(crate) struct Inputs<'a> {
     reads: &'a Reads,
-    /// The task input for every query that this decision sends or repeats.
+    /// The argument of the background task of each query that this decision sends or repeats.
     request: ReadRequest,
     used: RefCell<Vec<Query>>,
 }
@@ -72,11 +72,12 @@ impl<'a> Inputs<'a> {
         (result, used[start..].iter().all(is_fresh))
     }
 
-    /// An edit of the batch makes all responses stale, because a new input often comes with an edit.
+    /// An edit of the batch makes all responses stale, because a user who edits a batch has often just
+    /// created or corrected a Secret or another input.
     fn fresh_response(&self, query: &Query) -> Option<&'a Response> {
         let read = self.reads.get(query)?;
         let response = read.output.as_ref()?;
-        let is_fresh = read.is_current
+        let is_fresh = read.output_matches_input
             && read.input.generation == self.request.generation
             && self.request.time.duration_since(response.time).abs() < RESPONSE_TTL;
         is_fresh.then_some(response)

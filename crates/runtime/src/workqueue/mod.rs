@@ -21,7 +21,7 @@ use crate::{
     rate_limit::{Rate, TokenBucket},
 };
 
-/// Limits an object's reconciles that write nothing. Each one looks at all of the object's children, so
+/// Limits how often an object is reconciled without a write. Each reconcile looks at all of the object's children, so
 /// without a limit, a change to each of many children would take quadratic time.
 pub(crate) const NOOP_RATE: Rate = Rate {
     burst: 20,
@@ -32,8 +32,8 @@ pub(crate) const NOOP_RATE: Rate = Rate {
 pub(crate) enum Priority {
     /// The object itself has changed, or it has asked to be requeued.
     Low,
-    /// Something that the object waits for has changed. In a burst, the objects whose children
-    /// already exist thus become ready before children are created for further objects.
+    /// Something that the object waits for has changed. When many objects are created at once, this
+    /// priority finishes the work that has begun before more is started.
     High,
 }
 
@@ -228,7 +228,7 @@ impl Queue {
         self.0.changed.notify_one();
     }
 
-    /// Returns when [`pop`](Self::pop) may have another object to return.
+    /// Waits until [`pop`](Self::pop) may have another object.
     pub(crate) async fn changed(&self) {
         let earliest = self.0.state.lock().delayed.earliest();
         match earliest {

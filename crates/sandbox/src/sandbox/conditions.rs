@@ -10,7 +10,7 @@ use drover_core::{
 };
 
 use super::{
-    assessment::Assessment, losses, pause::step::PauseStep, problems::Problems, task_spec,
+    assessment::Assessment, lost_files, pause::step::PauseStep, problems::Problems, task_spec,
 };
 use crate::reasons::{
     self, PAUSE_FAILED, PAUSED, POD_FAILED, POD_REPLACED, POOL_ALLOCATION_PENDING, PROGRESSING,
@@ -21,8 +21,8 @@ use crate::reasons::{
 /// removed. A stored condition of any other type stays as it is.
 pub(super) type Conditions = Vec<(&'static str, Option<Cause>)>;
 
-/// OpenSandbox's clients match the message for these reasons word for word. For any other reason,
-/// the details are appended.
+/// If a condition's `reason` is one of these, OpenSandbox's clients compare its message word for
+/// word. Other messages get the failure's details appended.
 const WELL_KNOWN_REASONS: [&str; 4] = [
     "CrashLoopBackOff",
     "ImagePullBackOff",
@@ -86,18 +86,19 @@ pub(super) fn of(
         (POOL_ALLOCATION_PENDING, blocked.map(|it| it.cause.clone())),
         (TASK_FAILED, assessed.tasks.failure_summary()),
         (TASK_PATCHES_IGNORED, ignored_patches),
-        (POD_REPLACED, losses::cause(assessed)),
+        (POD_REPLACED, lost_files::cause(assessed)),
     ]);
     conditions.extend(problems.executor_access.clone());
     conditions
 }
 
 fn describe_failures(summary: &FailureSummary<'_>, occasion: &str) -> Cause {
-    let (reason, mut message) = (&summary.primary.reason, summary.message(occasion));
-    let app_containers = summary.sample.status.container_statuses.iter();
+    let (commonest_failure, example_pod) = (&summary.primary, summary.sample);
+    let (reason, mut message) = (&commonest_failure.reason, summary.message(occasion));
+    let app_containers = example_pod.status.container_statuses.iter();
     let mut waits = app_containers.filter_map(|container| container.state.waiting.as_ref());
     if !(WELL_KNOWN_REASONS.contains(&&**reason) && waits.any(|wait| wait.reason == *reason)) {
-        message += &format!("; {}", summary.primary.message);
+        message += &format!("; {}", commonest_failure.message);
     }
     Cause::new(reason, message)
 }

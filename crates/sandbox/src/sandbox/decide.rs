@@ -22,7 +22,7 @@ use super::{
         access_check::AccessCheckId,
         report::{ExecutorId, ExecutorRequest},
     },
-    field_checks, losses, metadata,
+    field_checks, lost_files, metadata,
     observe::Observed,
     ownership::{self, OwnershipChange},
     pause::step::{PauseStep, ResumeAction},
@@ -178,7 +178,7 @@ fn warnings(assessed: &Assessment<'_>, problems: &Problems<'_>) -> Vec<Cause> {
     warnings.extend(field_checks::ignored_task_field(&assessed.sandbox));
     warnings.extend(task_spec::ignored_task_patches(&assessed.sandbox));
     warnings.extend(problems.restart.clone());
-    warnings.extend(losses::first_ended(assessed));
+    warnings.extend(lost_files::first_ended(assessed));
     if let Some(snapshot) = &assessed.inputs.snapshot
         && assessed.step.is_saved()
     {
@@ -218,7 +218,7 @@ fn sync<'a>(assessed: &Assessment<'a>, failures: &[Failure]) -> Action<'a> {
     });
     let awaits_patch = changes.metadata.is_some() && !is_refused;
     for pod in assessed.observed.pods.iter().rev() {
-        let reason = if losses::is_evicted(assessed, pod) {
+        let reason = if lost_files::is_evicted(assessed, pod) {
             (!awaits_patch).then_some("its node has stopped it")
         } else {
             deletion_reason(assessed, pod)

@@ -16,7 +16,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     assessment::Assessment,
-    field_checks, losses,
+    field_checks, lost_files,
     pause::step::PauseStep,
     restore::Restore,
     task_control::{self, StopProgress},
@@ -60,7 +60,7 @@ fn desired_annotations(assessed: &Assessment<'_>) -> BTreeMap<&'static str, Opti
         || !assessed.records.0.is_empty()
         || !assessed.lost.is_empty();
     let mut state = StateAnnotation {
-        lost: losses::total(assessed),
+        lost: lost_files::total(assessed),
         pods: (has_records && !sandbox.is_pooled()).then(|| assessed.records.clone()),
         pause: assessed.pause_request.clone(),
         outcomes: assessed.tasks.outcomes.clone(),

@@ -14,7 +14,7 @@ mod executor_access;
 mod executors;
 mod field_checks;
 mod image_pulls;
-mod losses;
+mod lost_files;
 mod metadata;
 mod observe;
 mod own_pods;

@@ -17,7 +17,7 @@ use super::{
     assessment::Assessment,
     decide::{Action, Changes, Decision, PauseAction},
     executors::{access_check::AccessCheck, worker::ExecutorWorker},
-    field_checks, losses,
+    field_checks, lost_files,
     observe::{Observed, snapshot_name},
     ownership::OwnershipChange,
     pause::{edits, pool_template, step::PauseStep},
@@ -66,7 +66,7 @@ fn sync(plan: Plan, assessed: &Assessment<'_>, changes: &Changes<'_>) -> Plan {
     let pause = changes.pause.as_ref().map(|it| pause_writes(assessed, it));
     let metadata = changes.metadata.as_ref().map(|patch| {
         let write = Write::patch(&**sandbox, json!({"metadata": patch}));
-        match losses::event(assessed) {
+        match lost_files::event(assessed) {
             Some(message) => write.with_warning(reasons::POD_LOST, message),
             None => write,
         }

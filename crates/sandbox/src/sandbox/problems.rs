@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::{
     assessment::Assessment,
-    executor_access, image_pulls, losses,
+    executor_access, image_pulls, lost_files,
     pause::step::{PauseStep, not_resumable},
     waiting::PoolWait,
 };
@@ -53,7 +53,7 @@ impl<'a> Problems<'a> {
             failed_pods: FailureSummary::of(pods),
             failing_pull: image_pulls::cause(assessed),
             lost_during_pause: pause_failure.filter(|cause| cause.reason == reasons::POD_NOT_FOUND),
-            restart: losses::first_restart(assessed),
+            restart: lost_files::first_restart(assessed),
             pause_refusal: pause_refusal(&assessed.step, failures),
             executor_access: executor_access::conditions(assessed),
         }

@@ -29,8 +29,8 @@ const SETUP_PREFIXES: [&str; 8] = [
     "kubernetes.io/ingress-bandwidth",
 ];
 
-/// A field that `change` changes and that a process in a pod of `template` would not see, because the
-/// update does not restart that process.
+/// Returns a changed field whose new value a running process would not see, because the update does
+/// not restart the process.
 pub(super) fn field_needing_restart(
     change: &InPlaceChange,
     template: &PodTemplate,
@@ -82,23 +82,22 @@ fn stale_field(change: &InPlaceChange, container: &Object, source: &Value) -> Op
     (amounts.has(resource) && !is_restarted).then(|| format!("resources.{resource}"))
 }
 
-/// Whether `path` is one of the `changed` keys of the map called `field`, or that whole map. The
-/// labels and annotations that record a pod's revisions change in every update, and count only when
-/// they are named.
+/// Whether `path` selects one of the `changed` keys of the map called `field`. If `path` selects the
+/// whole map, the keys that hold a pod's revisions are ignored, because every update changes them.
 fn refers_to(path: &str, field: &str, changed: &BTreeMap<String, Option<String>>) -> bool {
-    let is_record = |key: &String| {
+    let is_revision_key = |key: &String| {
         [keys::REVISION_LABEL, keys::DECORATIONS_ANNOTATION].contains(&&**key)
             || key.starts_with(keys::DECORATION_PREFIX)
     };
     match path.strip_prefix(field) {
-        Some("") => !changed.keys().all(is_record),
+        Some("") => !changed.keys().all(is_revision_key),
         Some(key) => changed.contains_key(key.trim_matches(['[', ']', '\''])),
         None => false,
     }
 }
 
-/// The possible downward API sources of the container's variables, and of its files that are not
-/// refreshed: those under a `subPath`, and all of them if the container runs only once.
+/// The downward API sources that the container sees only at its start: environment variables, files
+/// mounted with `subPath`, and all files of an init container that is not a sidecar.
 fn read_at_start<'a>(
     template: &'a PodTemplate,
     list: &str,

@@ -39,7 +39,7 @@ impl<T: Task<Id = (), Input = usize, Output = usize>> Controller for Echoes<T> {
         let status = self.0.of(&Key::of(&*widget)).remove(&());
         (
             widget.spec.replicas,
-            json!(status.map(|it| (it.output, it.is_current, it.is_running))),
+            json!(status.map(|it| (it.output, it.output_matches_input, it.is_running))),
         )
     }
 

@@ -4,7 +4,7 @@
 
 mod executors;
 mod fixtures;
-mod losses;
+mod lost_files;
 mod own_pods;
 mod pause_tasks;
 mod pausing;
