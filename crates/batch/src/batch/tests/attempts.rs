@@ -1,18 +1,19 @@
 //! Tests of a job's `podStatuses`. Each item of that list records one pod, and is called an *attempt*.
 
-use super::*;
 use drover_api::batch::PodPhase::{self, *};
 
-fn active() -> Scenario {
-    Scenario::inline(json!([{"name": "x"}])).with_job("x", json!({"active": 1}))
+use super::*;
+
+fn active() -> World {
+    one_job().settle().with_job("x", json!({"active": 1}))
 }
 
 fn in_state(phase: &str, state: Value) -> Value {
     json!({"phase": phase, "containerStatuses": [{"name": "injected", "ready": true}, {"name": "c", "imageID": "id", "state": state}]})
 }
 
-fn attempts(scenario: &Scenario) -> Vec<(i32, PodPhase)> {
-    scenario
+fn attempts(world: &World) -> Vec<(i32, PodPhase)> {
+    world
         .entry()
         .pod_statuses
         .iter()
@@ -66,7 +67,12 @@ fn a_pod_is_described_by_the_jobs_first_container_or_else_by_itself() {
         ),
     ];
     for (pod, phase, reason, message) in cases {
-        let seen = active().with_pod(0, pod).entry().pod_statuses.remove(0);
+        let seen = active()
+            .with_pod(0, pod)
+            .settle()
+            .entry()
+            .pod_statuses
+            .remove(0);
         assert_eq!(
             (seen.phase, &*seen.reason, &*seen.message, &*seen.image),
             (phase, reason, message, "app:1")
@@ -78,26 +84,22 @@ fn a_pod_is_described_by_the_jobs_first_container_or_else_by_itself() {
 fn attempts_are_numbered_by_creation_and_outlive_their_pods() {
     let failed = || in_state("Failed", json!({"terminated": {"exitCode": 1}}));
     let running = in_state("Running", json!({"running": {"startedAt": time(3)}}));
-    let mut scenario = active()
+    let world = active()
         .with_pod(2, running)
         .with_pod(1, failed())
-        .stored()
-        .with_pod(2, json!({"phase": "Unknown"}));
-    assert_eq!(attempts(&scenario), [(0, Failed), (1, Running)]);
-    scenario.pods.clear();
+        .settle()
+        .with_pod(2, json!({"phase": "Unknown"}))
+        .settle();
+    assert_eq!(attempts(&world), [(0, Failed), (1, Running)]);
+    let world = world.remove_all("Pod").settle();
     assert_eq!(
-        (
-            attempts(&scenario),
-            &*scenario.entry().pod_statuses[1].reason
-        ),
+        (attempts(&world), &*world.entry().pod_statuses[1].reason),
         (vec![(0, Failed), (1, Failed)], "PodNotFound")
     );
 
     let many = (3..15)
-        .fold(scenario, |scenario, second| {
-            scenario.with_pod(second, failed())
-        })
-        .stored();
+        .fold(world, |world, second| world.with_pod(second, failed()))
+        .settle();
     assert_eq!(
         attempts(&many),
         (4..14).map(|index| (index, Failed)).collect::<Vec<_>>()
@@ -108,24 +110,12 @@ fn attempts_are_numbered_by_creation_and_outlive_their_pods() {
 fn a_stop_stops_the_open_attempts_for_good_and_invents_none() {
     let running = active()
         .with_pod(0, in_state("Running", json!({"running": {}})))
-        .stored();
-    let stopped = running
-        .set("jobs/0/stop", json!(true))
-        .without_jobs()
-        .stored();
-    assert_eq!(
-        attempts(&stopped.with_pod(0, json!({"phase": "Failed"}))),
-        [(0, Stopped)]
-    );
-    assert_eq!(
-        attempts(
-            &active()
-                .stored()
-                .set("jobs/0/stop", json!(true))
-                .without_jobs()
-        ),
-        []
-    );
+        .settle();
+    let stopped = running.set("jobs/0/stop", json!(true)).settle();
+    let ended = stopped.with_pod(0, json!({"phase": "Failed"})).settle();
+    assert_eq!(attempts(&ended), [(0, Stopped)]);
+    let without_pod = active().settle().set("jobs/0/stop", json!(true)).settle();
+    assert_eq!(attempts(&without_pod), []);
 }
 
 #[test]
@@ -135,18 +125,19 @@ fn a_pods_end_counts_whether_it_is_seen_before_its_jobs_or_after() {
         active()
             .with_pod(0, succeeded.clone())
             .set("jobs/0/stop", json!(true))
+            .settle()
             .writes(),
-        NO_WRITES
+        NONE
     );
     let done = active()
         .with_pod(0, json!({"phase": "Running"}))
         .with_job("x", ended("Complete"))
-        .stored();
+        .settle();
     assert_eq!(
         (done.phases(), &*done.entry().reason),
         (vec![JobPhase::Active], "Finishing")
     );
-    let done = done.with_pod(0, succeeded);
+    let done = done.with_pod(0, succeeded).settle();
     assert_eq!(
         (done.phases(), attempts(&done)),
         (vec![JobPhase::Succeeded], vec![(0, Succeeded)])
@@ -158,14 +149,14 @@ fn the_largest_status_is_under_512_kib_and_keeps_the_latest_attempts() {
     let names: Vec<_> = (0..500).map(|number| format!("{number:061}")).collect();
     let attempt = |index| json!({"name": "p".repeat(63), "phase": "Failed", "podIndex": index, "exitCode": 1, "restartCount": 0, "image": "i".repeat(80), "message": "m".repeat(400)});
     let entry = |name| json!({"name": name, "phase": "Failed", "message": "m".repeat(400), "podStatuses": (0..10).map(attempt).collect::<Value>()});
-    let mut scenario = Scenario::inline(names.iter().map(|name| json!({"name": name})).collect());
-    scenario.batch["status"] = json!({"jobStatuses": names.iter().map(entry).collect::<Value>()});
-    let scenario = scenario.stored();
-    assert!(scenario.batch["status"].to_string().len() < 512 << 10);
-    assert_eq!(
-        (attempts(&scenario), json!(scenario.status())),
-        (vec![(9, Failed)], scenario.batch["status"].clone())
-    );
+    let world = World::inline(names.iter().map(|name| json!({"name": name})).collect());
+    let world = world
+        .with_status(json!({"jobStatuses": names.iter().map(entry).collect::<Value>()}))
+        .settle();
+    let stored = world.batch()["status"].take();
+    assert!(stored.to_string().len() < 512 << 10);
+    assert_eq!(attempts(&world), [(9, Failed)]);
+    assert_eq!(world.reconcile_again().batch()["status"], stored);
 }
 
 #[test]
@@ -178,6 +169,7 @@ fn a_termination_message_is_kept_as_it_is() {
         assert_eq!(
             active()
                 .with_pod(0, in_state("Failed", exit))
+                .settle()
                 .entry()
                 .pod_statuses[0]
                 .message,

@@ -1,12 +1,6 @@
 //! Tests of writes and reads that keep failing.
 
-use std::time::Duration;
-
-use drover_runtime::{Verb, testing::refusal};
-
 use super::*;
-
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
 fn take_creates(cluster: &mut Cluster) -> usize {
     cluster
@@ -34,7 +28,7 @@ fn job_names(cluster: &Cluster) -> Vec<Value> {
 
 #[test]
 fn a_full_quota_costs_four_creates_for_each_backoff_and_none_for_an_event() {
-    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(200)));
+    let mut cluster = World::inline(numbered_jobs(200)).cluster;
     cluster
         .refuse(Verb::Create, "Job", 403, "exceeded quota: q")
         .settle();
@@ -43,7 +37,7 @@ fn a_full_quota_costs_four_creates_for_each_backoff_and_none_for_an_event() {
     for round in 0..3 {
         let pod = json!({"metadata": {"labels": {"radix-batch-name": "b"}}});
         cluster.create("Pod", &format!("p{round}"), pod).settle();
-        assert_eq!(cluster.take_requests(), NO_WRITES);
+        assert_eq!(cluster.take_requests(), NONE);
         cluster.advance(LONGEST_BACKOFF).settle();
         assert_eq!(take_creates(&mut cluster), 4);
     }
@@ -56,7 +50,7 @@ fn a_full_quota_costs_four_creates_for_each_backoff_and_none_for_an_event() {
 #[test]
 fn stale_inputs_do_not_reset_the_backoff_of_a_refused_create() {
     let job = json!({"name": "x", "payloadSecretRef": {"name": "s", "key": "k"}});
-    let mut cluster = cluster_with(Scenario::inline(json!([job])));
+    let mut cluster = World::inline(json!([job])).cluster;
     cluster.create("Secret", "s", json!({"data": {"k": ""}}));
     cluster.refuse(Verb::Create, "Job", 403, "exceeded quota: q");
     for _ in 0..1000 {
@@ -70,7 +64,7 @@ fn stale_inputs_do_not_reset_the_backoff_of_a_refused_create() {
 #[test]
 fn a_job_starts_when_its_missing_input_is_created() {
     let job = json!({"name": "x", "payloadSecretRef": {"name": "s", "key": "k"}});
-    let mut cluster = cluster_with(Scenario::inline(json!([job])));
+    let mut cluster = World::inline(json!([job])).cluster;
     assert_eq!(reasons(cluster.settle()), ["PayloadNotFound"]);
     cluster.create("Secret", "s", json!({"data": {"k": ""}}));
     assert!(
@@ -95,7 +89,7 @@ fn a_job_starts_when_its_missing_input_is_created() {
 
 #[test]
 fn each_job_starts_as_soon_as_its_taken_name_is_free() {
-    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(9)));
+    let mut cluster = World::inline(numbered_jobs(9)).cluster;
     for number in 0..8 {
         let foreign = json!({"metadata": {"labels": {"radix-batch-name": "other"}}});
         cluster.create("Job", &format!("b-j{number}"), foreign);
@@ -111,7 +105,9 @@ fn each_job_starts_as_soon_as_its_taken_name_is_free() {
 
 #[test]
 fn a_denied_job_leaves_its_slot_to_the_next_and_is_not_retried_without_a_slot() {
-    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(3)).set("maxParallel", json!(1)));
+    let mut cluster = World::inline(numbered_jobs(3))
+        .set("maxParallel", json!(1))
+        .cluster;
     cluster.admit(|write| match &*write.name {
         "b-j0" => Err(refusal(400, "admission webhook \"w\" denied the request")),
         _ => Ok(()),
@@ -126,7 +122,9 @@ fn a_denied_job_leaves_its_slot_to_the_next_and_is_not_retried_without_a_slot() 
 
 #[test]
 fn a_create_with_an_unknown_outcome_keeps_its_slot() {
-    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(2)).set("maxParallel", json!(1)));
+    let mut cluster = World::inline(numbered_jobs(2))
+        .set("maxParallel", json!(1))
+        .cluster;
     cluster
         .refuse(Verb::Create, "Job", 500, "failed calling webhook")
         .settle();
@@ -139,7 +137,7 @@ fn a_create_with_an_unknown_outcome_keeps_its_slot() {
 
 #[test]
 fn a_restart_whose_dry_run_fails_keeps_its_job_and_delays_no_stop() {
-    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(2)));
+    let mut cluster = World::inline(numbered_jobs(2)).cluster;
     cluster
         .settle()
         .refuse(Verb::Create, "Job", 500, "failed calling webhook");
@@ -163,7 +161,9 @@ fn a_restart_whose_dry_run_fails_keeps_its_job_and_delays_no_stop() {
 
 #[test]
 fn a_full_quota_changes_neither_the_order_nor_the_reason_of_queued_jobs() {
-    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(9)).set("maxParallel", json!(1)));
+    let mut cluster = World::inline(numbered_jobs(9))
+        .set("maxParallel", json!(1))
+        .cluster;
     cluster
         .refuse(Verb::Create, "Job", 403, "exceeded quota: q")
         .settle();
@@ -177,7 +177,7 @@ fn a_full_quota_changes_neither_the_order_nor_the_reason_of_queued_jobs() {
 #[test]
 fn an_invalid_job_keeps_its_slot_until_its_result_is_stored() {
     let jobs = json!([{"name": "j0", "imageTagName": "bad"}, {"name": "j1"}]);
-    let mut cluster = cluster_with(Scenario::inline(jobs).set("maxParallel", json!(1)));
+    let mut cluster = World::inline(jobs).set("maxParallel", json!(1)).cluster;
     cluster.admit(|write| match (&*write.name, &write.subresource) {
         ("b-j0", _) => Err(refusal(
             422,
@@ -191,7 +191,7 @@ fn an_invalid_job_keeps_its_slot_until_its_result_is_stored() {
 
 #[test]
 fn the_refusals_of_other_writes_do_not_use_up_the_retries_of_refused_jobs() {
-    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(5)));
+    let mut cluster = World::inline(numbered_jobs(5)).cluster;
     cluster.settle();
     cluster.admit(|write| match write.verb {
         Verb::Create => Err(refusal(403, "not now")),

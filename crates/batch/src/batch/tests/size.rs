@@ -47,7 +47,7 @@ fn stalled_reason(status: &RadixBatchStatus) -> Option<&str> {
 
 #[test]
 fn a_batch_with_little_room_runs_each_job_once_and_reports_its_end() {
-    let mut cluster = cluster_with(Scenario::inline(json!(large_jobs(60, 320))));
+    let mut cluster = World::inline(json!(large_jobs(60, 320))).cluster;
     cluster.admit(|write| {
         assert!(write.object.to_string().len() <= OBJECT_SIZE_LIMIT);
         Ok(())
@@ -66,7 +66,7 @@ fn a_batch_with_little_room_runs_each_job_once_and_reports_its_end() {
 #[test]
 fn a_batch_over_the_limit_finishes_its_running_jobs_and_starts_no_others() {
     let first = json!({"name": "first", "restart": "1"});
-    let mut cluster = cluster_with(Scenario::inline(json!([first])));
+    let mut cluster = World::inline(json!([first])).cluster;
     let mut jobs = large_jobs(20, 100);
     for job in &mut jobs {
         job["restart"] = json!("");
@@ -107,7 +107,9 @@ fn a_batch_over_the_limit_finishes_its_running_jobs_and_starts_no_others() {
 fn a_payload_counts_as_the_api_server_escapes_it() {
     for (character, reason) in [("x", None), ("<", Some("LimitExceeded"))] {
         let job = |name| json!({"name": name, "payload": character.repeat(100_000)});
-        let status = Scenario::inline(json!(["x", "y", "z"].map(job))).status();
+        let status = World::inline(json!(["x", "y", "z"].map(job)))
+            .settle()
+            .status();
         assert_eq!(stalled_reason(&status), reason);
     }
 }
@@ -116,20 +118,9 @@ fn a_payload_counts_as_the_api_server_escapes_it() {
 fn the_smallest_status_keeps_the_end_of_a_pod_whose_job_is_unfinished() {
     let mut jobs = large_jobs(20, 0);
     jobs.insert(0, json!({"name": "x"}));
-    let active = Scenario::inline(json!(jobs)).with_job("x", json!({"active": 1}));
-    assert_eq!(
-        active.clone().with_pod(0, running()).entry().pod_statuses,
-        []
-    );
-    for code in [0, 1] {
-        assert_eq!(
-            active
-                .clone()
-                .with_pod(0, exited(code))
-                .entry()
-                .pod_statuses
-                .len(),
-            1
-        );
-    }
+    let attempts = |pod| {
+        let active = World::inline(json!(jobs)).with_job("x", json!({"active": 1}));
+        active.with_pod(0, pod).settle().entry().pod_statuses.len()
+    };
+    assert_eq!([running(), exited(0), exited(1)].map(attempts), [0, 1, 1]);
 }
