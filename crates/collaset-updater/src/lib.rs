@@ -22,7 +22,7 @@ mod pod_lifecycle;
 mod reasons;
 mod set;
 #[cfg(test)]
-mod tests;
+mod testing;
 mod transition_rule;
 
 use drover_api::collaset as api;

@@ -8,6 +8,8 @@ mod observe;
 mod plan;
 mod spec;
 mod status;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -8,6 +8,8 @@
 mod decide;
 mod observe;
 mod plan;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

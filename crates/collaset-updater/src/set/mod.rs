@@ -32,6 +32,8 @@ mod spec;
 mod status;
 mod targets;
 mod teardown;
+#[cfg(test)]
+mod tests;
 mod update;
 mod update_checks;
 mod writes;

@@ -1,9 +1,7 @@
-//! All four controllers together, against a namespace in memory.
+//! Tests of CollaSets, and the fixtures that they share.
 
-mod decorations;
 mod failures;
 mod invalid_specs;
-mod kubelet;
 mod limits;
 mod membership;
 mod pvc_updates;
@@ -11,24 +9,20 @@ mod pvcs;
 mod replacing;
 mod restoring;
 mod revisions;
-mod rules;
 mod scaling;
 mod updating;
-mod world;
 
 use drover_runtime::Verb;
 use serde_json::{Value, json};
-use world::{Object, World};
 
-use crate::api::keys;
+use crate::{
+    api::keys,
+    testing::{MAX_UNAVAILABLE, Object, PARTITION, POLICY, PVC, World},
+};
 
 const TRAFFIC_FINALIZER: &str = "prot.podopslifecycle.kusionstack.io/test";
 const RETENTION: &str = "scaleStrategy.persistentVolumeClaimRetentionPolicy";
-const PVC: &str = "PersistentVolumeClaim";
 const PVC_POLICY: &str = "claimUpdatePolicy";
-const POLICY: &str = "updateStrategy.podUpgradePolicy";
-const PARTITION: &str = "updateStrategy.rollingUpdate.byPartition.partition";
-const MAX_UNAVAILABLE: &str = "updateStrategy.rollingUpdate.maxUnavailable";
 
 fn pvc_template(size: &str) -> Value {
     let spec =

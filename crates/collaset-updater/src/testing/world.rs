@@ -12,8 +12,8 @@ use drover_runtime::{
 };
 use serde_json::{Value, json};
 
-use super::{PVC, keys, kubelet};
-use crate::model::traffic;
+use super::{PVC, kubelet};
+use crate::{api::keys, model::traffic};
 
 const KINDS: [&str; 8] = [
     "CollaSet",
@@ -26,7 +26,7 @@ const KINDS: [&str; 8] = [
     "Service",
 ];
 
-pub(super) trait Object {
+pub(crate) trait Object {
     fn at(&self, pointer: &str) -> &Value;
 
     fn text(&self, pointer: &str) -> &str {
@@ -98,28 +98,28 @@ impl Object for Value {
     }
 }
 
-pub(super) struct World {
-    pub(super) cluster: Cluster,
+pub(crate) struct World {
+    pub(crate) cluster: Cluster,
     /// A copy of the cluster's objects by kind, from which tests can borrow.
     objects: BTreeMap<&'static str, Vec<Value>>,
     /// The controllers' writes since the last edit of the set, such as `delete Pod s-0`. The status
     /// writes of Drover's own kinds are left out.
-    pub(super) writes: Vec<String>,
+    pub(crate) writes: Vec<String>,
     /// The pods after each of those writes.
-    pub(super) pod_history: Vec<Vec<Value>>,
-    pub(super) has_node: bool,
+    pub(crate) pod_history: Vec<Vec<Value>>,
+    pub(crate) has_node: bool,
     /// If false, a reconcile runs to its end. Only a whole reconcile finds that a name is taken, or
     /// that a write has no effect.
-    pub(super) is_stepwise: bool,
+    pub(crate) is_stepwise: bool,
 }
 
 impl World {
     /// The set exists, and has not been reconciled yet.
-    pub(super) fn new(replicas: usize) -> Self {
+    pub(crate) fn new(replicas: usize) -> Self {
         Self::with_flags(replicas, &[])
     }
 
-    pub(super) fn with_flags(replicas: usize, flags: &[&str]) -> Self {
+    pub(crate) fn with_flags(replicas: usize, flags: &[&str]) -> Self {
         let cluster = Cluster::new(|manager| crate::register(manager, &parse_args(flags)));
         let mut world = Self {
             cluster,
@@ -134,7 +134,7 @@ impl World {
     }
 
     /// Ends all refusals. Every PVC is bound at once, unless its storage class is mistyped.
-    pub(super) fn admit_all(&mut self) -> &mut Self {
+    pub(crate) fn admit_all(&mut self) -> &mut Self {
         self.cluster.admit_all().admit(|write| {
             if (write.verb, &*write.kind) == (Verb::Create, PVC)
                 && write.object["spec"]["storageClassName"] != "typo"
@@ -147,7 +147,7 @@ impl World {
     }
 
     /// Refuses the writes that pass `test` with this HTTP status and message.
-    pub(super) fn refuse(
+    pub(crate) fn refuse(
         &mut self,
         code: u16,
         message: &'static str,
@@ -163,19 +163,19 @@ impl World {
         self
     }
 
-    pub(super) fn settled(replicas: usize) -> Self {
+    pub(crate) fn settled(replicas: usize) -> Self {
         let mut world = Self::new(replicas);
         world.settle();
         world
     }
 
-    pub(super) fn add_set(&mut self, name: &str, replicas: usize) -> &mut Self {
+    pub(crate) fn add_set(&mut self, name: &str, replicas: usize) -> &mut Self {
         let labels = json!({"app": name});
         let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "c", "image": "a"}]}});
         self.create("CollaSet", name, json!({"spec": {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}}))
     }
 
-    pub(super) fn create(&mut self, kind: &str, name: &str, mut object: Value) -> &mut Self {
+    pub(crate) fn create(&mut self, kind: &str, name: &str, mut object: Value) -> &mut Self {
         // The object may be a copy of another one.
         json_patch::merge(
             &mut object,
@@ -185,12 +185,12 @@ impl World {
         self.refresh()
     }
 
-    pub(super) fn patch(&mut self, kind: &str, name: &str, patch: Value) -> &mut Self {
+    pub(crate) fn patch(&mut self, kind: &str, name: &str, patch: Value) -> &mut Self {
         self.cluster.patch(kind, name, patch);
         self.refresh()
     }
 
-    pub(super) fn delete(&mut self, kind: &str, name: &str) -> &mut Self {
+    pub(crate) fn delete(&mut self, kind: &str, name: &str) -> &mut Self {
         self.cluster.delete(kind, name);
         self.refresh()
     }
@@ -201,7 +201,7 @@ impl World {
     }
 
     /// Merges `value` into the field of the set's spec at a dotted `path`.
-    pub(super) fn edit(&mut self, path: &str, value: Value) -> &mut Self {
+    pub(crate) fn edit(&mut self, path: &str, value: Value) -> &mut Self {
         (self.writes, self.pod_history) = (Vec::new(), Vec::new());
         self.patch(
             "CollaSet",
@@ -212,58 +212,58 @@ impl World {
         )
     }
 
-    pub(super) fn container(&mut self, mut container: Value) -> &mut Self {
+    pub(crate) fn container(&mut self, mut container: Value) -> &mut Self {
         container["name"] = json!("c");
         self.edit("template.spec.containers", json!([container]))
     }
 
-    pub(super) fn image(&mut self, image: &str) -> &mut Self {
+    pub(crate) fn image(&mut self, image: &str) -> &mut Self {
         self.container(json!({"image": image}))
     }
 
-    pub(super) fn patch_pod(&mut self, id: usize, patch: Value) -> &mut Self {
+    pub(crate) fn patch_pod(&mut self, id: usize, patch: Value) -> &mut Self {
         let name = self.pod(id).object_name().to_owned();
         self.patch("Pod", &name, patch)
     }
 
-    pub(super) fn label(&mut self, id: usize, key: &str, value: Option<&str>) -> &mut Self {
+    pub(crate) fn label(&mut self, id: usize, key: &str, value: Option<&str>) -> &mut Self {
         self.patch_pod(id, json!({"metadata": {"labels": {key: value}}}))
     }
 
-    pub(super) fn finalizers(&mut self, id: usize, finalizers: &[&str]) -> &mut Self {
+    pub(crate) fn finalizers(&mut self, id: usize, finalizers: &[&str]) -> &mut Self {
         self.patch_pod(id, json!({"metadata": {"finalizers": finalizers}}))
     }
 
-    pub(super) fn lose_pod(&mut self, id: usize) -> &mut Self {
+    pub(crate) fn lose_pod(&mut self, id: usize) -> &mut Self {
         let name = self.pod(id).object_name().to_owned();
         self.delete("Pod", &name)
     }
 
-    pub(super) fn wait(&mut self, seconds: u64) -> &mut Self {
+    pub(crate) fn wait(&mut self, seconds: u64) -> &mut Self {
         self.cluster.advance(Duration::from_secs(seconds));
         self
     }
 
-    pub(super) fn find(&self, kind: &str, name: &str) -> Option<&Value> {
+    pub(crate) fn find(&self, kind: &str, name: &str) -> Option<&Value> {
         self.objects[kind]
             .iter()
             .find(|object| object.object_name() == name)
     }
 
-    pub(super) fn get(&self, kind: &str, name: &str) -> &Value {
+    pub(crate) fn get(&self, kind: &str, name: &str) -> &Value {
         self.find(kind, name).unwrap()
     }
 
-    pub(super) fn all(&self, kind: &str) -> Vec<&Value> {
+    pub(crate) fn all(&self, kind: &str) -> Vec<&Value> {
         self.objects[kind].iter().collect()
     }
 
-    pub(super) fn set(&self) -> &Value {
+    pub(crate) fn set(&self) -> &Value {
         self.get("CollaSet", "s")
     }
 
     /// The pods of `s` that are not terminating, in order of id.
-    pub(super) fn members(&self) -> Vec<&Value> {
+    pub(crate) fn members(&self) -> Vec<&Value> {
         let mut pods = self.all("Pod");
         pods.retain(|pod| {
             pod.text("/metadata/ownerReferences/0/name") == "s"
@@ -273,51 +273,51 @@ impl World {
         pods
     }
 
-    pub(super) fn pod(&self, id: usize) -> &Value {
+    pub(crate) fn pod(&self, id: usize) -> &Value {
         self.members()
             .into_iter()
             .find(|pod| pod.label_value(keys::INSTANCE_ID_LABEL) == id.to_string())
             .unwrap()
     }
 
-    pub(super) fn ids(&self) -> Vec<&str> {
+    pub(crate) fn ids(&self) -> Vec<&str> {
         self.members()
             .into_iter()
             .map(|pod| pod.label_value(keys::INSTANCE_ID_LABEL))
             .collect()
     }
 
-    pub(super) fn images(&self) -> Vec<&str> {
+    pub(crate) fn images(&self) -> Vec<&str> {
         self.members().into_iter().map(Object::image).collect()
     }
 
-    pub(super) fn count(&self, image: &str) -> usize {
+    pub(crate) fn count(&self, image: &str) -> usize {
         self.images()
             .into_iter()
             .filter(|other| *other == image)
             .count()
     }
 
-    pub(super) fn uids(&self) -> Vec<String> {
+    pub(crate) fn uids(&self) -> Vec<String> {
         self.members()
             .into_iter()
             .map(|pod| pod.text("/metadata/uid").to_owned())
             .collect()
     }
 
-    pub(super) fn entries(&self) -> &[Value] {
+    pub(crate) fn entries(&self) -> &[Value] {
         self.find("ResourceContext", "s")
             .map_or(&[], |context| context.list("/spec/contexts"))
     }
 
-    pub(super) fn writes_like(&self, start: &str) -> usize {
+    pub(crate) fn writes_like(&self, start: &str) -> usize {
         self.writes
             .iter()
             .filter(|write| write.starts_with(start))
             .count()
     }
 
-    pub(super) fn fewest_ready(&self) -> usize {
+    pub(crate) fn fewest_ready(&self) -> usize {
         self.pod_history
             .iter()
             .map(|pods| {
@@ -330,7 +330,7 @@ impl World {
     }
 
     /// The reason and message of the set's `Ready`.
-    pub(super) fn ready_condition_text(&self) -> String {
+    pub(crate) fn ready_condition_text(&self) -> String {
         format!(
             "{}: {}",
             self.set().condition("Ready").text("/reason"),
@@ -339,7 +339,7 @@ impl World {
     }
 
     #[track_caller]
-    pub(super) fn assert_ready_condition_contains(&self, part: &str) {
+    pub(crate) fn assert_ready_condition_contains(&self, part: &str) {
         assert!(
             self.ready_condition_text().contains(part),
             "{}",
@@ -348,7 +348,7 @@ impl World {
     }
 
     #[track_caller]
-    pub(super) fn assert_clean(&self) {
+    pub(crate) fn assert_clean(&self) {
         assert!(self.set().is("Ready"), "{}", self.ready_condition_text());
         assert_eq!(self.set()["spec"]["replicas"], self.members().len());
         for pod in self.members() {
@@ -357,18 +357,18 @@ impl World {
     }
 
     /// The Warning events so far, one on each line.
-    pub(super) fn warnings(&self) -> String {
+    pub(crate) fn warnings(&self) -> String {
         let mut events = self.cluster.events();
         events.retain(|event| event.starts_with("Warning"));
         events.join("\n")
     }
 
-    pub(super) fn settle(&mut self) -> &mut Self {
+    pub(crate) fn settle(&mut self) -> &mut Self {
         self.run_until(|_| false)
     }
 
     /// Runs until `test` passes, or until nothing happens any more.
-    pub(super) fn run_until(&mut self, test: impl Fn(&Self) -> bool) -> &mut Self {
+    pub(crate) fn run_until(&mut self, test: impl Fn(&Self) -> bool) -> &mut Self {
         for _ in 0..1000 {
             if test(self) || !self.step() {
                 return self;
@@ -382,7 +382,7 @@ impl World {
 
     /// Runs the controllers until they write, or else lets the kubelet report on one pod. Returns
     /// `false` if nothing has happened.
-    pub(super) fn step(&mut self) -> bool {
+    pub(crate) fn step(&mut self) -> bool {
         self.cluster.advance(Duration::from_millis(1));
         let mut writes = Vec::new();
         if !self.is_stepwise {

@@ -1,4 +1,12 @@
-use super::*;
+//! Tests of PodDecorations, and of the pods that they decorate.
+
+use drover_runtime::Verb;
+use serde_json::{Value, json};
+
+use crate::{
+    api::keys,
+    testing::{Object, PARTITION, POLICY, World},
+};
 
 const KIND: &str = "PodDecoration";
 

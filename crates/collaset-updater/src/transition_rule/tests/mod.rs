@@ -1,4 +1,8 @@
-use super::*;
+//! Tests of PodTransitionRules, and of the pods that wait for them.
+
+use serde_json::{Value, json};
+
+use crate::testing::{MAX_UNAVAILABLE, Object, POLICY, World};
 
 const KIND: &str = "PodTransitionRule";
 
