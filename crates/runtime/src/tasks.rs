@@ -106,7 +106,8 @@ impl<T: Task> TaskContext<T> {
             status,
             has_read_input,
         } = &mut *self.state.lock();
-        if status.output.as_ref() != Some(&output) || status.output_matches_input != *has_read_input {
+        if status.output.as_ref() != Some(&output) || status.output_matches_input != *has_read_input
+        {
             status.output = Some(output);
             status.output_matches_input = *has_read_input;
             self.queue.enqueue(self.object.clone());
@@ -214,7 +215,8 @@ impl<T: Task> Tasks<T> {
             if status.input == input {
                 None
             } else {
-                (status.input, status.output_matches_input, *has_read_input) = (input, false, false);
+                (status.input, status.output_matches_input, *has_read_input) =
+                    (input, false, false);
                 Some(std::mem::replace(&mut status.is_running, true))
             }
         };

@@ -30,7 +30,7 @@ impl ExecutorWorker {
     /// The worker's last report, without the parts that the latest input has made stale.
     pub(in crate::sandbox) fn report(status: TaskStatus<Self>) -> ExecutorReport {
         let mut report = status.output.unwrap_or_default();
-        if !status.is_current {
+        if !status.output_matches_input {
             report.invalidate(&status.input);
         }
         report
@@ -295,11 +295,11 @@ mod tests {
             is_stop_abandoned: true,
             is_refreshed: true,
         };
-        let read = |input, is_current| {
+        let read = |input, output_matches_input| {
             ExecutorWorker::report(TaskStatus {
                 input,
                 output: Some(answered.clone()),
-                is_current,
+                output_matches_input,
                 is_running: true,
             })
         };
