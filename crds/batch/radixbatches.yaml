@@ -171,7 +171,8 @@ spec:
                         gpu:
                           description: >-
                             The accepted values of the node label radix-node-gpu, separated by commas. A
-                            value with a leading dash is excluded instead.
+                            value with a leading dash is excluded instead. The values are converted to lower
+                            case.
                           type: string
                         gpuCount:
                           description: >-
@@ -477,8 +478,8 @@ spec:
                       type: string
                     failed:
                       description: >-
-                        The number of failed pods that count against backoffLimit. A pod that was
-                        evicted or preempted does not count.
+                        The number of failed pods that count against backoffLimit. A pod that was ended
+                        from outside, as by a drain or a preemption, does not count.
                       format: int32
                       type: integer
                     message:
@@ -536,8 +537,9 @@ spec:
                             type: string
                           phase:
                             description: >-
-                              Pending, Running, Succeeded, Failed, or Stopped if the job was stopped. A pod
-                              that was evicted or preempted is Failed, whatever its exit code.
+                              Pending, Running, Succeeded, Failed, or Stopped if the job was stopped or
+                              failed before the pod had ended. A pod that was evicted or preempted is Failed,
+                              whatever its exit code.
                             enum:
                             - Pending
                             - Running

@@ -156,12 +156,12 @@ spec:
                 type: integer
               conditions:
                 description: >-
-                  Ready means that at least one pod is ready, and AllReady that all are.
-                  Reconciling or Stalled says why AllReady is missing. The other types are Progressing,
-                  Paused, PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored,
-                  PoolAllocationPending, PauseFailed, ResumeFailed, ExecutorUnprotected and ExecutorKeyMissing. A
-                  condition is listed only while it is true, except that a completed sandbox has
-                  Ready=False.
+                  A condition is listed only while it is true, except that a completed sandbox
+                  has Ready=False. Ready means that at least one pod is ready, and AllReady that all
+                  are. If not all pods are ready and the sandbox is not paused, Reconciling or
+                  Stalled gives the reason. The other types are Progressing, Paused, PodFailed,
+                  PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed,
+                  ResumeFailed, ExecutorUnprotected and ExecutorKeyMissing.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -207,8 +207,9 @@ spec:
                 description: >-
                   The phase of the sandbox. Pending means that no pod is ready yet, and Succeed
                   that the sandbox is running. Pausing, Paused and Resuming follow spec.pause.
-                  Completed means that the first container of every pod has exited with code 0, and is
-                  final. Failed means that a pod has failed, or that no pod can be created.
+                  Completed means that the first container of every pod has exited with code 0, and such
+                  a pod is not created again. Failed means that a pod has failed, that a container
+                  has restarted and so lost the user's files, or that no pod can be created.
                 enum:
                 - Pending
                 - Succeed
@@ -233,8 +234,8 @@ spec:
                 type: string
               taskFailed:
                 description: >-
-                  The number of tasks that exited with another code, timed out, were lost or
-                  could not start.
+                  The number of tasks that exited with another code, timed out, could not start,
+                  or disappeared with their pod or container.
                 format: int32
                 type: integer
               taskPending:
