@@ -10,8 +10,8 @@ use super::pool_pod::PoolPod;
 
 pub(crate) struct SourceSandbox {
     pub(crate) sandbox: Arc<BatchSandbox>,
-    /// The running pods that the sandbox is not giving up, in order of index. It is `None` while it
-    /// is not yet known which pods a Pool has assigned to the sandbox.
+    /// The running pods that are not being released or deleted, in order of index. It is `None` while
+    /// it is not yet known which pods a Pool has assigned to the sandbox.
     pub(crate) pods: Option<Vec<SourcePod>>,
 }
 

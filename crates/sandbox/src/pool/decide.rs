@@ -55,7 +55,7 @@ pub(super) fn decide<'a>(
     now: Timestamp,
 ) -> Decision<'a> {
     let (pool, stored) = (&*observed.pool, &observed.ledger.entries);
-    let scaler = Scaler::new(observed, now);
+    let scaler = Scaler::new(observed, failures, now);
     let mut entries = grants::next_entries(observed, now);
     entries.failures = scaler.failures_to_store();
     let missing_record = observed.missing_template_record();

@@ -1,10 +1,14 @@
 //! Decides which idle pods a pool creates and deletes. An idle pod is one that is not assigned to
 //! any sandbox.
 
-use std::{collections::HashSet, iter, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    iter,
+    sync::Arc,
+};
 
 use drover_core::{meta::MetaExt, pod};
-use drover_runtime::{Failure, FailureReason, WRITES_PER_RECONCILE, names};
+use drover_runtime::{Failure, FailureReason, Verb, WRITES_PER_RECONCILE, names};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
@@ -65,12 +69,14 @@ pub(super) struct Scaler<'a> {
     /// The pods that have ended, or are outdated and not ready, and that need no replacement. They
     /// are not counted as idle, so a refusal to delete one holds up nothing else.
     discarded: Vec<&'a Arc<PoolPod>>,
+    /// How many more surplus pods `scaleStrategy.maxUnavailable` lets the pool delete now.
+    allowed_deletions: usize,
     /// When the next terminating pod stops counting, or the next back-off ends.
     pub(super) requeue_at: Option<Timestamp>,
 }
 
 impl<'a> Scaler<'a> {
-    pub(super) fn new(observed: &'a Observed, now: Timestamp) -> Self {
+    pub(super) fn new(observed: &'a Observed, failures: &[Failure], now: Timestamp) -> Self {
         let replacements = update::replacements(observed);
         // A pod that has ended counts as idle until it is replaced, so that the replacement can
         // back off.
@@ -100,6 +106,7 @@ impl<'a> Scaler<'a> {
                 _ => due.push(pod),
             }
         }
+        let scale_limit = observed.spec.scale_limit().of(counts.size()).max(1);
         let mut scaler = Self {
             observed,
             now,
@@ -108,10 +115,14 @@ impl<'a> Scaler<'a> {
             replacements,
             due,
             discarded: Vec::new(),
+            allowed_deletions: scale_limit.saturating_sub(counts.terminating_idle),
             requeue_at: deadlines.into_iter().min(),
         };
-        scaler.discard_unneeded_pods();
-        scaler.update = update::next_step(observed, &scaler.replacements, &scaler.counts);
+        scaler.discard_unneeded_pods(failures);
+        // An old pod whose replacement has ended needs another one.
+        let mut replacements = scaler.replacements.clone();
+        replacements.retain(|pod| !contains(&scaler.due, pod));
+        scaler.update = update::next_step(observed, &replacements, &scaler.counts);
         let discarded = names_of(&scaler.discarded);
         scaler.due.retain(|pod| !discarded.contains(pod.name()));
         let to_delete = &mut scaler.update.to_delete;
@@ -120,7 +131,7 @@ impl<'a> Scaler<'a> {
     }
 
     /// A pod needs no replacement if another pod already replaces it, or if the pool has a surplus.
-    fn discard_unneeded_pods(&mut self) {
+    fn discard_unneeded_pods(&mut self, failures: &[Failure]) {
         let observed = self.observed;
         let mut unusable = Vec::from_iter(observed.idle.iter());
         unusable.retain(|pod| !observed.is_available(pod) && observed.is_outdated(pod));
@@ -132,15 +143,35 @@ impl<'a> Scaler<'a> {
         if unusable.is_empty() {
             return;
         }
-        let pods = observed.non_terminating();
-        let replaced: HashSet<_> = pods
-            .filter_map(|pod| pod.annotation(REPLACES_ANNOTATION))
-            .collect();
-        let (mut discarded, others): (Vec<_>, Vec<_>) = unusable
-            .into_iter()
-            .partition(|pod| replaced.contains(pod.name()));
+        // A name can be used again, so a pod replaces only a pod that is no newer than itself.
+        let created = |pod: &PoolPod| pod.view.metadata.creation_timestamp.clone();
+        let mut replaced_at = HashMap::new();
+        for pod in observed.non_terminating() {
+            if let Some(name) = pod.annotation(REPLACES_ANNOTATION) {
+                let time = replaced_at.entry(name).or_default();
+                *time = created(pod).max(Option::take(time));
+            }
+        }
+        let is_replaced = |pod: &PoolPod| {
+            replaced_at
+                .get(pod.name())
+                .is_some_and(|time| *time >= created(pod))
+        };
+        let (mut discarded, others): (Vec<_>, Vec<_>) =
+            unusable.into_iter().partition(|pod| is_replaced(pod));
+
+        let is_refused = |pod: &PoolPod| {
+            let mut failures = failures.iter();
+            failures.any(|failure| failure.verb == Verb::Delete && failure.name == pod.name())
+        };
         let surplus = self.counts_without(&discarded).surplus();
-        discarded.extend(others.into_iter().take(surplus));
+        for pod in others.into_iter().take(surplus) {
+            let cost = usize::from(!pod.view.is_finished() && !is_refused(pod));
+            if let Some(rest) = self.allowed_deletions.checked_sub(cost) {
+                self.allowed_deletions = rest;
+                discarded.push(pod);
+            }
+        }
         self.counts = self.counts_without(&discarded);
         self.discarded = discarded;
     }
@@ -163,13 +194,13 @@ impl<'a> Scaler<'a> {
             return scaling;
         }
 
-        scaling.delete(&self.update.replaced, "its replacement is ready");
+        scaling.delete(&self.update.replaced, "it has a replacement");
         // Each new pod has an item, which is the pod that it replaces, if there is one. If the
         // deletion of that pod is refused, the pool can tell that it has been replaced.
         let replaced = self.update.to_delete.iter().chain(&self.due).copied();
         let replaced = replaced.map(Some).chain(iter::repeat(None));
         let mut new_pods: Vec<_> = replaced.take(self.growth(unpublished)).collect();
-        if new_pods.is_empty() && self.due.is_empty() {
+        if new_pods.is_empty() && self.due.iter().all(|pod| contains(&self.replacements, pod)) {
             new_pods.extend(self.update.to_replace.iter().copied().map(Some));
         }
         if new_pods.is_empty() && self.due.is_empty() && self.update.to_delete.is_empty() {
@@ -210,8 +241,6 @@ impl<'a> Scaler<'a> {
     /// The surplus pods that may be deleted now.
     fn surplus_pods(&self) -> Vec<&'a Arc<PoolPod>> {
         let (observed, counts) = (self.observed, self.counts);
-        let limit = observed.spec.scale_limit().of(counts.size()).max(1);
-        let allowed = limit.saturating_sub(counts.terminating_idle);
         let mut pods: Vec<_> = observed.idle.iter().chain(&observed.ended).collect();
         let discarded = names_of(&self.discarded);
         pods.retain(|pod| !discarded.contains(pod.name()));
@@ -220,7 +249,7 @@ impl<'a> Scaler<'a> {
             let by_state = || pod::compare(DELETION_ORDER, &a.view, &b.view);
             rank(a).cmp(&rank(b)).then_with(by_state)
         });
-        pods.truncate(counts.surplus().min(allowed));
+        pods.truncate(counts.surplus().min(self.allowed_deletions));
         pods
     }
 

@@ -32,7 +32,7 @@ pub(super) const DELETION_ORDER: &[Criterion] = &[
 
 #[derive(Default)]
 pub(super) struct Update<'a> {
-    /// The outdated pods whose replacements are ready.
+    /// The outdated pods to delete because they have replacements.
     pub(super) replaced: Vec<&'a Arc<PoolPod>>,
     /// The outdated pods to delete before their replacements are created.
     pub(super) to_delete: Vec<&'a Arc<PoolPod>>,
@@ -69,6 +69,8 @@ pub(super) fn next_step<'a>(
         replacements.iter().partition(|pod| is_ready(pod));
     // These are the ready outdated pods that have no replacement yet.
     let mut old = Vec::new();
+    // These are the ready outdated pods whose replacement is starting.
+    let mut paired = Vec::new();
     for pod in observed.idle.iter().filter(|pod| observed.is_outdated(pod)) {
         let replaces_it =
             |new: &&Arc<PoolPod>| new.annotation(REPLACES_ANNOTATION) == Some(pod.name());
@@ -76,7 +78,9 @@ pub(super) fn next_step<'a>(
             update.to_delete.push(pod);
         } else if ready.iter().any(replaces_it) {
             update.replaced.push(pod);
-        } else if !starting.iter().any(replaces_it) {
+        } else if starting.iter().any(replaces_it) {
+            paired.push(pod);
+        } else {
             old.push(pod);
         }
     }
@@ -87,7 +91,8 @@ pub(super) fn next_step<'a>(
         limit.saturating_sub(counts.unready + in_progress)
     };
     if let Some(limit) = max_unavailable {
-        // An old pod is still here beside its starting replacement only if its deletion was refused.
+        paired.truncate(budget(limit, counts.terminating_idle));
+        update.replaced.extend(paired);
         old.truncate(budget(limit, counts.terminating_idle + starting.len()));
         update.to_delete.extend(old);
     } else if counts.room() > 0 {

@@ -81,7 +81,7 @@ impl<'a> Assessment<'a> {
     }
 
     /// Whether every pod of the sandbox has completed or was released, so that it needs none.
-    pub(super) fn is_finished(&self) -> bool {
+    pub(super) fn needs_no_more_pods(&self) -> bool {
         self.wanted_pods() == 0 && self.sandbox.replicas() > 0
     }
 

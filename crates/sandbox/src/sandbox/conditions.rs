@@ -1,4 +1,5 @@
-//! Decides which conditions a sandbox has, apart from those of its [readiness](super::readiness).
+//! Decides which conditions a sandbox has, apart from `AllReady`, `Reconciling` and `Stalled`,
+//! which [`readiness`](super::readiness) decides.
 //!
 //! OpenSandbox is the project that defines this API. Its server and its clients read the
 //! conditions, so their types, reasons and some messages are fixed.
@@ -39,8 +40,8 @@ pub(super) fn of(
     if phase == SandboxPhase::Failed {
         let summary = problems.failed_pods.as_ref();
         resume_failure = summary.map(|summary| describe_failures(summary, "during resume"));
-        // OpenSandbox's server looks for the cause of the phase `Failed` in the condition
-        // `PodFailed`, even if no pod could be created.
+        // When the phase is `Failed`, OpenSandbox's server reads the cause from `PodFailed`. So that
+        // condition is set even if no pod could be created.
         pod_failure = summary
             .map(|summary| describe_failures(summary, ""))
             .or(problems.restart.clone())
@@ -60,7 +61,7 @@ pub(super) fn of(
     let (mut ready, mut progressing, mut paused) = (None, None, None);
     let cause = |reason, message| Some(Cause::new(reason, message));
     match phase {
-        _ if assessed.is_finished() => {}
+        _ if assessed.needs_no_more_pods() => {}
         SandboxPhase::Completed | SandboxPhase::Failed => {}
         SandboxPhase::Pending => {
             let creating = cause(reasons::CREATING, "Sandbox is being created");
@@ -78,7 +79,10 @@ pub(super) fn of(
         conditions.push((READY, ready));
     }
 
-    let blocked = problems.pool_wait.as_ref().filter(|wait| wait.is_blocked());
+    let blocked = problems
+        .pool_wait
+        .as_ref()
+        .filter(|wait| wait.is_pool_missing_or_exhausted());
     let ignored_patches = task_spec::ignored_task_patches(&assessed.sandbox);
     conditions.extend([
         (PROGRESSING, progressing),

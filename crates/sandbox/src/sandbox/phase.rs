@@ -50,7 +50,9 @@ pub(super) fn of(assessed: &Assessment<'_>, problems: &Problems<'_>) -> SandboxP
         PauseStep::ResumeAccepted | PauseStep::Resuming(Some(_)) => SandboxPhase::Resuming,
         _ if has_failed => SandboxPhase::Failed,
         _ if has_completed(assessed) => SandboxPhase::Completed,
-        _ if assessed.is_finished() && !assessed.tasks.outcomes.is_empty() => SandboxPhase::Succeed,
+        _ if assessed.needs_no_more_pods() && !assessed.tasks.outcomes.is_empty() => {
+            SandboxPhase::Succeed
+        }
         _ if is_running(assessed) => SandboxPhase::Succeed,
         PauseStep::Resuming(None) => SandboxPhase::Resuming,
         _ if has_no_pod && problems.permanent_error().is_some() => SandboxPhase::Failed,
@@ -73,5 +75,5 @@ fn is_running(assessed: &Assessment<'_>) -> bool {
 /// Whether the sandbox needs no more pods, and at least one of its pods has completed.
 pub(super) fn has_completed(assessed: &Assessment<'_>) -> bool {
     let mut records = assessed.records.0.values();
-    assessed.is_finished() && records.any(|record| *record == PodRecord::Completed)
+    assessed.needs_no_more_pods() && records.any(|record| *record == PodRecord::Completed)
 }

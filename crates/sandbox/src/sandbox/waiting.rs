@@ -74,7 +74,7 @@ impl PoolWait {
     }
 
     /// Whether no pod is on its way, so that a client may as well try another Pool.
-    pub(super) fn is_blocked(&self) -> bool {
+    pub(super) fn is_pool_missing_or_exhausted(&self) -> bool {
         [PoolAvailability::Missing, PoolAvailability::Exhausted].contains(&self.availability)
     }
 }

@@ -1,6 +1,7 @@
 //! How a pool replaces the pods of an older template, and which templates it checks.
 
 use drover_api::sandbox::PoolStatus;
+use drover_runtime::Verb;
 
 use super::*;
 use crate::pool::update::REPLACES_ANNOTATION;
@@ -64,6 +65,52 @@ fn a_replacement_that_ends_is_created_again_and_passes_on_its_failure() {
     assert_eq!(writes, [format!("delete Pod {ended}"), "create *".into()]);
     let new = &new_pods(&cluster)[0];
     assert_eq!(cluster.json_annotation("Pod", new, FAILURES_ANNOTATION), 1);
+}
+
+#[test]
+fn an_ended_replacement_whose_deletion_is_refused_holds_up_no_update() {
+    let (mut cluster, ended) = replacing();
+    cluster.refuse(Verb::Delete, "Pod", 403, "pods are protected");
+    cluster.patch("Pod", &ended, json!({"status": {"phase": "Failed"}}));
+    cluster.settle().wait(2).settle().wait(60).settle();
+    assert_eq!(new_pods(&cluster).len(), 2);
+}
+
+#[test]
+fn max_unavailable_makes_room_for_a_replacement_that_cannot_start() {
+    let (mut cluster, _) = replacing();
+    let spec = json!({"updateStrategy": {"maxUnavailable": 1}});
+    cluster.patch("Pool", "p", json!({"spec": spec}));
+    assert_eq!(writes(&mut cluster), ["delete Pod a"]);
+}
+
+#[test]
+fn outdated_pods_that_are_not_ready_count_against_the_limit_of_a_scale_down() {
+    for unready_pods in [2, 8] {
+        let pod = |index| {
+            let new = if index < unready_pods {
+                unready
+            } else {
+                pool_pod
+            };
+            outdated(new(&format!("a{index}")))
+        };
+        let pods = Vec::from_iter((0..8).map(pod));
+        let writes = writes_for(&pool([0, 0, 0, 9]), &pods, &[]);
+        assert_eq!(writes, ["delete Pod a0", "delete Pod a1"]);
+    }
+}
+
+#[test]
+fn a_pod_that_reuses_the_name_of_a_replaced_pod_gets_a_replacement_too() {
+    let created = |pod, time: &str| merged(pod, json!({"metadata": {"creationTimestamp": time}}));
+    let older = json!({"metadata": {"annotations": {REPLACES_ANNOTATION: "a"}}});
+    let pods = [
+        created(outdated(unready("a")), "2020-01-02T00:00:00Z"),
+        created(merged(pool_pod("b"), older), "2020-01-01T00:00:00Z"),
+    ];
+    let writes = writes_for(&unlimited([1, 9, 0, 9]), &pods, &[]);
+    assert_eq!(writes, ["delete Pod a", "create *"]);
 }
 
 #[test]
