@@ -161,7 +161,8 @@ spec:
                   are. If not all pods are ready and the sandbox is not paused, Reconciling or
                   Stalled gives the reason. The other types are Progressing, Paused, PodFailed,
                   PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed,
-                  ResumeFailed, ExecutorUnprotected and ExecutorKeyMissing.
+                  ResumeFailed, ExecutorUnprotected (a pod's task executor accepts unsigned calls) and
+                  ExecutorKeyMissing (the controller lacks the key that signs calls to it).
                 items:
                   description: One aspect of an object's state.
                   properties:

@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json, value::RawValue};
 /// A JSON object that is stored and passed on whole, so that fields newer than our types survive.
 ///
 /// The object is kept as text and parsed on use, because its tree would take about ten times the memory.
-/// In a field whose schema is [`unchecked`], it can hold any JSON value.
+/// In a field whose schema is [`preserve_unknown_fields`], it can hold any JSON value.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(transparent)]
 pub struct RawObject(Box<RawValue>);
@@ -70,7 +70,7 @@ impl JsonSchema for RawObject {
 }
 
 /// For `#[schemars(schema_with)]` on a field that the API server stores unchecked, whatever its type.
-pub fn unchecked(_: &mut SchemaGenerator) -> Schema {
+pub fn preserve_unknown_fields(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"x-kubernetes-preserve-unknown-fields": true})
 }
 

@@ -115,8 +115,8 @@ async fn new_pods_go_to_the_oldest_claims_with_few_writes_and_reconciles_per_pod
         writes.len()
     );
     assert!(writes.len() <= 4 * 250, "{writes:?}");
-    // Only the patches of claims are checked, because a write that a busy API server refuses also
-    // creates an Event.
+    // No other claim may be patched. Other writes are ignored here, because the controller creates
+    // an Event when a busy API server refuses a write.
     let to_claims = writes
         .iter()
         .filter(|write| write.starts_with("patch cnclaims"));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     cel::{self, one_of},
-    schema::{RawObject, is_default, not_negative, unchecked},
+    schema::{RawObject, is_default, not_negative, preserve_unknown_fields},
 };
 use drover_core::{conditions::Condition, meta::MetaExt};
 use k8s_openapi::apimachinery::pkg::{
@@ -85,7 +85,7 @@ pub struct CollaSetSpec {
     /// The template for the pods. By default, changes to images, CPU, memory and metadata are applied to the
     /// existing pods where possible, and any other change recreates the pods.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(schema_with = "unchecked")]
+    #[schemars(schema_with = "preserve_unknown_fields")]
     pub template: Option<RawObject>,
     /// Templates for PersistentVolumeClaims (PVCs). Each pod gets its own PVC from each template, as a volume
     /// with the template's name. A recreated pod keeps its PVCs.

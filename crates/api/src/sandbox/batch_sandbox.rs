@@ -2,7 +2,7 @@
 
 use crate::{
     cel,
-    schema::{RawObject, is_default, keyed_by_type, unchecked},
+    schema::{RawObject, is_default, keyed_by_type, preserve_unknown_fields},
 };
 use drover_core::{conditions::Condition, meta::MetaExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -92,12 +92,12 @@ pub struct BatchSandboxSpec {
     /// The template for the pods. Changing it does not affect existing pods. With poolRef "*", it is used
     /// only to choose the Pool.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(schema_with = "unchecked")]
+    #[schemars(schema_with = "preserve_unknown_fields")]
     pub template: Option<RawObject>,
     /// A list of strategic merge patches of template, one for each pod. The first patch applies to the pod
     /// with index 0, and so on.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(schema_with = "unchecked")]
+    #[schemars(schema_with = "preserve_unknown_fields")]
     pub shard_patches: Option<RawObject>,
     /// The time at which the sandbox is deleted with its files, even if it is paused. It can be changed or
     /// removed until then. If unset, the sandbox does not expire.
@@ -107,12 +107,12 @@ pub struct BatchSandboxSpec {
     /// spec.timeoutSeconds. The pods must run the task executor. Changing it affects only tasks that have not
     /// started.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(schema_with = "unchecked")]
+    #[schemars(schema_with = "preserve_unknown_fields")]
     pub task_template: Option<RawObject>,
     /// A list of strategic merge patches of taskTemplate, one for each pod. The first patch applies to the
     /// task in the pod with index 0, and so on.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(schema_with = "unchecked")]
+    #[schemars(schema_with = "preserve_unknown_fields")]
     pub shard_task_patches: Option<RawObject>,
     /// What happens to a pod when its task has ended. Retain keeps the pod. Release deletes it, or returns it
     /// to its Pool, and does not replace it. Defaults to Retain.
@@ -187,7 +187,8 @@ pub struct BatchSandboxStatus {
     /// means that at least one pod is ready, and AllReady that all are. If not all pods are ready and the
     /// sandbox is not paused, Reconciling or Stalled gives the reason. The other types are Progressing, Paused,
     /// PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed,
-    /// ResumeFailed, ExecutorUnprotected and ExecutorKeyMissing.
+    /// ResumeFailed, ExecutorUnprotected (a pod's task executor accepts unsigned calls) and ExecutorKeyMissing
+    /// (the controller lacks the key that signs calls to it).
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -218,9 +219,9 @@ pub enum SandboxPhase {
     Paused,
     /// The pod is being created from the saved files.
     Resuming,
-    /// The first container of each pod has exited with code 0. This is final.
+    /// The first container of each pod has exited with code 0.
     Completed,
-    /// A pod has failed, or no pod can be created.
+    /// A pod has failed, a container has restarted, or no pod can be created.
     Failed,
 }
 
@@ -237,8 +238,8 @@ impl BatchSandbox {
         self.spec.replicas.try_into().unwrap_or(0)
     }
 
-    /// The pool that the sandbox takes pods from. This is `spec.poolRef`, unless that field was edited in a
-    /// way that would make the sandbox lose its existing pods.
+    /// The pool that the sandbox takes pods from. Normally this is `spec.poolRef`. If an edit of that field
+    /// would make the sandbox lose its pods, this is the earlier Pool, or empty if the sandbox has its own pods.
     pub fn pool(&self) -> &str {
         if self.has_left_pool() {
             return "";
@@ -246,7 +247,7 @@ impl BatchSandbox {
         self.kept_pool().unwrap_or(&self.spec.pool_ref)
     }
 
-    /// Whether the sandbox has its own [`LEFT_POOL_ANNOTATION`].
+    /// Whether [`LEFT_POOL_ANNOTATION`] holds this sandbox's UID.
     pub fn has_left_pool(&self) -> bool {
         self.annotation(LEFT_POOL_ANNOTATION) == Some(self.uid_str())
     }

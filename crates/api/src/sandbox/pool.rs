@@ -2,7 +2,7 @@
 
 use crate::{
     cel,
-    schema::{RawObject, is_default, keyed_by_type, unchecked},
+    schema::{RawObject, is_default, keyed_by_type, preserve_unknown_fields},
 };
 use drover_core::conditions::Condition;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -40,7 +40,7 @@ pub struct PoolSpec {
     /// The template for the pods. Changing it replaces the idle pods, and leaves those that sandboxes are
     /// using.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(schema_with = "unchecked")]
+    #[schemars(schema_with = "preserve_unknown_fields")]
     pub template: Option<RawObject>,
     /// The limits on the number of idle pods and on the total number of pods.
     pub capacity_spec: Capacity,

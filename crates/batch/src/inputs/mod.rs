@@ -3,7 +3,7 @@
 //! These objects are read when a job is about to start, and are not watched. A watch would need permission
 //! to list every Secret, and would stream all their contents through this process.
 //!
-//! The decision does no I/O. It asks [`Inputs`] for an object, and a background task, the [`Reader`], fetches
+//! `decide` does no I/O. It asks [`Inputs`] for an object, and a background task, the [`Reader`], fetches
 //! the object for a later decision.
 
 mod reader;
@@ -41,7 +41,7 @@ impl Blocked {
 /// Answers the queries of one decision from the responses that have arrived, and records those queries.
 pub(crate) struct Inputs<'a> {
     reads: &'a Reads,
-    /// The argument of the background task of each query that this decision sends or repeats.
+    /// This is passed to every `Reader` task that the round starts or restarts.
     request: ReadRequest,
     used: RefCell<Vec<Query>>,
 }

@@ -21,7 +21,7 @@ use crate::{
     rate_limit::{Rate, TokenBucket},
 };
 
-/// Limits how often an object is reconciled without a write. Each reconcile looks at all of the object's children, so
+/// Limits the rate of an object's reconciles that write nothing. Each reconcile looks at all of the object's children, so
 /// without a limit, a change to each of many children would take quadratic time.
 pub(crate) const NOOP_RATE: Rate = Rate {
     burst: 20,
@@ -48,7 +48,7 @@ struct Request {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct FinishedReconcile {
     pub(crate) requeue_at: Option<Instant>,
-    /// Whether the object has a failure that waits for its retry.
+    /// Whether something has failed for the object, and has not been retried yet.
     pub(crate) is_failing: bool,
     /// Whether the reconcile wrote nothing.
     pub(crate) was_noop: bool,
@@ -181,8 +181,8 @@ impl Queue {
     }
 
     /// Drops the pending request of an object that is being reconciled. Call this just before
-    /// reading the caches, so that the running reconcile sees every change that caused the request.
-    /// Most such changes are the reconcile's own writes.
+    /// reading the caches. The running reconcile then sees the changes that caused the request, so no
+    /// other reconcile is needed. Most such changes are the reconcile's own writes.
     pub(crate) fn drop_pending_request(&self, key: &Key) {
         self.remove_request(&mut self.0.state.lock(), key);
     }

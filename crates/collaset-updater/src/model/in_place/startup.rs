@@ -77,7 +77,8 @@ fn stale_field(change: &InPlaceChange, container: &Object, source: &Value) -> Op
         other => other,
     };
     let amounts = change.resources.get(owner)?;
-    // A restart for a new image does not count, because the resize is written after the image.
+    // The image is patched before the resources, so a container that restarts for a new image still
+    // reads the old values.
     let is_restarted = owner == name && amounts.restarts(container);
     (amounts.has(resource) && !is_restarted).then(|| format!("resources.{resource}"))
 }
