@@ -23,6 +23,12 @@ pub(super) struct SchemaLimits {
 }
 
 impl SchemaLimits {
+    pub(super) fn is_empty(&self) -> bool {
+        self.pruned.is_empty()
+            && self.refused_conditions.is_empty()
+            && self.refused_phases.is_empty()
+    }
+
     /// Whether two statuses differ in anything that can be stored.
     pub(super) fn differ(&self, mut old: Value, mut new: Value) -> bool {
         self.prune(&mut old);

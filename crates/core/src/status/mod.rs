@@ -65,6 +65,11 @@ pub struct StatusWriter {
 }
 
 impl StatusWriter {
+    /// Whether the installed CRD is known to prune or refuse any part of a status.
+    pub fn has_schema_limits(&self) -> bool {
+        !self.limits.lock().is_empty()
+    }
+
     /// Removes from the JSON of a status whatever the installed CRD is known not to store.
     pub fn prune(&self, status: &mut Value) {
         self.limits.lock().prune(status);

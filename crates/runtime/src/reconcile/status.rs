@@ -122,6 +122,9 @@ impl<K: View> StatusStore<K> {
         let Some([old, new]) = status.old_and_new(object)? else {
             return Ok(());
         };
+        if !self.differ(&old, &new, update.ignored_field)? {
+            return Ok(());
+        }
         let start = self.clock.instant();
         let is_debouncing = state.debounce_until.is_some_and(|until| until > start);
         if is_debouncing
@@ -132,20 +135,27 @@ impl<K: View> StatusStore<K> {
             outcome.requeue_by(state.debounce_until);
             return Ok(());
         }
+        outcome.has_written = true;
+        status.write(&self.objects, &self.writer, object).await?;
+        state.debounce_until = Some(self.debounce_until(&Key::of(object), new.len(), start));
+        Ok(())
+    }
+
+    /// Whether two statuses differ in anything that the installed CRD stores, apart from the field
+    /// `ignored`.
+    fn differ(&self, old: &str, new: &str, ignored: Option<&str>) -> serde_json::Result<bool> {
+        if ignored.is_none() && !self.writer.has_schema_limits() {
+            return Ok(old != new);
+        }
         let comparable = |status: &str| {
             let mut status: Value = serde_json::from_str(status)?;
             self.writer.prune(&mut status);
-            if let Some((fields, ignored)) = status.as_object_mut().zip(update.ignored_field) {
+            if let Some((fields, ignored)) = status.as_object_mut().zip(ignored) {
                 fields.remove(ignored);
             }
             serde_json::Result::Ok(status)
         };
-        if comparable(&old)? != comparable(&new)? {
-            outcome.has_written = true;
-            status.write(&self.objects, &self.writer, object).await?;
-            state.debounce_until = Some(self.debounce_until(&Key::of(object), new.len(), start));
-        }
-        Ok(())
+        Ok(comparable(old)? != comparable(new)?)
     }
 
     /// The parts of a status that clients wait for, as far as the installed CRD stores them.

@@ -56,6 +56,19 @@ fn counters_are_debounced_also_on_a_crd_that_prunes_conditions() {
 }
 
 #[test]
+fn a_change_that_the_crd_would_prune_causes_no_requeue() {
+    let mut cluster = rate_limited(DEBOUNCED);
+    cluster.admit(|write| {
+        if let Some(Value::Object(status)) = write.object.get_mut("status") {
+            status.remove("count");
+        }
+        Ok(())
+    });
+    assert_eq!(count_to_ten(&mut cluster), 0);
+    assert!(!cluster.advance(MINUTE).step());
+}
+
+#[test]
 fn a_changed_condition_and_an_immediate_update_are_not_debounced() {
     let mut cluster = rate_limited(DEBOUNCED);
     cluster
