@@ -19,13 +19,14 @@ const API_KEY: &str = "for-this-test-only";
 /// A running server, which serves the test's namespace until this value is dropped.
 pub struct Server {
     port: u16,
+    python: PathBuf,
     _process: Child,
 }
 
 impl Server {
     /// Installs the server if need be, starts it on a loopback port, and waits until it answers.
     pub async fn start(env: &TestEnv) -> Result<Self> {
-        let program = install().await?;
+        let programs = install().await?;
         images::push_executor(env).await?;
         let home = env
             .cluster
@@ -50,7 +51,7 @@ impl Server {
             namespace = env.namespace,
         );
         fs::write(home.join("config.toml"), config)?;
-        let mut command = Command::new(program);
+        let mut command = Command::new(programs.join("opensandbox-server"));
         command
             .env_clear()
             .env("HOME", &home)
@@ -58,6 +59,7 @@ impl Server {
             .arg("--config=config.toml");
         let server = Self {
             port,
+            python: programs.join("python"),
             _process: env.cluster.spawn(command, &env.new_log("server"))?,
         };
         poll("the server to answer", || async {
@@ -104,6 +106,31 @@ impl Server {
         Ok(serde_json::from_slice(&body).unwrap_or_default())
     }
 
+    /// Runs Python code that uses OpenSandbox's SDK, and returns what it prints. The code gets
+    /// `args` as a list, and `config` with the connection to this server.
+    pub async fn run_sdk(&self, code: &str, args: &[&str]) -> Result<String> {
+        let script = format!(
+            "import sys
+from datetime import timedelta
+from opensandbox import SandboxSync
+from opensandbox.config import ConnectionConfigSync
+args = sys.argv[1:]
+config = ConnectionConfigSync(domain='127.0.0.1:{}', api_key='{API_KEY}', request_timeout=timedelta(seconds={}), disable_metrics=True)
+{code}",
+            self.port,
+            TIMEOUT.as_secs(),
+        );
+        let mut python = tokio::process::Command::new(&self.python);
+        python.env_clear().arg("-c").arg(script).args(args);
+        let output = python.kill_on_drop(true).output().await?;
+        ensure!(
+            output.status.success(),
+            "{code}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    }
+
     /// Waits until the server shows a sandbox in `state`.
     pub async fn until_state(&self, id: &str, state: &str) -> Result<Value> {
         let request = format!("GET /v1/sandboxes/{id}");
@@ -115,8 +142,8 @@ impl Server {
     }
 }
 
-/// Installs the server into a virtual environment beside the cluster's tools, and returns the
-/// server's program.
+/// Installs the server and its SDK in a virtual environment beside the cluster's tools, and returns the
+/// directory of its programs.
 async fn install() -> Result<PathBuf> {
     static INSTALL_LOCK: Mutex<()> = Mutex::const_new(());
     let _guard = INSTALL_LOCK.lock().await;
@@ -149,5 +176,5 @@ async fn install() -> Result<PathBuf> {
         }
         fs::copy(requirements, installed)?;
     }
-    Ok(environment.join("bin/opensandbox-server"))
+    Ok(environment.join("bin"))
 }

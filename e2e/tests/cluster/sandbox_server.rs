@@ -18,6 +18,7 @@ cases! {
     LocalKubelet: [
         the_server_manages_pools_and_sandboxes,
         the_server_pauses_resumes_and_takes_a_snapshot,
+        the_sdk_creates_pauses_resumes_and_kills_a_sandbox,
         the_server_shows_a_clean_exit_as_terminated,
         the_server_keeps_waiting_during_an_image_pull_error,
         a_recreated_pod_has_the_name_prefix_and_labels_from_the_server,
@@ -191,6 +192,49 @@ async fn the_server_pauses_resumes_and_takes_a_snapshot(env: TestEnv) -> Result<
         "kept"
     );
     Ok(())
+}
+
+/// The SDK's health check is skipped, because it calls OpenSandbox's agent in the pod, which the
+/// test images lack.
+async fn the_sdk_creates_pauses_resumes_and_kills_a_sandbox(env: TestEnv) -> Result<()> {
+    const OPTIONS: &str = "connection_config=config, skip_health_check=True";
+    let (server, snapshots) = tokio::try_join!(Server::start(&env), SnapshotRegistry::new(&env))?;
+    let _controller = snapshots.start_controller(&env, &[]).await?;
+    let create = format!(
+        "print(SandboxSync.create(args[0], entrypoint=['sh', '-c', args[1]], resource={{'memory': '64Mi'}}, {OPTIONS}).id)"
+    );
+    let id = server.run_sdk(&create, &[NEW, IDLE_SCRIPT]).await?;
+    let call = async |code: &str| server.run_sdk(code, &[&id]).await;
+    let sandbox = format!("SandboxSync.connect(args[0], {OPTIONS})");
+    let pod = format!("{id}-0");
+    server.until_state(&id, "Running").await?;
+    env.exec(&pod, "sandbox", "echo kept >/file").await?;
+
+    call(&format!("{sandbox}.pause()")).await?;
+    server.until_state(&id, "Paused").await?;
+    let resume =
+        format!("print(SandboxSync.resume(args[0], {OPTIONS}).get_endpoint(8080).endpoint)");
+    let endpoint = call(&resume).await?;
+    let resumed = env.api(POD).get(&pod).await?;
+    assert_eq!(endpoint, format!("{}:8080", resumed.text("/status/podIP")));
+    server.until_state(&id, "Running").await?;
+    assert_eq!(env.exec(&pod, "sandbox", "cat /file").await?, "kept");
+
+    // The server takes the time of the last change of state from the conditions.
+    let stored = env.api(SANDBOX).until_is(&id, "AllReady").await?;
+    let conditions = stored.list("/status/conditions");
+    let ready = conditions.iter().find(|it| it["type"] == "Ready").unwrap();
+    let changed = call(&format!(
+        "print({sandbox}.get_info().status.last_transition_at)"
+    ))
+    .await?;
+    assert_eq!(
+        changed.parse::<Timestamp>()?,
+        ready.text("/lastTransitionTime").parse()?
+    );
+
+    call(&format!("{sandbox}.kill()")).await?;
+    env.api(POD).until_gone(&pod).await.map(drop)
 }
 
 async fn the_server_shows_a_clean_exit_as_terminated(env: TestEnv) -> Result<()> {
