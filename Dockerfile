@@ -1,9 +1,12 @@
-# One image for each target:  docker build --target drover-sandbox --tag drover-sandbox:0.1.0 .
+# One image for each target:  docker build --target drover-sandbox --tag drover-sandbox:0.2.0 .
 # `cargo xtask images` builds the same programs into images with no daemon.
 FROM rust:1.95-bookworm AS build
+# Builds for several platforms run at once, and must not share their caches.
+ARG TARGETARCH
 WORKDIR /src
 COPY . .
-RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/src/target \
+RUN --mount=type=cache,id=drover-registry-$TARGETARCH,target=/usr/local/cargo/registry \
+    --mount=type=cache,id=drover-target-$TARGETARCH,target=/src/target \
     programs="drover-sandbox drover-batch drover-collaset-updater drover-claimset drover-task-executor drover-image-committer" \
     && cargo build --locked --release $(printf -- '--package %s ' $programs) \
     && mkdir /out && cd target/release && cp $programs /out/ \

@@ -17,7 +17,7 @@ spec:
       initContainers:
         - name: executor
           # After `cargo xtask images --push HOST/PATH`, put HOST/PATH/ in front.
-          image: drover-task-executor:0.1.0
+          image: drover-task-executor:0.2.0
           command: [cp, /workspace/server, /opt/drover/executor]
           volumeMounts: [{name: executor, mountPath: /opt/drover}]
           securityContext:

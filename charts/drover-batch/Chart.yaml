@@ -1,5 +1,7 @@
 apiVersion: v2
 name: drover-batch
 description: Lists of jobs, each with its own input, status, stop and restart
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
+# The suffix admits the versions of managed clusters, such as 1.30.4-eks-a737599.
+kubeVersion: ">=1.30.0-0"

@@ -1,3 +1,4 @@
+example: batch
 group: &group radix.equinor.com
 kinds: &kinds [radixbatches]
 editable: *kinds

@@ -1,4 +1,5 @@
-{{- $series := include "drover.series" . }}
+{{- $series := include "drover-claimset.series" . }}
+example: claimset
 group: &group core.matrixorigin.io
 kinds: &kinds [cnclaims, cnclaimsets]
 editable: [cnclaims, cnclaimsets, cnclaimsets/scale]

@@ -1,3 +1,4 @@
+example: collaset
 group: &group apps.kusionstack.io
 kinds: [collasets, poddecorations, podtransitionrules, resourcecontexts]
 editable: [collasets, collasets/scale, poddecorations, podtransitionrules]

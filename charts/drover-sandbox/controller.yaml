@@ -1,4 +1,4 @@
-{{- $series := include "drover.series" . }}
+{{- $series := include "drover-sandbox.series" . }}
 {{- /* With --reuse-values, Helm leaves out the values that the installed chart did not have. */}}
 {{- $defaults := dict "allowPublic" false "jobInSandboxNamespace" false "jobPodPatch" dict }}
 {{- $snapshots := deepCopy .Values.snapshots }}
@@ -18,6 +18,7 @@
 {{- if and .Values.imagePullSecrets (eq $jobNamespace .Release.Namespace) }}
 {{- $patch = merge $patch (dict "spec" (dict "imagePullSecrets" .Values.imagePullSecrets)) }}
 {{- end }}
+example: sandbox
 group: &group sandbox.opensandbox.io
 kinds: &kinds [batchsandboxes, pools, sandboxsnapshots]
 editable: [batchsandboxes, batchsandboxes/scale, pools, sandboxsnapshots]
@@ -39,7 +40,7 @@ flags:
   {{- end }}
   commit-job-timeout: {{ $snapshots.jobTimeout | quote }}
   containerd-socket-path: {{ $snapshots.containerdSocket | quote }}
-  image-committer-image: {{ include "drover.image" (list . $snapshots.committerRepository) | quote }}
+  image-committer-image: {{ include "drover-sandbox.image" (list . $snapshots.committerRepository $snapshots.committerDigest) | quote }}
   {{- end }}
 
 rules:
@@ -75,6 +76,11 @@ roles:
     rules:
       - {apiGroups: [""], resources: [configmaps], resourceNames: [pool-assign-profiles], verbs: [list, watch]}
   {{- end }}
+
+# The task executors.
+egress:
+  - to: [{namespaceSelector: {}}]
+    ports: [{protocol: TCP, port: 5758}]
 
 # Prometheus calls a series' own namespace exported_namespace.
 alerts:

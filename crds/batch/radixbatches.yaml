@@ -6,6 +6,8 @@ metadata:
 spec:
   group: radix.equinor.com
   names:
+    categories:
+    - drover
     kind: RadixBatch
     plural: radixbatches
     shortNames:
@@ -16,9 +18,13 @@ spec:
   - additionalPrinterColumns:
     - jsonPath: .spec.radixDeploymentJobRef.job
       name: Job
+      priority: 1
       type: string
     - jsonPath: .status.condition.type
       name: Condition
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
       type: string
     - jsonPath: .status.counts.waiting
       name: Waiting
@@ -62,6 +68,22 @@ spec:
                   An identifier that the client chooses for the batch. The controller does not
                   use it.
                 type: string
+              jobMetadata:
+                description: >-
+                  Labels and annotations for the Kubernetes Jobs, such as Kueue's queue name.
+                  They do not reach the pods, and an edit changes no Job that exists.
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: The annotations to add. The controller's own annotations win.
+                    type: object
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: The labels to add. The controller's own labels win.
+                    type: object
+                type: object
               jobs:
                 description: >-
                   The jobs to run, each as one Kubernetes Job. Editing an item does not change

@@ -6,6 +6,8 @@ metadata:
 spec:
   group: core.matrixorigin.io
   names:
+    categories:
+    - drover
     kind: CNClaim
     plural: cnclaims
     singular: cnclaim

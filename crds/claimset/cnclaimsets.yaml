@@ -6,6 +6,8 @@ metadata:
 spec:
   group: core.matrixorigin.io
   names:
+    categories:
+    - drover
     kind: CNClaimSet
     plural: cnclaimsets
     singular: cnclaimset
@@ -21,6 +23,9 @@ spec:
     - jsonPath: .status.updatedReplicas
       name: Updated
       type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date

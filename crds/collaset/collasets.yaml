@@ -6,6 +6,8 @@ metadata:
 spec:
   group: apps.kusionstack.io
   names:
+    categories:
+    - drover
     kind: CollaSet
     plural: collasets
     shortNames:
@@ -28,15 +30,22 @@ spec:
       type: integer
     - jsonPath: .status.updatedReadyReplicas
       name: Updated_Ready
+      priority: 1
       type: integer
     - jsonPath: .status.updatedAvailableReplicas
       name: Updated_Available
+      priority: 1
       type: integer
     - jsonPath: .status.currentRevision
       name: Current_Revision
+      priority: 1
       type: string
     - jsonPath: .status.updatedRevision
       name: Updated_Revision
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age

@@ -6,6 +6,8 @@ metadata:
 spec:
   group: apps.kusionstack.io
   names:
+    categories:
+    - drover
     kind: PodDecoration
     plural: poddecorations
     shortNames:

@@ -6,6 +6,8 @@ metadata:
 spec:
   group: apps.kusionstack.io
   names:
+    categories:
+    - drover
     kind: ResourceContext
     plural: resourcecontexts
     shortNames:

@@ -6,6 +6,8 @@ metadata:
 spec:
   group: sandbox.opensandbox.io
   names:
+    categories:
+    - drover
     kind: BatchSandbox
     plural: batchsandboxes
     shortNames:
@@ -14,29 +16,31 @@ spec:
   scope: Namespaced
   versions:
   - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
     - jsonPath: .spec.replicas
       name: Desired
       type: integer
     - jsonPath: .status.replicas
       name: Total
+      priority: 1
       type: integer
     - jsonPath: .status.allocated
       name: Allocated
+      priority: 1
       type: integer
     - jsonPath: .status.ready
       name: Ready
       type: integer
     - jsonPath: .status.taskRunning
       name: Task_Running
-      priority: 1
       type: integer
     - jsonPath: .status.taskSucceed
       name: Task_Succeed
-      priority: 1
       type: integer
     - jsonPath: .status.taskFailed
       name: Task_Failed
-      priority: 1
       type: integer
     - jsonPath: .status.taskUnknown
       name: Task_Unknown

@@ -6,6 +6,8 @@ metadata:
 spec:
   group: sandbox.opensandbox.io
   names:
+    categories:
+    - drover
     kind: Pool
     plural: pools
     singular: pool
@@ -28,6 +30,9 @@ spec:
       name: Waiting
       priority: 1
       type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date

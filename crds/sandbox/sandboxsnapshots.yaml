@@ -6,6 +6,8 @@ metadata:
 spec:
   group: sandbox.opensandbox.io
   names:
+    categories:
+    - drover
     kind: SandboxSnapshot
     plural: sandboxsnapshots
     shortNames:

@@ -10,6 +10,7 @@ use std::sync::{
 
 use anyhow::{Context, Result, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use drover_cluster::Cluster;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::{
@@ -26,7 +27,7 @@ use tokio_rustls::{
 };
 
 use crate::{
-    TestEnv,
+    Objects, TestEnv,
     fixtures::spec,
     kinds::{ADMISSION_POLICY, ADMISSION_POLICY_BINDING, CONFIG_MAP, Kind, MUTATING_WEBHOOK},
     poll,
@@ -83,7 +84,7 @@ pub async fn stop_refusing(env: &TestEnv) -> Result<()> {
 /// What a webhook does with the requests that it matches.
 #[derive(Clone, Copy)]
 enum Behaviour {
-    /// The webhook changes the spec of each pod with this function.
+    /// The webhook changes the spec of each object with this function.
     Mutate(fn(&mut Value)),
     /// The webhook closes each connection without a response.
     Fail,
@@ -108,8 +109,7 @@ impl Drop for HeldRequest {
     }
 }
 
-/// A mutating webhook, which serves until it is dropped. It listens on loopback, so it needs a
-/// control plane without a real node.
+/// A mutating webhook, which serves until it is dropped.
 pub struct Webhook {
     calls: Arc<Calls>,
     _server: JoinSet<()>,
@@ -130,6 +130,12 @@ impl Webhook {
             Behaviour::Mutate(mutate),
         )
         .await
+    }
+
+    /// Starts a webhook that calls `mutate` on each new object of `kind`.
+    pub async fn mutating(env: &TestEnv, kind: Kind, mutate: fn(&mut Value)) -> Result<Self> {
+        let rules = rules(&kind.resource().group, &["CREATE"], &[kind.plural]);
+        Self::register(env, rules, Behaviour::Mutate(mutate)).await
     }
 
     /// Starts a webhook that is down, so that every create of `kind` fails.
@@ -158,53 +164,83 @@ impl Webhook {
     }
 
     async fn register(env: &TestEnv, rules: Value, behaviour: Behaviour) -> Result<Self> {
-        let serving = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
-        let key = PrivatePkcs8KeyDer::from(serving.signing_key.serialize_der());
-        #[expect(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but it is what the controllers use"
-        )]
-        let tls = ServerConfig::builder_with_provider(ring::default_provider().into())
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(vec![serving.cert.der().clone()], key.into())?;
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let webhook = json!({
-            "name": "test.drover.dev",
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-            "clientConfig": {
-                "url": format!("https://{}", listener.local_addr()?),
-                "caBundle": BASE64_STANDARD.encode(serving.cert.pem()),
-            },
-            "namespaceSelector": namespace_selector(env),
-            "rules": rules,
-            "timeoutSeconds": 30,
-        });
-        let calls = Arc::<Calls>::default();
-        let server = JoinSet::from_iter([serve(
-            listener,
-            Arc::new(tls).into(),
-            behaviour,
-            calls.clone(),
-        )]);
+        let (calls, selector) = (Arc::<Calls>::default(), namespace_selector(env));
+        let (webhook, server) = listen(&env.cluster, selector, rules, behaviour, calls.clone())?;
+        let server = JoinSet::from_iter([server]);
         env.cluster_api(MUTATING_WEBHOOK)
             .create(&env.namespace, json!({"webhooks": [webhook]}))
             .await?;
-        let is_called = || async {
-            Ok(env
-                .api(CONFIG_MAP)
-                .dry_run_create("probe", json!({}))
-                .await?
-                .get("data")
-                .map(drop))
-        };
-        poll("the webhook to be called", is_called).await?;
+        until_webhooks_apply(&env.api(CONFIG_MAP)).await?;
         Ok(Self {
             calls,
             _server: server,
         })
     }
+}
+
+/// Starts a webhook that serves as long as the cluster runs, and returns its item for a
+/// MutatingWebhookConfiguration. It calls `mutate` on the pod of each `operation` in the namespaces
+/// that `selector` matches.
+pub(crate) fn lasting_webhook(
+    cluster: &Cluster,
+    selector: Value,
+    operation: &str,
+    mutate: fn(&mut Value),
+) -> Result<Value> {
+    let (rules, behaviour) = (
+        rules("", &[operation], &["pods"]),
+        Behaviour::Mutate(mutate),
+    );
+    let (mut webhook, server) = listen(cluster, selector, rules, behaviour, Arc::default())?;
+    cluster.spawn_task(server);
+    webhook["name"] = json!(format!("{}.test.drover.dev", operation.to_lowercase()));
+    Ok(webhook)
+}
+
+/// Waits until the API server calls a webhook of this module for the namespace of `config_maps`.
+pub(crate) async fn until_webhooks_apply(config_maps: &Objects) -> Result<()> {
+    let is_called = || async {
+        let probe = config_maps.dry_run_create("probe", json!({})).await?;
+        Ok(probe.get("data").map(drop))
+    };
+    poll("the webhook to be called", is_called).await
+}
+
+/// Returns a webhook's item for a MutatingWebhookConfiguration, and the future that serves it.
+fn listen(
+    cluster: &Cluster,
+    selector: Value,
+    rules: Value,
+    behaviour: Behaviour,
+    calls: Arc<Calls>,
+) -> Result<(Value, impl Future<Output = ()> + Send + use<>)> {
+    let serving = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
+    let key = PrivatePkcs8KeyDer::from(serving.signing_key.serialize_der());
+    #[expect(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but it is what the controllers use"
+    )]
+    let tls = ServerConfig::builder_with_provider(ring::default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(vec![serving.cert.der().clone()], key.into())?;
+    let listener = cluster.listen()?;
+    let webhook = json!({
+        "name": "test.drover.dev",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "clientConfig": {
+            "url": format!("https://{}", listener.local_addr()?),
+            "caBundle": BASE64_STANDARD.encode(serving.cert.pem()),
+        },
+        "namespaceSelector": selector,
+        "rules": rules,
+        "timeoutSeconds": 30,
+    });
+    Ok((
+        webhook,
+        serve(listener, Arc::new(tls).into(), behaviour, calls),
+    ))
 }
 
 async fn serve(listener: TcpListener, tls: TlsAcceptor, behaviour: Behaviour, calls: Arc<Calls>) {
@@ -235,7 +271,8 @@ async fn review(
         .context("no request")?;
     let mut object = request["object"].clone();
     let patch = if object["kind"] == "ConfigMap" {
-        json!([{"op": "add", "path": "/data", "value": {"mutated": "true"}}])
+        let mark = json!({"op": "add", "path": "/data", "value": {"mutated": "true"}});
+        Value::from_iter((request["name"] == "probe").then_some(mark))
     } else {
         let earlier = calls.received.fetch_add(1, Ordering::Relaxed);
         match behaviour {

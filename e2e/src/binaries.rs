@@ -100,8 +100,13 @@ pub enum Profile {
 
 /// Brings all of Drover's programs up to date, and returns the directory that holds them.
 pub fn build(profile: Profile) -> Result<PathBuf> {
+    build_only(profile, &Vec::from_iter(all()))
+}
+
+/// Brings `programs` up to date, and returns the directory that holds them.
+pub fn build_only(profile: Profile, programs: &[&str]) -> Result<PathBuf> {
     let mut build = cargo(&["build", "--message-format=json-render-diagnostics"]);
-    let names = all();
+    let names = programs.iter();
     if profile == Profile::Release {
         build
             .arg("--release")

@@ -1,15 +1,15 @@
 //! Controllers that are installed with Helm, and run in pods under their own service accounts.
 
 use std::{
-    path::PathBuf,
-    process::Stdio,
+    fs,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
     },
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use drover_cluster::Cluster;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::{
@@ -17,14 +17,16 @@ use kube::{
     api::{LogParams, Patch, PatchParams},
 };
 use serde_json::{Value, json};
+use tokio::process::Command;
 
 use crate::{
     Binary, Json, Objects, TIMEOUT, TestEnv, binaries, images,
     kinds::{DEPLOYMENT, POD},
-    root,
+    manifests, output_of, root, strict, suite,
 };
 
-/// The namespace of all releases. It enforces the `restricted` level of Pod Security.
+/// The namespace of all releases. It enforces the `restricted` level of Pod Security, and on a
+/// local cluster has the whole [strict profile](strict).
 pub const NAMESPACE: &str = "drover-system";
 
 /// The flags that are set through chart values, because some permissions depend on those values.
@@ -55,36 +57,59 @@ pub fn path(binary: Binary) -> PathBuf {
     root().join("charts").join(binary.name())
 }
 
-/// Runs Helm with `values`, if there are any, and returns what it prints.
+/// Runs Helm against `cluster` with `values`, if there are any, and returns what it prints.
 pub async fn helm(cluster: &Cluster, args: &[&str], values: &Value) -> Result<String> {
-    let mut helm = tokio::process::Command::new(drover_cluster::helm().await?);
-    helm.args(args)
-        .env("KUBECONFIG", cluster.kubeconfig())
+    let mut helm = helm_command(&cluster.directory().join("helm")).await?;
+    helm.args(args).env("KUBECONFIG", cluster.kubeconfig());
+    run_with_values(helm, values).await
+}
+
+/// Returns a Helm command that keeps its own files in `home`, and runs in the repository's root.
+pub async fn helm_command(home: &Path) -> Result<Command> {
+    let mut helm = Command::new(drover_cluster::helm(suite::helm_version()?).await?);
+    let homes = ["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"];
+    helm.envs(homes.map(|name| (name, home)))
         .current_dir(root());
-    helm.envs(
-        ["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"]
-            .map(|name| (name, cluster.directory().join("helm"))),
-    );
+    Ok(helm)
+}
+
+async fn run_with_values(mut helm: Command, values: &Value) -> Result<String> {
+    let file = tempfile::NamedTempFile::new()?;
     if !values.is_null() {
-        helm.args(["--set-json", &values.to_string()]);
+        fs::write(&file, values.to_string())?;
+        helm.arg("--values").arg(file.path());
     }
-    let output = helm
-        .stdin(Stdio::null())
-        .kill_on_drop(true)
-        .output()
-        .await?;
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    let stderr: Vec<_> = stderr
-        .lines()
-        .filter(|line| !line.contains("symbolic link"))
-        .collect();
-    ensure!(
-        output.status.success(),
-        "helm {} failed: {}",
-        args.join(" "),
-        stderr.join("\n")
-    );
-    Ok(String::from_utf8(output.stdout)?)
+    output_of(helm).await
+}
+
+/// Returns a manifest that installs `chart` with `values`, and without Helm. The controller gets a
+/// namespace of its own name, so that deleting one controller's namespace leaves the others alone.
+pub async fn plain_manifest(binary: Binary, chart: &Path, values: &Value) -> Result<String> {
+    let (home, name) = (tempfile::tempdir()?, binary.name());
+    let mut helm = helm_command(home.path()).await?;
+    helm.args(["template", name, "--namespace", name])
+        .arg(chart);
+    let mut objects = manifests::parse(&run_with_values(helm, values).await?)?;
+    let labels =
+        json!({"app.kubernetes.io/name": name, "pod-security.kubernetes.io/enforce": "restricted"});
+    objects.insert(0, json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}));
+    // kubectl applies the objects in order, and a pod is refused while its PriorityClass is missing.
+    objects.sort_by_key(|object| object["kind"] == "Deployment");
+    for object in &mut objects {
+        for (map, key) in [
+            ("/metadata/labels", "app.kubernetes.io/managed-by"),
+            (
+                "/spec/template/metadata/labels",
+                "app.kubernetes.io/managed-by",
+            ),
+            ("/metadata/annotations", "helm.sh/resource-policy"),
+        ] {
+            if let Some(Value::Object(map)) = object.pointer_mut(map) {
+                map.remove(key);
+            }
+        }
+    }
+    Ok(serde_saphyr::to_string_multiple(&objects)?)
 }
 
 /// Creates [`NAMESPACE`], and loads the images that the chart of `binary` names.
@@ -99,6 +124,7 @@ pub async fn prepare(env: &TestEnv, binary: Binary) -> Result<()> {
             &Patch::Apply(namespace),
         )
         .await?;
+    strict::apply(&env.cluster, NAMESPACE).await?;
     if binary == Binary::Sandbox {
         images::load(env, binaries::COMMITTER).await?;
     }
@@ -141,6 +167,8 @@ impl Release {
                 .fold(&mut values, |values, key| &mut values[key]) = value
         };
         set("crds.enabled", json!(false));
+        // The test reads the log and the metrics of one pod.
+        set("replicas", json!(1));
         set("log.level", json!("debug"));
         set("watchNamespace", json!(env.namespace));
         let (mut flags, mut extra) = (flags.iter().copied().peekable(), Vec::<&str>::new());

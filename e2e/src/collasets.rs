@@ -122,6 +122,11 @@ pub fn values_at<'a>(objects: &'a [Value], pointer: &str) -> Vec<&'a Value> {
     objects.iter().map(|object| object.at(pointer)).collect()
 }
 
+/// The image at `pointer` in each of `pods`.
+pub fn images_at<'a>(pods: &'a [Value], pointer: &str) -> Vec<&'a str> {
+    pods.iter().map(|pod| pod.image(pointer)).collect()
+}
+
 /// The status of a pod's container.
 pub fn container_status<'a>(pod: &'a Value, container: &str) -> &'a Value {
     let mut all = pod

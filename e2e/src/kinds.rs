@@ -22,6 +22,8 @@ const fn kind(api_version: &'static str, name: &'static str, plural: &'static st
 }
 
 pub const POD: Kind = kind("v1", "Pod", "pods");
+pub const NAMESPACES: Kind = kind("v1", "Namespace", "namespaces");
+pub const LIMIT_RANGE: Kind = kind("v1", "LimitRange", "limitranges");
 pub const EVENT: Kind = kind("v1", "Event", "events");
 pub const CONFIG_MAP: Kind = kind("v1", "ConfigMap", "configmaps");
 pub const SECRET: Kind = kind("v1", "Secret", "secrets");
@@ -53,6 +55,13 @@ pub const MUTATING_WEBHOOK: Kind = kind(
 );
 pub const DISRUPTION_BUDGET: Kind =
     kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
+const FLOW_CONTROL: &str = "flowcontrol.apiserver.k8s.io/v1";
+pub const FLOW_SCHEMA: Kind = kind(FLOW_CONTROL, "FlowSchema", "flowschemas");
+pub const PRIORITY_LEVEL: Kind = kind(
+    FLOW_CONTROL,
+    "PriorityLevelConfiguration",
+    "prioritylevelconfigurations",
+);
 pub const LEASE: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
 pub const CRD: Kind = kind(
     "apiextensions.k8s.io/v1",

@@ -18,13 +18,14 @@ pub mod opensandbox;
 mod process;
 pub mod registry;
 pub mod sandboxes;
+pub mod strict;
 pub mod suite;
 mod test_env;
 pub mod upgrade;
 
-use std::{path::Path, time::Duration};
+use std::{path::Path, process::Stdio, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 pub use binaries::Binary;
 pub use objects::{History, Json, Objects};
 pub use process::{Process, Reconciles, memory_mib};
@@ -37,6 +38,24 @@ pub const TIMEOUT: Duration = Duration::from_secs(120);
 pub fn root() -> &'static Path {
     let e2e = Path::new(env!("CARGO_MANIFEST_DIR"));
     e2e.parent().unwrap_or(e2e)
+}
+
+/// Runs `command`, and returns its standard output. If it fails, the error has its standard error.
+pub async fn output_of(mut command: tokio::process::Command) -> Result<String> {
+    let program = command.as_std().get_program().display().to_string();
+    let args: Vec<_> = command
+        .as_std()
+        .get_args()
+        .map(|arg| arg.to_string_lossy())
+        .collect();
+    let line = format!("{program} {}", args.join(" "));
+    let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
+    let output = output
+        .await
+        .with_context(|| format!("cannot run {program}"))?;
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "`{line}` failed: {stderr}");
+    Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Calls `check` until it returns a value. This is for state that cannot be watched, such as a log

@@ -7,6 +7,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::{
     Api, Client,
     api::{DynamicObject, GroupVersionKind, Patch, PatchParams, TypeMeta},
+    discovery::{ApiCapabilities, ApiResource, Scope},
     runtime::wait::{await_condition, conditions::is_crd_established},
 };
 use serde_json::Value;
@@ -99,10 +100,7 @@ pub async fn install_all_crds(client: &Client) -> Result<()> {
 
 /// Applies an object of any namespaced kind in `namespace`. An unknown field is an error.
 pub async fn apply(client: &Client, namespace: &str, mut object: Value) -> Result<Value> {
-    let kind = GroupVersionKind::try_from(serde_json::from_value::<TypeMeta>(object.clone())?)?;
-    // Discovery lags behind a new CRD.
-    let discover = || async { Ok(kube::discovery::pinned_kind(client, &kind).await.ok()) };
-    let (resource, _) = crate::poll(&format!("the API to list {}", kind.kind), discover).await?;
+    let (resource, _) = discover(client, &object).await?;
     object["metadata"]["namespace"] = namespace.into();
     let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
     let applied = api
@@ -113,4 +111,27 @@ pub async fn apply(client: &Client, namespace: &str, mut object: Value) -> Resul
         )
         .await;
     Ok(serde_json::to_value(applied?)?)
+}
+
+/// Checks that the API server would accept `object`, in `namespace` if its kind has one.
+pub async fn dry_run(client: &Client, namespace: &str, object: &Value) -> Result<()> {
+    let (resource, capabilities) = discover(client, object).await?;
+    let api: Api<DynamicObject> = match capabilities.scope {
+        Scope::Cluster => Api::all_with(client.clone(), &resource),
+        Scope::Namespaced => Api::namespaced_with(client.clone(), namespace, &resource),
+    };
+    let params = PatchParams::apply(MANAGER)
+        .validation_strict()
+        .force()
+        .dry_run();
+    api.patch(object.name(), &params, &Patch::Apply(object))
+        .await?;
+    Ok(())
+}
+
+async fn discover(client: &Client, object: &Value) -> Result<(ApiResource, ApiCapabilities)> {
+    let kind = GroupVersionKind::try_from(serde_json::from_value::<TypeMeta>(object.clone())?)?;
+    // Discovery lags behind a new CRD.
+    let discover = || async { Ok(kube::discovery::pinned_kind(client, &kind).await.ok()) };
+    crate::poll(&format!("the API to list {}", kind.kind), discover).await
 }

@@ -26,6 +26,12 @@ pub trait Json {
         self.at(pointer).as_str().unwrap_or_default()
     }
 
+    /// The image at a JSON pointer, without the registry that the [strict profile](crate::strict) adds.
+    fn image(&self, pointer: &str) -> &str {
+        self.text(pointer)
+            .trim_start_matches(crate::strict::REGISTRY)
+    }
+
     /// The list at a JSON pointer.
     fn list(&self, pointer: &str) -> &[Value] {
         self.at(pointer).as_array().map_or(&[], Vec::as_slice)

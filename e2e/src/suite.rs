@@ -10,18 +10,19 @@ use std::{
     panic::AssertUnwindSafe,
     path::PathBuf,
     process::ExitCode,
+    str::FromStr,
     sync::Arc,
 };
 
 use anyhow::{Result, anyhow, bail};
-use drover_cluster::{Cluster, Nodes, Provider};
+use drover_cluster::{Cluster, HelmVersion, KubernetesVersion, Nodes, Provider};
 use futures::{FutureExt, future::LocalBoxFuture};
 use libtest_mimic::{Arguments, Completion, Trial};
 use tokio::sync::OnceCell;
 
 use crate::{TestEnv, binaries, manifests};
 
-/// The variable that chooses the shared cluster: `local`, `simulated`, `kind` or `existing:FILE`.
+/// The variable that chooses the shared cluster: `local`, `simulated`, `zoned`, `kind` or `existing:FILE`.
 const PROVIDER: &str = "DROVER_E2E_PROVIDER";
 /// With this variable set, only the portable tests are run, which are those that work on any
 /// cluster.
@@ -29,6 +30,11 @@ pub const PORTABLE_ONLY_VARIABLE: &str = "DROVER_E2E_PORTABLE_ONLY";
 
 /// With this variable set, controllers are installed from their charts.
 pub const CHARTS_VARIABLE: &str = "DROVER_E2E_CHARTS";
+
+/// This variable chooses the version of Kubernetes for local clusters.
+pub const KUBERNETES_VARIABLE: &str = "DROVER_E2E_KUBERNETES_VERSION";
+/// This variable chooses the version of Helm.
+pub const HELM_VARIABLE: &str = "DROVER_E2E_HELM_VERSION";
 
 /// This variable names a file that gets the first lines of each failure.
 pub const FAILURES_VARIABLE: &str = "DROVER_E2E_FAILURES";
@@ -38,6 +44,7 @@ pub fn provider_variable(provider: &Provider) -> (&'static str, String) {
     let value = match provider {
         Provider::Local => "local".into(),
         Provider::Simulated => "simulated".into(),
+        Provider::Zoned => "zoned".into(),
         Provider::Kind => "kind".into(),
         Provider::Existing(kubeconfig) => format!("existing:{}", kubeconfig.display()),
     };
@@ -50,10 +57,28 @@ fn chosen_provider() -> Result<Provider> {
         (_, Some(kubeconfig)) => Provider::Existing(kubeconfig.into()),
         ("local", _) => Provider::Local,
         ("simulated", _) => Provider::Simulated,
+        ("zoned", _) => Provider::Zoned,
         ("kind", _) => Provider::Kind,
-        _ => bail!("{PROVIDER} must be local, simulated, kind or existing:FILE"),
+        _ => bail!("{PROVIDER} must be local, simulated, zoned, kind or existing:FILE"),
     })
 }
+
+fn parse_variable<T: FromStr<Err = String>>(name: &str) -> Result<Option<T>> {
+    let parsed = env::var(name).ok().map(|text| text.parse());
+    parsed
+        .transpose()
+        .map_err(|error| anyhow!("{name}: {error}"))
+}
+
+/// Returns the version of Helm that the tests use.
+pub fn helm_version() -> Result<HelmVersion> {
+    Ok(parse_variable(HELM_VARIABLE)?.unwrap_or_default())
+}
+
+/// The error with which a test says why it cannot run on this cluster.
+#[derive(Debug, thiserror::Error)]
+#[error("skipped: {0}")]
+pub struct Skipped(pub String);
 
 /// What a test needs of its cluster.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -68,6 +93,8 @@ pub enum Needs {
     LocalKubelet,
     /// The test needs a control plane of its own, with a simulated node and no CRDs.
     OwnControlPlane,
+    /// The test needs a control plane of its own, with three simulated nodes in zones and the CRDs.
+    OwnZones,
     /// The test needs a local cluster of its own, with a real node and no CRDs.
     OwnNode,
 }
@@ -100,6 +127,7 @@ macro_rules! cases {
 
 struct Suite {
     provider: Provider,
+    version: Option<KubernetesVersion>,
     binaries: PathBuf,
     /// The first test that needs the shared cluster starts it. If the start fails, every such test
     /// fails.
@@ -120,13 +148,18 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
     };
     let suite = Arc::new(Suite {
         provider: chosen_provider()?,
+        version: parse_variable(KUBERNETES_VARIABLE)?,
         binaries,
         shared: OnceCell::new(),
     });
 
+    // libtest-mimic takes only one filter, so a list of them is applied here.
+    let filters = arguments.filter.take_if(|filter| filter.contains(','));
     let is_wanted = |case: &Case| {
-        matches!(case.needs, Needs::Namespace | Needs::Kubelet)
-            || env::var_os(PORTABLE_ONLY_VARIABLE).is_none()
+        let is_portable = matches!(case.needs, Needs::Namespace | Needs::Kubelet);
+        let matches = |filters: &String| filters.split(',').any(|it| case.name.contains(it));
+        (is_portable || env::var_os(PORTABLE_ONLY_VARIABLE).is_none())
+            && filters.as_ref().is_none_or(matches)
     };
     let trial = |case: Case| {
         let (suite, runtime) = (suite.clone(), runtime.handle().clone());
@@ -171,9 +204,10 @@ fn append_to_failure_file(test: &str, error: &str) -> io::Result<()> {
 impl Suite {
     async fn run(&self, case: &Case) -> Result<Completion> {
         let cluster = match case.needs {
-            Needs::OwnControlPlane => Arc::new(Cluster::start(&Provider::Simulated).await?),
+            Needs::OwnControlPlane => self.start(&Provider::Simulated).await?,
+            Needs::OwnZones => self.start_with_crds(&Provider::Zoned).await?,
             Needs::OwnNode if self.provider == Provider::Local => {
-                Arc::new(Cluster::start(&Provider::Local).await?)
+                self.start(&Provider::Local).await?
             }
             _ => self.shared().await?,
         };
@@ -193,10 +227,10 @@ impl Suite {
         {
             return Ok(Completion::ignored_with("skipped: it needs a real node"));
         }
-        let env = TestEnv {
-            uses_charts: env::var_os(CHARTS_VARIABLE).is_some(),
-            ..TestEnv::create(cluster, self.binaries.clone()).await?
-        };
+        let mut env = TestEnv::create(cluster, self.binaries.clone()).await?;
+        if env::var_os(CHARTS_VARIABLE).is_some() {
+            env = env.with_charts().await?;
+        }
         let result = AssertUnwindSafe((case.run)(env.clone()))
             .catch_unwind()
             .await;
@@ -207,18 +241,35 @@ impl Suite {
                 |message| *message
             )))
         };
-        result
-            .unwrap_or_else(panicked)
-            .map_err(|error| anyhow!("{error:#}{}", env.controller_logs()))?;
-        removal.map(|()| Completion::Completed)
+        let completion = match result.unwrap_or_else(panicked) {
+            Ok(()) => Completion::Completed,
+            Err(error) if error.is::<Skipped>() => Completion::ignored_with(error),
+            Err(error) => bail!("{error:#}{}", env.controller_logs()),
+        };
+        removal.map(|()| completion)
+    }
+
+    async fn start(&self, provider: &Provider) -> Result<Arc<Cluster>> {
+        Ok(Arc::new(
+            Cluster::start_version(provider, self.version).await?,
+        ))
+    }
+
+    async fn start_with_crds(&self, provider: &Provider) -> Result<Arc<Cluster>> {
+        let cluster = self.start(provider).await?;
+        manifests::install_all_crds(&cluster.client()).await?;
+        Ok(cluster)
     }
 
     async fn shared(&self) -> Result<Arc<Cluster>> {
         let start = async {
-            let cluster = Cluster::start(&self.provider).await?;
-            eprintln!("The shared cluster is up, with {}", cluster.nodes());
-            manifests::install_all_crds(&cluster.client()).await?;
-            anyhow::Ok(Arc::new(cluster))
+            let cluster = self.start_with_crds(&self.provider).await?;
+            let version = cluster.client().apiserver_version().await?.git_version;
+            eprintln!(
+                "The shared cluster is up, with Kubernetes {version} and {}",
+                cluster.nodes()
+            );
+            anyhow::Ok(cluster)
         };
         let started = self
             .shared

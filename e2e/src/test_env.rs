@@ -25,7 +25,8 @@ use crate::{
         CLAIM, CLAIM_SET, COLLASET, DECORATION, EVENT, Kind, POD, SANDBOX, SERVICE_ACCOUNT,
         SNAPSHOT,
     },
-    manifests,
+    manifests, output_of, strict,
+    suite::Skipped,
 };
 
 /// The environment of one test or of the demo: a cluster, a namespace in it, and the binaries to
@@ -61,6 +62,45 @@ impl TestEnv {
             .until("default", "exists", |_| true)
             .await?;
         Ok(env)
+    }
+
+    /// Makes this environment install its controllers from their charts. On a local cluster, the
+    /// namespace also gets the [strict profile](crate::strict).
+    pub async fn with_charts(mut self) -> Result<Self> {
+        self.uses_charts = true;
+        strict::apply(&self.cluster, &self.namespace).await?;
+        Ok(self)
+    }
+
+    /// Returns the minor version of Kubernetes, such as 34.
+    pub async fn minor_version(&self) -> Result<u32> {
+        let version = self.cluster.client().apiserver_version().await?;
+        // Managed clusters append a `+`.
+        Ok(version.minor.trim_end_matches('+').parse()?)
+    }
+
+    /// Skips the test if Kubernetes is older than `1.<minor>`, which has brought `feature`.
+    pub async fn skip_before(&self, minor: u32, feature: &str) -> Result<()> {
+        if self.minor_version().await? < minor {
+            return Err(Skipped(format!("{feature} needs Kubernetes 1.{minor}")).into());
+        }
+        Ok(())
+    }
+
+    /// Runs a local cluster's kubectl, and returns what it prints.
+    pub async fn kubectl(&self, args: &[&str]) -> Result<String> {
+        let program = self
+            .cluster
+            .kubectl()
+            .context("only a local cluster has kubectl")?;
+        // A cache of the API's kinds would miss a new CRD.
+        let cache = tempfile::tempdir()?;
+        let mut kubectl = tokio::process::Command::new(program);
+        kubectl
+            .args(args)
+            .env("KUBECONFIG", self.cluster.kubeconfig())
+            .env("KUBECACHEDIR", cache.path());
+        output_of(kubectl).await
     }
 
     /// Deletes the namespace. The controllers have stopped, so this method removes their

@@ -52,7 +52,12 @@ pub(crate) async fn up(local: Local, contents: Contents) -> Result<()> {
     let mut keeper = Command::new(env::current_exe()?);
     keeper
         .arg("keeper")
-        .args(local.simulated.then_some("--simulated"));
+        .args(local.simulated.then_some("--simulated"))
+        .args(
+            local
+                .kubernetes_version
+                .map(|version| format!("--kubernetes-version={version}")),
+        );
     if contents == Contents::Demo {
         keeper
             .arg("--demo")
@@ -115,7 +120,7 @@ impl Keeper {
             quoted(env.cluster.kubeconfig()),
             quoted(kubectl)
         );
-        println!("  kubectl get batchsandboxes,radixbatches,collasets,cnclaimsets,pods\n\n{READY}");
+        println!("  kubectl get drover,pods\n\n{READY}");
         std::future::pending().await
     }
 }

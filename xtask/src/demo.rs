@@ -6,7 +6,7 @@
 use std::{path::PathBuf, sync::Arc, time::Instant};
 
 use anyhow::{Result, ensure};
-use drover_cluster::{Cluster, Nodes, images};
+use drover_cluster::{Nodes, images};
 use drover_e2e::{
     Binary, Json, Process, TestEnv, binaries,
     kinds::{CLAIM, DEPLOYMENT, POD},
@@ -26,7 +26,7 @@ pub(crate) async fn run(local: Local) -> Result<()> {
 pub(crate) async fn start_cluster(local: Local, binaries: PathBuf) -> Result<TestEnv> {
     println!("Starting a local cluster");
     let began = Instant::now();
-    let cluster = Cluster::start(&local.provider()).await?;
+    let cluster = local.start().await?;
     manifests::install_crds(&cluster.client(), &root().join("crds")).await?;
     println!(
         "  up in {:.0?}, with {} and the CRDs",

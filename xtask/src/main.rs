@@ -5,15 +5,18 @@ mod charts;
 mod crds;
 mod demo;
 mod faults;
+mod generated;
+mod images;
 mod release;
 mod test;
 mod upgrade;
 
-use std::{os::unix::process::CommandExt, process::ExitCode};
+use std::{env, fs, os::unix::process::CommandExt, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
-use drover_cluster::Provider;
+use drover_cluster::{Cluster, KubernetesVersion, Provider};
+use drover_e2e::binaries::Profile;
 
 /// Drover's development tasks.
 #[derive(Parser)]
@@ -47,16 +50,21 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Generate the charts' values and their schemas
+    /// Generate the charts from charts/common and crds/
     Charts {
         /// Only check that the files are current
         #[arg(long)]
         check: bool,
     },
     /// Build the container images, with no daemon
-    Images(release::Images),
+    Images(images::Images),
+    /// Write a manifest for each controller, to install it without Helm
+    Manifests(release::Manifests),
     /// Build a release archive with the programs, charts and docs
     Archive,
+    /// Build the files of a release, or publish them
+    #[command(subcommand)]
+    Release(release::Task),
     /// Start or stop a local cluster that outlives the command
     #[command(subcommand)]
     Cluster(ClusterTask),
@@ -85,9 +93,16 @@ struct Local {
     /// Simulate the local cluster's node, even where a real one is possible
     #[arg(long)]
     simulated: bool,
+    /// The local cluster's version of Kubernetes, such as 1.30 [default: that on PATH, else the newest]
+    #[arg(long, value_name = "VERSION")]
+    kubernetes_version: Option<KubernetesVersion>,
 }
 
 impl Local {
+    async fn start(self) -> Result<Cluster> {
+        Ok(Cluster::start_version(&self.provider(), self.kubernetes_version).await?)
+    }
+
     fn provider(self) -> Provider {
         if self.simulated {
             Provider::Simulated
@@ -95,6 +110,34 @@ impl Local {
             Provider::Local
         }
     }
+}
+
+#[derive(Args, Clone, Copy)]
+struct Build {
+    /// Use the development build, which is larger and slower
+    #[arg(long)]
+    debug: bool,
+}
+
+impl Build {
+    fn profile(self) -> Profile {
+        if self.debug {
+            Profile::Debug
+        } else {
+            Profile::Release
+        }
+    }
+}
+
+/// Creates a directory inside cargo's target directory, and returns it.
+fn output_directory(name: &str) -> Result<PathBuf> {
+    let xtask = env::current_exe()?;
+    let target = xtask
+        .ancestors()
+        .nth(2)
+        .context("xtask is not in a target directory")?;
+    fs::create_dir_all(target.join(name))?;
+    Ok(target.join(name))
 }
 
 #[tokio::main]
@@ -113,7 +156,7 @@ async fn run(task: Task) -> Result<()> {
         Task::Demo { keep: true, local } => {
             background_cluster::up(local, background_cluster::Contents::Demo).await
         }
-        Task::Test { local, args } => test::all(&local.provider(), &args),
+        Task::Test { local, args } => test::all(local, &args),
         Task::E2e(e2e) => e2e.run().await,
         Task::Faults(faults) => faults.run().await,
         Task::Upgrade(upgrade) => upgrade.run().await,
@@ -124,7 +167,9 @@ async fn run(task: Task) -> Result<()> {
         Task::Cluster(ClusterTask::Down) => background_cluster::down().await,
         Task::Charts { check } => charts::run(check),
         Task::Images(images) => images.run().await,
+        Task::Manifests(manifests) => manifests.run().await,
         Task::Archive => release::archive().await,
+        Task::Release(task) => task.run().await,
         Task::Bench { args } => {
             let mut bench = drover_e2e::binaries::cargo(&[
                 "run",

@@ -35,7 +35,8 @@ impl Upgrade {
         } else {
             self.local.provider()
         };
-        let cluster = Arc::new(Cluster::start(&provider).await?);
+        let cluster =
+            Arc::new(Cluster::start_version(&provider, self.local.kubernetes_version).await?);
         println!("Upgrading from {} on {}", release.commit, cluster.nodes());
         upgrade::from_release(&cluster, &release, &current, self.record).await?;
         println!("The upgrade test has passed in every scenario");

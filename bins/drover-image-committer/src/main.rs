@@ -55,6 +55,7 @@ fn run_and_report(args: &[String]) -> ExitCode {
 }
 
 fn run(args: &[String], log: &Path) -> Result<()> {
+    #[cfg(target_os = "linux")]
     if let [verb, volume] = args
         && verb == "restore"
     {

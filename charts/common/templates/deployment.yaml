@@ -1,23 +1,44 @@
 {{- $controller := include "drover.controller" . | fromYaml }}
-{{- if and (gt (int .Values.replicas) 1) (not .Values.leaderElection) }}
+{{- $replicas := ternary (ternary 2 1 .Values.leaderElection) (int .Values.replicas) (kindIs "invalid" .Values.replicas) }}
+{{- if and (gt $replicas 1) (not .Values.leaderElection) }}
 {{- fail "more than one replica needs leaderElection" }}
+{{- end }}
+
+{{- $args := list }}
+{{- $flags := dict "leader-elect" .Values.leaderElection "namespace" .Values.watchNamespace "watch-label-selector" .Values.watchLabelSelector "zap-log-level" .Values.log.level "zap-encoder" .Values.log.format }}
+{{- range $flags := list $flags $controller.flags }}
+{{- range $name, $value := $flags }}
+{{- if toString $value }}{{ $args = append $args (printf "--%s=%v" $name $value) }}{{ end }}
+{{- end }}
+{{- end }}
+{{- $args = concat $args (.Values.extraArgs | default list) }}
+
+{{- /* Old and new pods may run together only if they compete for one Lease. A shard's Lease depends on its flags. */}}
+{{- $hasOneLease := include "drover.usesDefaultLease" $args }}
+{{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "drover.name" .) }}
+{{- $hasOneLease = and $hasOneLease (include "drover.usesDefaultLease" (first .spec.template.spec.containers).args) }}
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "drover.metadata" (list .) | nindent 2 }}
 spec:
-  replicas: {{ .Values.replicas }}
-  # The Lease depends on values, so an old and a new pod could both lead.
+  replicas: {{ $replicas }}
   strategy:
+    {{- if $hasOneLease }}
+    # One pod always stays ready, so a wrong image leaves an old pod at work.
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: {{ ternary 1 0 (gt $replicas 1) }}}
+    {{- else }}
     type: Recreate
+    {{- end }}
   selector:
     matchLabels:
       {{- include "drover.selector" . | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- merge (include "drover.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+        {{- merge (include "drover.selector" . | fromYaml) .Values.podLabels (include "drover.labels" . | fromYaml) | toYaml | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
@@ -27,34 +48,35 @@ spec:
       enableServiceLinks: false
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+      {{- with .Values.priorityClassName | default (include "drover.ownPriorityClass" .) }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.topologySpreadConstraints }}
       topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              {{- include "drover.selector" . | nindent 14 }}
+        {{- $selector := dict "matchLabels" (include "drover.selector" $ | fromYaml) }}
+        {{- range . }}
+        - {{ set (deepCopy .) "labelSelector" (.labelSelector | default $selector) | toYaml | nindent 10 | trim }}
+        {{- end }}
+      {{- end }}
+      {{- with .Values.extraVolumes }}
+      volumes:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       containers:
         - name: controller
-          image: {{ include "drover.image" (list . .Values.image.repository) | quote }}
+          image: {{ include "drover.image" (list . .Values.image.repository .Values.image.digest) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
-            {{- $flags := dict "leader-elect" .Values.leaderElection "namespace" .Values.watchNamespace "watch-label-selector" .Values.watchLabelSelector "zap-log-level" .Values.log.level "zap-encoder" .Values.log.format }}
-            {{- range $flags := list $flags $controller.flags }}
-            {{- range $name, $value := $flags }}
-            {{- if toString $value }}
-            - {{ printf "--%s=%v" $name $value | quote }}
-            {{- end }}
-            {{- end }}
-            {{- end }}
-            {{- range .Values.extraArgs }}
-            - {{ quote . }}
-            {{- end }}
+            {{- toYaml $args | nindent 12 }}
+          {{- with .Values.extraVolumeMounts }}
+          volumeMounts:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           {{- with .Values.extraEnv }}
           env:
             {{- toYaml . | nindent 12 }}
@@ -77,7 +99,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-{{- if and (gt (int .Values.replicas) 1) .Values.disruptionBudget }}
+{{- if and (gt $replicas 1) .Values.disruptionBudget }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -25,3 +25,23 @@ spec:
     - port: metrics
       interval: {{ .Values.serviceMonitor.interval }}
 {{- end }}
+{{- if (.Values.podMonitor).enabled }}
+{{- if .Values.serviceMonitor.enabled }}
+{{- fail "enable only one of serviceMonitor and podMonitor, or each series is counted twice" }}
+{{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "drover.metadata" (list . .Values.podMonitor.labels) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "drover.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      interval: {{ .Values.podMonitor.interval | default "30s" }}
+      # The alerts and the dashboard select the job that a ServiceMonitor would give.
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: {{ include "drover.name" . | quote }}}
+{{- end }}

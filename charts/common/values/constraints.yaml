@@ -2,7 +2,7 @@
 image.repository: {minLength: 1}
 image.pullPolicy: {enum: [Always, IfNotPresent, Never]}
 watchNamespace: &namespace {pattern: "^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$"}
-replicas: {minimum: 0}
+replicas: {type: [integer, "null"], minimum: 0}
 log.level: {enum: [error, warn, info, debug, trace]}
 log.format: {enum: [console, json]}
 resources: &open {additionalProperties: true, properties: {}}
@@ -22,3 +22,10 @@ radix.scope: {enum: [all, without-radix-app]}
 binder.migrationDelay: *duration
 binder.drainMinDelay: *duration
 binder.drainTimeout: *duration
+image.digest: &digest {pattern: "^(sha256:[0-9a-f]{64})?$"}
+snapshots.committerDigest: *digest
+podMonitor.interval: *duration
+priorityClass.value: {minimum: 1, maximum: 1000000000}
+networkPolicy.apiServerPorts: {minItems: 1, items: {type: integer, minimum: 1, maximum: 65535}}
+commonLabels: {additionalProperties: {type: string}}
+extraObjects: {items: {type: [object, string]}}

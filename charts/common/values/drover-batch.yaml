@@ -2,7 +2,9 @@
 allowSecrets: false
 
 radix:
-  # Lets it read what a batch with a radixDeploymentJobRef needs, but for Secrets.
+  # Lets the controller read what a batch with a radixDeploymentJobRef needs, except for Secrets.
   components: false
+  # With radix, jobs need Radix's job node pool, and batches cannot have a template.
   platform: standalone
+  # With without-radix-app, the controller leaves the batches of Radix's operator alone.
   scope: all

@@ -98,11 +98,12 @@ pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 /// The CRD of `K`, as controller-gen would write it: a null is dropped instead of stored, and
-/// descriptions are unwrapped for `kubectl explain`.
+/// descriptions are unwrapped for `kubectl explain`. Its category lets `kubectl get drover` list all
+/// kinds.
 pub fn crd<K: CustomResourceExt>() -> CustomResourceDefinition {
     let mut crd = K::crd();
     let names = &mut crd.spec.names;
-    names.categories.take_if(|categories| categories.is_empty());
+    names.categories = Some(vec!["drover".into()]);
     names
         .short_names
         .take_if(|short_names| short_names.is_empty());

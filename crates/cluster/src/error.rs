@@ -30,7 +30,7 @@ pub enum Error {
         /// The path of the kubeconfig.
         path: PathBuf,
         /// The underlying error.
-        cause: Box<kube::config::KubeconfigError>,
+        cause: Box<drover_kubeconfig::Error>,
     },
     /// A key or certificate could not be generated.
     #[error("cannot make the cluster's certificate")]

@@ -13,6 +13,7 @@ mod local;
 mod simulated;
 mod state;
 mod tools;
+mod versions;
 
 use std::{
     fmt,
@@ -21,13 +22,14 @@ use std::{
 };
 
 pub use error::Error;
-use kube::{
-    Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use kube::Client;
+use parking_lot::Mutex;
+use simulated::SimulatedNodes;
+pub use simulated::ZONED_NODES;
 use state::StateDirectory;
 pub use state::{clean_up_on_signal, home, remove_abandoned};
-use tokio::{process::Child, task::JoinSet};
+use tokio::{net::TcpListener, process::Child, task::JoinSet};
+pub use versions::{HelmVersion, KubernetesVersion};
 
 /// The IP address of a local cluster's real node, as seen from pods. The node's registry is on port
 /// 5000.
@@ -36,9 +38,16 @@ pub const NODE_IP: &str = local::NODE_IP;
 /// A result with this crate's error.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Returns the path of Helm, and installs it if it is missing.
-pub async fn helm() -> Result<PathBuf> {
-    tools::Tools::new()?.helm().await
+/// Returns the path of Helm, and installs it if it is missing. The Helm on `PATH` is never used.
+pub async fn helm(version: HelmVersion) -> Result<PathBuf> {
+    conda_program("helm", "kubernetes-helm", &version.to_string()).await
+}
+
+/// Returns the path of a program in this version of a conda-forge package, and installs the
+/// package if it is missing.
+pub async fn conda_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
+    let tools = tools::Tools::new(None)?;
+    tools.conda_program(name, package, version).await
 }
 
 /// Returns the path of a statically linked busybox.
@@ -49,7 +58,7 @@ pub async fn busybox() -> Result<PathBuf> {
 /// Returns the path of a program. If it is not on `PATH`, it is unpacked from the system's
 /// `package`.
 pub async fn program(name: &str, package: &'static str) -> Result<PathBuf> {
-    tools::Tools::new()?.find_or_unpack(name, package).await
+    tools::Tools::new(None)?.find_or_unpack(name, package).await
 }
 
 /// The way in which a cluster is provided.
@@ -60,6 +69,9 @@ pub enum Provider {
     Local,
     /// The cluster has the same control plane as `Local`, and a simulated kubelet.
     Simulated,
+    /// The cluster has that control plane with a scheduler, and [three simulated nodes](ZONED_NODES) in
+    /// different zones. A test can drain them and [stop](Cluster::stop_node) them.
+    Zoned,
     /// The cluster is created with `kind create cluster`.
     Kind,
     /// The cluster is the one in the current context of this kubeconfig.
@@ -98,8 +110,9 @@ pub struct Cluster {
     nodes: Nodes,
     kubeconfig: PathBuf,
     local: Option<local::LocalCluster>,
-    /// The simulated kubelet, if there is one. It stops when the cluster is dropped.
-    _tasks: JoinSet<()>,
+    simulated: Option<SimulatedNodes>,
+    /// The tasks that stop when the cluster is dropped.
+    tasks: Mutex<JoinSet<()>>,
     // This field is last, so that the processes are killed after their clients have been dropped.
     state: StateDirectory,
 }
@@ -107,33 +120,39 @@ pub struct Cluster {
 impl Cluster {
     /// Starts a cluster and installs any missing programs. Progress is printed to standard error.
     pub async fn start(provider: &Provider) -> Result<Self> {
+        Self::start_version(provider, None).await
+    }
+
+    /// Starts a cluster as [`start`](Self::start) does. With a `version`, a local cluster runs that
+    /// version of Kubernetes, and not the one on `PATH`.
+    pub async fn start_version(
+        provider: &Provider,
+        version: Option<KubernetesVersion>,
+    ) -> Result<Self> {
         remove_abandoned()?;
         let state = StateDirectory::create()?;
         let (kubeconfig, local) = match provider {
             Provider::Existing(kubeconfig) => (kubeconfig.clone(), None),
             Provider::Kind => (kind::create(&state, Path::new("kind")).await?, None),
-            Provider::Local | Provider::Simulated => {
-                let preferred = if *provider == Provider::Local {
-                    Nodes::Real
-                } else {
-                    Nodes::Simulated
-                };
-                let local = local::LocalCluster::start(&state, preferred).await?;
+            Provider::Local | Provider::Simulated | Provider::Zoned => {
+                let local = local::LocalCluster::start(&state, provider, version).await?;
                 (local.kubeconfig.clone(), Some(local))
             }
         };
-        let client = connect(&kubeconfig).await?;
+        let client = connect(&kubeconfig)?;
         let nodes = local.as_ref().map_or(Nodes::Real, |local| local.nodes);
-        let mut tasks = JoinSet::new();
-        if nodes == Nodes::Simulated {
-            tasks.spawn(simulated::start(client.clone()).await?);
-        }
+        let simulated = match (nodes, provider) {
+            (Nodes::Real, _) => None,
+            (_, Provider::Zoned) => Some(SimulatedNodes::zoned(client.clone()).await?),
+            _ => Some(SimulatedNodes::single(client.clone()).await?),
+        };
         Ok(Self {
             client,
             nodes,
             kubeconfig,
             local,
-            _tasks: tasks,
+            simulated,
+            tasks: Mutex::default(),
             state,
         })
     }
@@ -250,6 +269,34 @@ impl Cluster {
         command::run(load).await
     }
 
+    /// Stops one of the [`ZONED_NODES`] as a power failure would: its Node and its pods get no more
+    /// updates. Kubernetes notices within 20 s, and then evicts the pods.
+    pub async fn stop_node(&self, name: &str) -> Result<()> {
+        self.simulated()?.stop(name).await
+    }
+
+    /// Starts a node again after [`stop_node`](Self::stop_node).
+    pub async fn start_node(&self, name: &str) -> Result<()> {
+        self.simulated()?.start(name).await
+    }
+
+    /// Listens on a free loopback port [inside](Self::command_inside) the cluster, where the API
+    /// server can reach it. This needs a local cluster.
+    pub fn listen(&self) -> Result<TcpListener> {
+        self.local()?.listen()
+    }
+
+    /// Runs `task` until the cluster is removed.
+    pub fn spawn_task(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.lock().spawn(task);
+    }
+
+    fn simulated(&self) -> Result<&SimulatedNodes> {
+        self.simulated
+            .as_ref()
+            .ok_or_else(|| Error::Prerequisite("use a cluster with simulated nodes".into()))
+    }
+
     fn local(&self) -> Result<&local::LocalCluster> {
         self.local
             .as_ref()
@@ -262,14 +309,11 @@ impl Cluster {
     }
 }
 
-async fn connect(kubeconfig: &Path) -> Result<Client> {
-    let unusable = |cause| Error::Kubeconfig {
-        path: kubeconfig.to_owned(),
-        cause: Box::new(cause),
-    };
-    let parsed = Kubeconfig::read_from(kubeconfig).map_err(unusable)?;
-    let config = Config::from_custom_kubeconfig(parsed, &KubeConfigOptions::default())
-        .await
-        .map_err(unusable)?;
+fn connect(kubeconfig: &Path) -> Result<Client> {
+    let config =
+        drover_kubeconfig::load(Some(kubeconfig), None).map_err(|cause| Error::Kubeconfig {
+            path: kubeconfig.to_owned(),
+            cause: Box::new(cause),
+        })?;
     Ok(Client::try_from(config)?)
 }

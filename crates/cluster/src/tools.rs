@@ -9,22 +9,21 @@ use std::{
 };
 
 use crate::{
-    Error, Nodes, Result,
+    Error, KubernetesVersion, Nodes, Result,
     command::{command, run},
     error::IoContext,
     home,
 };
 
-const KUBERNETES_VERSION: &str = "1.34.3";
 const ETCD_VERSION: &str = "3.4.16";
-const HELM_VERSION: &str = "4.2.0";
-const CONTROL_PLANE_PROGRAMS: [&str; 4] = [
+const CONTROL_PLANE_PROGRAMS: [&str; 5] = [
     "etcd",
+    "kube-scheduler",
     "kube-apiserver",
     "kube-controller-manager",
     "kubectl",
 ];
-const NODE_PROGRAMS: [&str; 3] = ["kube-scheduler", "kubelet", "kube-proxy"];
+const NODE_PROGRAMS: [&str; 2] = ["kubelet", "kube-proxy"];
 
 /// Programs and their Debian packages. These are installed with the package manager, because they
 /// need shared libraries.
@@ -42,12 +41,14 @@ const PACKAGES_TO_UNPACK: [(&str, &str); 5] = [
 pub(crate) struct Tools {
     root: PathBuf,
     search_path: Vec<PathBuf>,
+    /// The version of Kubernetes that was asked for. Without one, any that is found will do.
+    version: Option<KubernetesVersion>,
 }
 
 impl Tools {
     /// Creates a finder that looks for programs in the tools directory first, then on `PATH`, and
     /// then in the usual locations of node components.
-    pub(crate) fn new() -> Result<Self> {
+    pub(crate) fn new(version: Option<KubernetesVersion>) -> Result<Self> {
         let system = [
             "/usr/sbin",
             "/sbin",
@@ -60,22 +61,31 @@ impl Tools {
         Ok(Self::with_search_path(
             home()?.join("tools"),
             env::split_paths(&path).chain(system),
+            version,
         ))
     }
 
-    fn with_search_path(root: PathBuf, system_path: impl Iterator<Item = PathBuf>) -> Self {
+    fn with_search_path(
+        root: PathBuf,
+        system_path: impl Iterator<Item = PathBuf>,
+        version: Option<KubernetesVersion>,
+    ) -> Self {
         let own = ["usr/bin", "usr/sbin", "bin", "usr/lib/cni"]
             .map(|directory| root.join("node").join(directory));
-        let search_path = [Self::kubernetes_prefix(&root).join("bin")]
+        let search_path = [Self::kubernetes_prefix(&root, version).join("bin")]
             .into_iter()
             .chain(own)
             .chain(system_path)
             .collect();
-        Self { root, search_path }
+        Self {
+            root,
+            search_path,
+            version,
+        }
     }
 
-    fn kubernetes_prefix(root: &Path) -> PathBuf {
-        root.join(format!("kubernetes-{KUBERNETES_VERSION}"))
+    fn kubernetes_prefix(root: &Path, version: Option<KubernetesVersion>) -> PathBuf {
+        root.join(format!("kubernetes-{}", version.unwrap_or_default()))
     }
 
     pub(crate) fn find(&self, program: &str) -> Option<PathBuf> {
@@ -105,20 +115,23 @@ impl Tools {
             .context("lock the directory for tools")
     }
 
-    /// Returns the Helm in the tools directory, and never the system's, because Helm 3 does not
-    /// wait for custom resources.
-    pub(crate) async fn helm(&self) -> Result<PathBuf> {
+    pub(crate) async fn conda_program(
+        &self,
+        name: &str,
+        package: &str,
+        version: &str,
+    ) -> Result<PathBuf> {
         let _guard = self.lock().await?;
-        let prefix = self.root.join(format!("helm-{HELM_VERSION}"));
-        if incomplete_marker(&prefix).exists() || !prefix.join("bin/helm").is_file() {
-            self.install_from_conda(
-                &format!("Helm {HELM_VERSION}"),
-                &prefix,
-                [format!("kubernetes-helm={HELM_VERSION}")],
-            )
-            .await?;
+        let prefix = self.root.join(format!("{name}-{version}"));
+        let program = prefix.join("bin").join(name);
+        if incomplete_marker(&prefix).exists() || !program.is_file() {
+            let (what, packages) = (
+                format!("{name} {version}"),
+                [format!("{package}={version}")],
+            );
+            self.install_from_conda(&what, &prefix, packages).await?;
         }
-        Ok(prefix.join("bin/helm"))
+        Ok(program)
     }
 
     /// Returns a program. If it is missing, the system's `package` is unpacked, but not installed.
@@ -145,21 +158,22 @@ impl Tools {
     }
 
     async fn install_kubernetes(&self, nodes: Nodes) -> Result<()> {
-        let prefix = Self::kubernetes_prefix(&self.root);
+        let prefix = Self::kubernetes_prefix(&self.root, self.version);
         let node: &[&str] = if nodes == Nodes::Real {
             &NODE_PROGRAMS
         } else {
             &[]
         };
         let mut needed = CONTROL_PLANE_PROGRAMS.iter().chain(node);
+        let is_usable = |path: PathBuf| self.version.is_none() || path.starts_with(&prefix);
         if !incomplete_marker(&prefix).exists()
-            && needed.all(|program| self.find(program).is_some())
+            && needed.all(|program| self.find(program).is_some_and(is_usable))
         {
             return Ok(());
         }
-        let parts = ["server", "node", "client"]
-            .map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}"));
-        let what = format!("Kubernetes {KUBERNETES_VERSION} and etcd {ETCD_VERSION}");
+        let version = self.version.unwrap_or_default();
+        let parts = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={version}"));
+        let what = format!("Kubernetes {version} and etcd {ETCD_VERSION}");
         self.install_from_conda(
             &what,
             &prefix,
@@ -307,6 +321,7 @@ mod tests {
         let tools = Tools::with_search_path(
             scratch.path().join("tools"),
             [scratch.path().to_owned()].into_iter(),
+            None,
         );
         (scratch, tools)
     }
@@ -316,6 +331,17 @@ mod tests {
         let (scratch, tools) = machine_with(&CONTROL_PLANE_PROGRAMS);
         tools.install(Nodes::Simulated).await.unwrap();
         assert_eq!(tools.get("etcd").unwrap(), scratch.path().join("etcd"));
+    }
+
+    #[tokio::test]
+    async fn existing_programs_are_not_used_for_a_chosen_version() {
+        let (_scratch, mut tools) = machine_with(&CONTROL_PLANE_PROGRAMS);
+        tools.version = "1.30".parse().ok();
+        let error = tools.install(Nodes::Simulated).await.unwrap_err();
+        assert!(
+            error.to_string().contains("fetch Kubernetes 1.30"),
+            "{error}"
+        );
     }
 
     #[tokio::test]

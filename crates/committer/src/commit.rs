@@ -2,7 +2,7 @@
 //!
 //! | Step | Work |
 //! |---|---|
-//! | Prepare | Checks the containers and the registry, and uploads the layers of the base images |
+//! | Prepare | Checks the containers and the registry, uploads the layers of the base images, and reads their files into the page cache |
 //! | Read | Freezes the containers, and has containerd create a layer of each one's changes |
 //! | Push | Uploads the new layers and the manifests |
 //!
@@ -148,6 +148,13 @@ async fn prepare<'a>(
             let base = BaseImage::find(containerd, &container, &filesystem.parent).await?;
             let base_layers =
                 push_base(containerd, &container.snapshotter, &base, &repository).await?;
+            // This shortens the freeze and lengthens the commit. A paused pod stays frozen anyway,
+            // so only a liveness probe makes that worthwhile for a pause.
+            if (!options.is_for_pause || !options.liveness_seconds.is_empty())
+                && let Err(error) = containerd.preload(&container, &filesystem).await
+            {
+                warn!("Cannot read the image before the freeze, which may take longer: {error}");
+            }
             Ok::<_, Cause>(ContainerImage {
                 target,
                 container,

@@ -8,28 +8,30 @@ use futures::{StreamExt, stream};
 use crate::{
     Error,
     error::Cause,
-    registry::{Reference, Repository, Settings},
+    registry::{Login, Reference, Repository, Settings},
 };
 
-/// Pushes an image as `name`, with the `config.json` in the directory `credentials`. This function
-/// is not part of the public API. `blobs` are pairs of digest and content, and `manifest` is a
+/// Pushes an image as `name`, with `login` or else the `config.json` in the directory `credentials`.
+/// This function is not part of the public API. `blobs` are pairs of digest and content, and `manifest` is a
 /// media type and content.
 #[doc(hidden)]
 pub async fn push_image(
     name: &str,
     credentials: &Path,
+    login: Option<Login>,
     insecure: bool,
     blobs: impl IntoIterator<Item = (String, Vec<u8>)>,
     manifest: (&str, Vec<u8>),
 ) -> Result<(), Error> {
     let reference =
         Reference::parse(name).ok_or(Cause::Usage("that is not the name of an image"))?;
-    let access = Settings {
+    let mut access = Settings {
         directory: credentials.to_owned(),
         insecure,
         needs_credentials: false,
     }
     .load()?;
+    access.given_login = login;
     let repository = Repository::open(&reference, &access).await?;
     for (digest, contents) in blobs {
         let contents = Bytes::from(contents);

@@ -20,6 +20,7 @@ mod options;
 mod push;
 mod registry;
 mod report;
+#[cfg(target_os = "linux")]
 mod restore;
 mod retry;
 mod unsaved;
@@ -28,7 +29,9 @@ mod volume;
 pub use error::Error;
 pub use in_memory::push_image;
 pub use options::{Options, USAGE};
+pub use registry::Login;
 pub use report::Report;
+#[cfg(target_os = "linux")]
 pub use restore::{RestoreError, restore};
 
 use crate::{cancellation::Cancellation, containerd::Containerd, options::Action};

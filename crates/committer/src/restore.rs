@@ -18,10 +18,8 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, mknodat, sy
 use tar::{Archive, Entry, EntryType, Header};
 use tracing::{info, warn};
 
-/// The path of the volume's archive in the volume's image.
-pub(crate) const ARCHIVE_PATH: &str = "/volume.tar.gz";
-/// The environment variable that lists the UIDs of the containers that wrote to the volume.
-pub(crate) const WRITERS_VARIABLE: &str = "VOLUME_WRITERS";
+use crate::volume::{ARCHIVE_PATH, WRITERS_VARIABLE};
+
 const VOLUME_PATH: &str = "/volume";
 /// The mount path of another `emptyDir`, which has a marker file for each volume that was restored
 /// in this pod.

@@ -18,9 +18,12 @@ use crate::{
     push::{push_base, push_manifest},
     registry::Repository,
     report::PushedVolume,
-    restore::{ARCHIVE_PATH, WRITERS_VARIABLE},
 };
 
+/// The path of the volume's archive in the volume's image.
+pub(crate) const ARCHIVE_PATH: &str = "/volume.tar.gz";
+/// The environment variable that lists the UIDs of the containers that wrote to the volume.
+pub(crate) const WRITERS_VARIABLE: &str = "VOLUME_WRITERS";
 /// The name of the committer's container in its Job's pod.
 const OWN_CONTAINER: &str = "commit";
 /// The layer is not compressed, because the archive in it already is.

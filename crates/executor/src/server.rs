@@ -6,7 +6,6 @@
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use rustix::process::{getpid, set_child_subreaper};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     sync::Notify,
@@ -45,7 +44,8 @@ pub async fn serve(flags: Flags) -> Result<(), Error> {
     }
     // As a subreaper, the executor reaps the orphans of tasks even if PID 1 is a program that never
     // reaps.
-    if let Err(error) = set_child_subreaper(Some(getpid())) {
+    #[cfg(target_os = "linux")]
+    if let Err(error) = rustix::process::set_child_subreaper(Some(rustix::process::getpid())) {
         warn!(%error, "cannot become a subreaper for orphaned processes");
     }
 

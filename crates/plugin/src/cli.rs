@@ -8,6 +8,8 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::connection::Connection;
+
 /// Shows why Drover's objects are not ready, waits for them, and pauses, resumes, stops or restarts
 /// them.
 #[derive(Parser)]
@@ -33,6 +35,7 @@ pub(crate) struct Cli {
 #[derive(Clone, Copy, Eq, PartialEq, ValueEnum)]
 pub(crate) enum Format {
     Json,
+    Yaml,
 }
 
 #[derive(Subcommand)]
@@ -98,27 +101,7 @@ pub(crate) struct JobArgs {
     pub(crate) names: Vec<String>,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Cluster options")]
-pub(crate) struct Connection {
-    /// The namespace, instead of the context's
-    #[arg(short, long, global = true)]
-    pub(crate) namespace: Option<String>,
-    /// The kubeconfig file, instead of $KUBECONFIG or ~/.kube/config
-    #[arg(long, global = true, value_name = "FILE")]
-    pub(crate) kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context, instead of the current one
-    #[arg(long, global = true, value_name = "NAME")]
-    pub(crate) context: Option<String>,
-    /// The user to impersonate
-    #[arg(long = "as", global = true, value_name = "USER")]
-    pub(crate) as_user: Option<String>,
-    /// The timeout for one request; 0 means no timeout
-    #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = duration)]
-    pub(crate) request_timeout: Duration,
-}
-
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
     let parsed = text
         .parse::<kube::core::Duration>()
         .ok()

@@ -5,16 +5,15 @@ use std::time::Duration;
 use drover_core::text::error_chain;
 use futures::{Stream, StreamExt, future::join_all};
 use kube::{
-    Api, Client, Config,
+    Api, Client,
     api::{DynamicObject, ListParams, Patch, PatchParams},
-    config::{KubeConfigOptions, Kubeconfig},
     core::Status,
     runtime::{WatchStreamExt, watcher},
 };
 
 use crate::{
-    cli::Connection,
-    error::{BoxError, Error},
+    connection::{Connection, if_set},
+    error::Error,
     kind::Kind,
     object::Object,
     target::{self, Target},
@@ -32,23 +31,13 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    pub(crate) async fn connect(connection: &Connection) -> Result<Self, Error> {
-        // As in kubectl, an empty value means that the flag is unset.
-        let namespace_flag = connection
-            .namespace
-            .as_deref()
-            .filter(|namespace| !namespace.is_empty());
-        let mut config = load_config(connection).await.map_err(Error::Kubeconfig)?;
-        let namespace = target::validate_name(
-            "namespace",
-            namespace_flag.unwrap_or(&config.default_namespace),
-        )?;
+    pub(crate) fn connect(connection: &Connection) -> Result<Self, Error> {
+        let mut config = connection.config().map_err(Error::Kubeconfig)?;
+        let namespace = if_set(&connection.namespace).unwrap_or(config.default_namespace.clone());
+        let namespace = target::validate_name("namespace", &namespace)?;
         // kube would retry a rejected request for minutes, and hide the server's response during
         // that time.
         config.default_retry = false;
-        if connection.as_user.is_some() {
-            config.auth_info.impersonate.clone_from(&connection.as_user);
-        }
         let url = config.cluster_url.to_string();
         let client = Client::try_from(config).map_err(|error| Error::Kubeconfig(error.into()))?;
         Ok(Self {
@@ -214,23 +203,6 @@ impl Cluster {
                 })
             })
     }
-}
-
-async fn load_config(connection: &Connection) -> Result<Config, BoxError> {
-    let context = connection
-        .context
-        .clone()
-        .filter(|context| !context.is_empty());
-    let kubeconfig = match (&connection.kubeconfig, &context) {
-        (Some(file), _) => Kubeconfig::read_from(file)?,
-        (None, Some(_)) => Kubeconfig::read()?,
-        (None, None) => return Ok(Config::infer().await?),
-    };
-    let options = KubeConfigOptions {
-        context,
-        ..KubeConfigOptions::default()
-    };
-    Ok(Config::from_custom_kubeconfig(kubeconfig, &options).await?)
 }
 
 /// Returns the result of `work`, or `None` if it takes longer than `limit`. A zero limit means no

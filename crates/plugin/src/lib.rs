@@ -11,6 +11,7 @@
 mod cli;
 mod cluster;
 mod commands;
+mod connection;
 mod edit;
 mod error;
 mod kind;

@@ -1,10 +1,10 @@
 //! Writes output to a terminal, a file or a pipe.
 
-use std::io::Write;
+use std::io::{self, Write};
 
 use serde::Serialize;
 
-use crate::error::Error;
+use crate::{cli::Format, error::Error};
 
 /// Whether `c` is a control character, or a character that reorders or breaks a line.
 fn needs_escaping(c: char) -> bool {
@@ -39,7 +39,16 @@ pub(crate) fn print(text: &str) -> Result<(), Error> {
         .map_err(Error::Output)
 }
 
-pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Error> {
+/// Writes `value` to standard output as JSON or YAML.
+pub(crate) fn print_as(format: Format, value: &impl Serialize) -> Result<(), Error> {
+    if format == Format::Yaml {
+        let yaml = serde_saphyr::to_string(value).map_err(io::Error::other);
+        let yaml = yaml.map_err(Error::Output)?;
+        // Outside double quotes, YAML cannot escape a character. JSON can, and is valid YAML too.
+        if !yaml.chars().any(|c| needs_escaping(c) && c != '\n') {
+            return print(&yaml);
+        }
+    }
     let json = serde_json::to_string_pretty(value).map_err(|error| Error::Output(error.into()))?;
     // JSON escapes only the characters up to U+001F, but terminals also interpret some above that.
     let mut text = String::new();

@@ -56,7 +56,7 @@ impl Manager {
     pub async fn connect(program: Program, flags: Flags) -> Result<Self, Error> {
         flags.check()?;
         let (metrics, fence) = (Metrics::new()?, Fence::new(&flags));
-        let connection = Connection::configure(&program, &flags, &metrics, fence.clone()).await?;
+        let connection = Connection::configure(&program, &flags, &metrics, fence.clone())?;
         let client = connection.work_client(&flags).await?;
         let lease_connection = (flags.leader_elect && !flags.dry_run).then_some(connection);
         let manager = Self::new(program, flags, client, metrics, Clock::System);

@@ -257,6 +257,8 @@ async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(
 
 /// Starts a job, and lets the job succeed while the controller is down.
 async fn succeed_while_the_controller_is_down(env: &TestEnv) -> Result<Value> {
+    env.skip_before(34, "telling whether a pod ended before its deletion")
+        .await?;
     let mut controller = env.start(Batch).await?;
     let quota = spec(json!({"hard": {"pods": "0"}}));
     env.api(QUOTA).create("q", quota).await?;

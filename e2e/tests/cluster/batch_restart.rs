@@ -53,7 +53,7 @@ async fn a_corrected_image_and_a_restart_recover_a_job(env: TestEnv) -> Result<(
     );
     set_jobs(&env, json!([{"name": "x", "restart": "1"}])).await?;
     let has_run = |b: &Value| {
-        b.is("Complete") && b.text("/status/jobStatuses/0/podStatuses/0/image") == images::NEW
+        b.is("Complete") && b.image("/status/jobStatuses/0/podStatuses/0/image") == images::NEW
     };
     env.api(BATCH)
         .until("b", "has run the new image", has_run)
@@ -256,7 +256,7 @@ async fn the_example_fails_until_its_one_bad_job_is_restarted(env: TestEnv) -> R
             .split_whitespace()
             .collect::<Vec<_>>()
             .join(" ")
-            .contains("halves Completed 0 0 0 19 1 0"),
+            .contains("halves Completed JobsFailed 0 0 0 19 1 0"),
         "{table}"
     );
 

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use drover_e2e::{Binary, Json, Objects, TestEnv, charts::NAMESPACE, kinds::*, poll, sandboxes};
 use serde_json::{Value, json};
 
-use crate::charts::render;
+use crate::charts::{of_kind, render};
 
 /// Checks a cluster in which all four charts are installed under their own names and have
 /// reconciled their examples.
@@ -34,17 +34,12 @@ pub async fn check(env: &TestEnv) -> Result<()> {
             &json!({"serviceMonitor": enabled, "alerts": enabled, "dashboard": enabled}),
         )
         .await?;
-        let find_kind = |kind: &str| {
-            objects
-                .iter()
-                .find(|object| object["kind"] == kind)
-                .unwrap()
-        };
-        jobs.push(scrape_config(
-            find_kind("ServiceMonitor"),
-            find_kind("Service"),
-            &pods,
-        ));
+        let find_kind = |kind| of_kind(&objects, kind);
+        let job = scrape_config(find_kind("ServiceMonitor"), find_kind("Service"), &pods);
+        let with_pod_monitor = render(env, binary, &json!({"podMonitor": enabled})).await?;
+        let monitor = of_kind(&with_pod_monitor, "PodMonitor");
+        assert_eq!(scrape_config_of_pod_monitor(monitor, &pods), job);
+        jobs.push(job);
 
         let rules = directory.join(format!("{}.rules", binary.name()));
         fs::write(&rules, find_kind("PrometheusRule")["spec"].to_string())?;
@@ -97,9 +92,9 @@ pub async fn check(env: &TestEnv) -> Result<()> {
         Ok(query_prometheus(env, "up == 1")
             .await
             .ok()
-            .filter(|series| series.len() == Binary::ALL.len()))
+            .filter(|series| series.len() == pods.len()))
     };
-    poll("Prometheus to scrape all four", are_all_up).await?;
+    poll("Prometheus to scrape every pod", are_all_up).await?;
     assert_queries_have_series(env, queries).await
 }
 
@@ -126,34 +121,44 @@ async fn assert_queries_have_series(env: &TestEnv, queries: Vec<String>) -> Resu
 
 /// Returns the scrape configuration that the Prometheus operator generates from a ServiceMonitor.
 fn scrape_config(monitor: &Value, service: &Value, pods: &[Value]) -> Value {
-    let selects = |selector: &Value, object: &Value| {
-        selector
-            .as_object()
-            .unwrap()
-            .iter()
-            .all(|(key, value)| value == object.label(key))
-    };
     assert!(selects(monitor.at("/spec/selector/matchLabels"), service));
-    let port = service
-        .list("/spec/ports")
-        .iter()
-        .find(|port| port["name"] == *monitor.at("/spec/endpoints/0/port"))
-        .unwrap();
+    let mut ports = service.list("/spec/ports").iter();
+    let port = ports.find(|port| port["name"] == *monitor.at("/spec/endpoints/0/port"));
+    let targets = targets(
+        pods,
+        service.at("/spec/selector"),
+        &port.unwrap()["targetPort"],
+    );
+    json!({"job_name": service.name(), "static_configs": targets})
+}
+
+fn scrape_config_of_pod_monitor(monitor: &Value, pods: &[Value]) -> Value {
+    let endpoint = monitor.at("/spec/podMetricsEndpoints/0");
+    assert_eq!(endpoint.text("/relabelings/0/targetLabel"), "job");
+    let targets = targets(
+        pods,
+        monitor.at("/spec/selector/matchLabels"),
+        &endpoint["port"],
+    );
+    json!({"job_name": endpoint.at("/relabelings/0/replacement"), "static_configs": targets})
+}
+
+fn targets(pods: &[Value], selector: &Value, port_name: &Value) -> Vec<Value> {
     let target = |pod: &Value| {
-        let port = pod
-            .list("/spec/containers/0/ports")
-            .iter()
-            .find(|own| own["name"] == port["targetPort"])
-            .unwrap();
+        let mut ports = pod.list("/spec/containers/0/ports").iter();
+        let port = ports.find(|port| port["name"] == *port_name).unwrap();
         let address = format!("{}:{}", pod.text("/status/podIP"), port["containerPort"]);
         json!({"targets": [address], "labels": {"namespace": NAMESPACE, "pod": pod.name()}})
     };
-    let targets: Vec<_> = pods
-        .iter()
-        .filter(|pod| selects(service.at("/spec/selector"), pod))
+    pods.iter()
+        .filter(|pod| selects(selector, pod))
         .map(target)
-        .collect();
-    json!({"job_name": service.name(), "static_configs": targets})
+        .collect()
+}
+
+fn selects(selector: &Value, object: &Value) -> bool {
+    let mut labels = selector.as_object().unwrap().iter();
+    labels.all(|(key, value)| value == object.label(key))
 }
 
 async fn query_prometheus(env: &TestEnv, query: &str) -> Result<Vec<Value>> {

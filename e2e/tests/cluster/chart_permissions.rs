@@ -22,7 +22,7 @@ async fn the_sandbox_chart_grants_what_is_used_and_no_more(env: TestEnv) -> Resu
         "sandbox::a_sandbox_is_deleted_at_its_updated_expiry_time",
         "pool::a_wildcard_pool_ref_chooses_a_pool_by_the_configured_filters",
         "pool::a_released_pod_is_restarted_for_the_next_sandbox_or_else_deleted",
-        "pause::a_sandbox_from_a_pool_resumes_with_exactly_its_files",
+        "pause::a_sandbox_that_needs_no_privileges_resumes_with_its_files",
     ];
     let values =
         json!({"allowExec": true, "profilesNamespace": "any", "snapshots": {"registry": "any"}});
@@ -72,10 +72,8 @@ async fn check(env: &TestEnv, binary: Binary, values: Value, tests: &[&str]) -> 
             .iter()
             .find(|case| case.name == *name)
             .with_context(|| format!("there is no test {name}"))?;
-        let env = TestEnv {
-            uses_charts: true,
-            ..TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?
-        };
+        let env = TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?;
+        let env = env.with_charts().await?;
         (case.run)(env.clone())
             .await
             .with_context(|| format!("{name}{}", env.controller_logs()))?;
@@ -146,7 +144,8 @@ async fn granted_permissions(
     binary: Binary,
     mut values: Value,
 ) -> Result<BTreeSet<String>> {
-    values["rbac"] = json!({"aggregateTo": {"view": false}});
+    // An admission plugin checks the permission on finalizers, so no request for it is logged.
+    values["rbac"] = json!({"aggregateTo": {"view": false}, "ownerFinalizers": false});
     let rendered = charts::helm(
         &env.cluster,
         &["template", &format!("charts/{}", binary.name())],

@@ -6,7 +6,10 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use drover_cluster::images::{MISSING, NEW};
+use drover_cluster::{
+    HelmVersion,
+    images::{MISSING, NEW},
+};
 use drover_core::health;
 use drover_e2e::{
     Binary, Json, Objects, TestEnv, binaries, cases,
@@ -15,28 +18,29 @@ use drover_e2e::{
     kinds::*,
     manifests,
     registry::Registry,
-    root,
+    root, strict, suite,
 };
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use drover_packaging::{Image, push_index};
 use serde_json::{Value, json};
 
 use crate::chart_monitoring;
 
 cases! {
-    Namespace: [
-        each_chart_passes_helm_lint_and_renders_its_crds_unchanged,
-        an_invalid_value_is_refused_with_an_error_that_names_it,
-        secrets_exec_and_editing_are_granted_only_on_request,
-        the_charts_render_without_the_values_that_an_earlier_release_lacked,
-        the_executor_key_namespace_applies_to_the_flag_and_the_role,
-        the_argo_cd_health_script_agrees_with_drover_core,
-    ],
+    Namespace: [the_argo_cd_health_script_agrees_with_drover_core],
     LocalKubelet: [the_pushed_executor_image_runs_and_a_non_root_user_can_copy_its_binary],
     OwnNode: [the_charts_install_upgrade_and_uninstall_without_touching_users_objects],
 }
 
-fn chart(binary: Binary) -> String {
+pub fn chart(binary: Binary) -> String {
     format!("charts/{}", binary.name())
+}
+
+/// Returns the first object of `kind`, or null.
+pub fn of_kind<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
+    objects
+        .iter()
+        .find(|object| object["kind"] == kind)
+        .unwrap_or(&Value::Null)
 }
 
 pub async fn render(env: &TestEnv, binary: Binary, values: &Value) -> Result<Vec<Value>> {
@@ -54,180 +58,6 @@ pub async fn render(env: &TestEnv, binary: Binary, values: &Value) -> Result<Vec
         )
         .await?,
     )
-}
-
-async fn each_chart_passes_helm_lint_and_renders_its_crds_unchanged(env: TestEnv) -> Result<()> {
-    for binary in Binary::ALL {
-        helm(&env.cluster, &["lint", &chart(binary)], &Value::Null).await?;
-        let metadata = manifests::read(&charts::path(binary).join("Chart.yaml"))?.remove(0);
-        assert_eq!(
-            [&metadata["version"], &metadata["appVersion"]],
-            [env!("CARGO_PKG_VERSION"); 2]
-        );
-        let specs = |objects: Vec<Value>| {
-            objects
-                .into_iter()
-                .filter(|it| it["kind"] == CRD.name)
-                .map(|crd| {
-                    serde_json::from_value::<CustomResourceDefinition>(crd)
-                        .unwrap()
-                        .spec
-                })
-                .collect::<Vec<_>>()
-        };
-        assert_eq!(
-            specs(render(&env, binary, &Value::Null).await?),
-            specs(manifests::read(
-                &root().join("crds").join(binary.short_name())
-            )?)
-        );
-        assert_eq!(
-            specs(render(&env, binary, &json!({"crds": {"enabled": false}})).await?).len(),
-            0
-        );
-    }
-    Ok(())
-}
-
-async fn an_invalid_value_is_refused_with_an_error_that_names_it(env: TestEnv) -> Result<()> {
-    for (values, name) in [
-        (json!({"replica": 2}), "replica"),
-        (json!({"log": {"level": "loud"}}), "level"),
-        (json!({"watchNamespace": "a,b"}), "watchNamespace"),
-        (
-            json!({"replicas": 2, "leaderElection": false}),
-            "needs leaderElection",
-        ),
-        (
-            json!({"serviceAccount": {"create": false}}),
-            "serviceAccount.name",
-        ),
-        (json!({"fullnameOverride": "1.x"}), "cannot name a Service"),
-    ] {
-        let error = render(&env, Binary::Batch, &values)
-            .await
-            .unwrap_err()
-            .to_string();
-        assert!(error.contains(name), "{error}");
-    }
-    let selector = "tier in (a,b),!x # \"y\": z";
-    let objects = render(
-        &env,
-        Binary::Batch,
-        &json!({"watchLabelSelector": selector}),
-    )
-    .await?;
-    let args = objects
-        .iter()
-        .flat_map(|object| object.list("/spec/template/spec/containers/0/args"));
-    assert_eq!(
-        args.filter(|arg| **arg == format!("--watch-label-selector={selector}"))
-            .count(),
-        1
-    );
-    Ok(())
-}
-
-/// After `helm upgrade --reuse-values`, the values that a newer chart version has added are
-/// missing. The test removes their defaults with a null.
-async fn the_charts_render_without_the_values_that_an_earlier_release_lacked(
-    env: TestEnv,
-) -> Result<()> {
-    for registry in ["", "saved.test"] {
-        let snapshots = json!({"registry": registry, "allowPublic": null, "jobInSandboxNamespace": null, "jobPodPatch": null});
-        assert_eq!(
-            render(
-                &env,
-                Binary::Sandbox,
-                &json!({"executorKeyNamespace": null, "snapshots": snapshots})
-            )
-            .await?,
-            render(
-                &env,
-                Binary::Sandbox,
-                &json!({"snapshots": {"registry": registry}})
-            )
-            .await?
-        );
-    }
-    let objects = render(&env, Binary::CollaSet, &json!({"defaults": null})).await?;
-    let deployment = objects
-        .iter()
-        .find(|object| object["kind"] == "Deployment")
-        .unwrap();
-    assert!(
-        !deployment.to_string().contains("--default-"),
-        "{deployment}"
-    );
-    Ok(())
-}
-
-async fn the_executor_key_namespace_applies_to_the_flag_and_the_role(env: TestEnv) -> Result<()> {
-    for (values, namespace) in [
-        (Value::Null, NAMESPACE),
-        (json!({"executorKeyNamespace": "keys"}), "keys"),
-    ] {
-        let objects = render(&env, Binary::Sandbox, &values).await?;
-        let mut args = objects
-            .iter()
-            .flat_map(|object| object.list("/spec/template/spec/containers/0/args"));
-        assert!(args.any(|arg| *arg == format!("--executor-key-namespace={namespace}")));
-        let granted = objects
-            .iter()
-            .filter(|object| object.name().ends_with(":executor-keys"));
-        assert_eq!(
-            granted
-                .map(|it| it.text("/metadata/namespace"))
-                .collect::<Vec<_>>(),
-            [namespace; 2]
-        );
-    }
-    Ok(())
-}
-
-async fn secrets_exec_and_editing_are_granted_only_on_request(env: TestEnv) -> Result<()> {
-    // Any job with a port needs these permissions.
-    let services = json!({"apiGroups": [""], "resources": ["services"], "verbs": ["get", "list", "watch", "create", "delete"]});
-    assert!(
-        render(&env, Binary::Batch, &Value::Null)
-            .await?
-            .iter()
-            .any(|role| role.list("/rules").contains(&services))
-    );
-    for (binary, word, values) in [
-        (Binary::Batch, "\"secrets\"", json!({"allowSecrets": true})),
-        (Binary::Sandbox, "pods/exec", json!({"allowExec": true})),
-        (
-            Binary::ClaimSet,
-            "aggregate-to-edit",
-            json!({"rbac": {"aggregateTo": {"edit": true}}}),
-        ),
-        (
-            Binary::CollaSet,
-            "collasets/finalizers",
-            json!({"rbac": {"ownerFinalizers": true}}),
-        ),
-    ] {
-        for (values, is_granted) in [(Value::Null, false), (values, true)] {
-            let mut roles = render(&env, binary, &values)
-                .await?
-                .into_iter()
-                .filter(|it| it.text("/kind").ends_with("Role"));
-            assert_eq!(
-                roles.any(|role| role.to_string().contains(word)),
-                is_granted,
-                "{word}"
-            );
-        }
-        let tenant = json!({"watchNamespace": "a", "crds": {"enabled": false}, "rbac": {"aggregateTo": {"view": false}}});
-        assert!(
-            render(&env, binary, &tenant)
-                .await?
-                .iter()
-                .all(|object| !object.text("/metadata/namespace").is_empty())
-        );
-    }
-    Ok(())
 }
 
 fn as_lua(value: &Value) -> String {
@@ -338,7 +168,10 @@ async fn the_pushed_executor_image_runs_and_a_non_root_user_can_copy_its_binary(
         .pull_secret()
         .replace(&registry.address(), &format!("127.0.0.1:{port}"));
     fs::write(credentials.path().join("config.json"), login)?;
-    image.push(&name, credentials.path(), insecure).await?;
+    // As in a release, the image goes through an archive, and the node pulls an index.
+    let from_archive = [Image::from_archive(&image.archive("executor:1")?)?];
+    let index = push_index(&from_archive, &name, credentials.path(), insecure).await?;
+    assert_eq!(from_archive[0].digest(), image.digest());
     assert_eq!(
         images::build_stripped(&env, binaries::EXECUTOR)
             .await?
@@ -347,7 +180,8 @@ async fn the_pushed_executor_image_runs_and_a_non_root_user_can_copy_its_binary(
     );
 
     let probe = json!({"httpGet": {"path": "/health", "port": 5758}, "periodSeconds": 1});
-    let container = json!({"name": "c", "image": format!("shipped/executor@{}", image.digest()), "readinessProbe": probe});
+    let container =
+        json!({"name": "c", "image": format!("shipped/executor@{index}"), "readinessProbe": probe});
     env.api(POD)
         .create("p", json!({"spec": {"containers": [container]}}))
         .await?;
@@ -396,6 +230,8 @@ pub async fn install_and_wait(
 async fn the_charts_install_upgrade_and_uninstall_without_touching_users_objects(
     env: TestEnv,
 ) -> Result<()> {
+    strict::apply(&env.cluster, &env.namespace).await?;
+    let waits_for_custom_resources = suite::helm_version()? == HelmVersion::Four;
     let deploy = async |binary: Binary, values: Value| {
         let args = [
             "upgrade",
@@ -424,24 +260,15 @@ async fn the_charts_install_upgrade_and_uninstall_without_touching_users_objects
         env.apply(pools).await?;
         install_and_wait(&env, binary.short_name(), &awaited, "2m").await?;
         assert!(
-            env.api(kind).get(name).await?.is(done),
+            !waits_for_custom_resources || env.api(kind).get(name).await?.is(done),
             "Helm has not waited for the {}",
             kind.name
         );
+        env.api(kind).until_is(name, done).await?;
     }
-    let mut broken = manifests::example(Binary::CollaSet)?;
-    broken[0]["spec"]["template"]["spec"]["containers"] = collasets::idle_containers(MISSING);
-    broken[0]["metadata"]["name"] = json!("broken");
-    let error = install_and_wait(&env, "broken", &broken, "5s")
-        .await
-        .unwrap_err()
-        .to_string();
-    assert!(
-        error.contains("not ready") && error.contains("broken"),
-        "{error}"
-    );
-    env.api(COLLASET).delete("broken").await?;
-    env.api(COLLASET).until_gone("broken").await?;
+    if waits_for_custom_resources {
+        helm_fails_for_a_set_that_is_not_ready(&env).await?;
+    }
 
     chart_monitoring::check(&env).await?;
 
@@ -480,7 +307,7 @@ async fn the_charts_install_upgrade_and_uninstall_without_touching_users_objects
     env.api(COLLASET).until_is("web", "Ready").await.map(drop)
 }
 
-/// Upgrades the CollaSet chart to two replicas, and checks that an outdated CRD is brought up to
+/// Upgrades the CollaSet chart, and checks that an outdated CRD is brought up to
 /// date.
 async fn upgrade_over_an_outdated_crd(env: &TestEnv) -> Result<()> {
     let crds =
@@ -503,9 +330,11 @@ async fn upgrade_over_an_outdated_crd(env: &TestEnv) -> Result<()> {
         "--namespace",
         NAMESPACE,
         "--wait",
-        "--force-conflicts",
     ];
-    helm(&env.cluster, &args, &json!({"replicas": 2})).await?;
+    // Only Helm 4 uses server-side apply.
+    let force = (suite::helm_version()? == HelmVersion::Four).then_some("--force-conflicts");
+    let args: Vec<_> = args.into_iter().chain(force).collect();
+    helm(&env.cluster, &args, &Value::Null).await?;
     assert_eq!(
         crds.get("collasets.apps.kusionstack.io")
             .await?
@@ -514,4 +343,20 @@ async fn upgrade_over_an_outdated_crd(env: &TestEnv) -> Result<()> {
         &json!(["cls"])
     );
     Ok(())
+}
+
+async fn helm_fails_for_a_set_that_is_not_ready(env: &TestEnv) -> Result<()> {
+    let mut broken = manifests::example(Binary::CollaSet)?;
+    broken[0]["spec"]["template"]["spec"]["containers"] = collasets::idle_containers(MISSING);
+    broken[0]["metadata"]["name"] = json!("broken");
+    let error = install_and_wait(env, "broken", &broken, "5s")
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains("not ready") && error.contains("broken"),
+        "{error}"
+    );
+    env.api(COLLASET).delete("broken").await?;
+    env.api(COLLASET).until_gone("broken").await
 }

@@ -27,7 +27,7 @@ cases! {
     ],
     Kubelet: [
         a_resize_that_the_node_refuses_is_reported_and_can_be_corrected,
-        a_native_sidecar_changes_its_image_in_place,
+        a_native_sidecar_changes_its_image_in_place_if_its_kubelet_can,
     ],
 }
 
@@ -82,14 +82,20 @@ async fn an_image_change_restarts_only_its_container(env: TestEnv) -> Result<()>
         );
     }
     let is_written =
-        |pod: &Value| pod.uid() == before[0].uid() && pod.text("/spec/containers/1/image") == NEW;
+        |pod: &Value| pod.uid() == before[0].uid() && pod.image("/spec/containers/1/image") == NEW;
     history
         .until("a pod has the new image", |all| all.iter().any(is_written))
         .await?;
     let written = history.latest().into_iter().find(is_written).unwrap();
+    let record: Value = serde_json::from_str(written.annotation(UPDATE_ANNOTATION))?;
+    // Admission may have rewritten the image.
+    let image = written.at("/spec/containers/1/image");
+    let last_id = &container_status(&before[0], "second")["imageID"];
+    let states = &record["containerStates"];
+    assert_eq!(states["first"], json!({"latestImage": image}));
     assert_eq!(
-        serde_json::from_str::<Value>(written.annotation(UPDATE_ANNOTATION))?["containerStates"],
-        json!({"first": {"latestImage": NEW}, "second": {"latestImage": NEW, "lastImageID": container_status(&before[0], "second")["imageID"]}})
+        states["second"],
+        json!({"latestImage": image, "lastImageID": last_id})
     );
     Ok(())
 }
@@ -300,6 +306,11 @@ fn containers_requesting(cpu: &str) -> Value {
 
 async fn a_resize_that_the_api_server_refuses_recreates_the_pod(env: TestEnv) -> Result<()> {
     // A pod's first resource request changes its QoS class.
+    if !env.api(LIMIT_RANGE).all().await?.is_empty() {
+        return Err(
+            drover_e2e::suite::Skipped("a LimitRange gives every pod requests".into()).into(),
+        );
+    }
     let (_controller, before) = start_with_set(&env, collaset(1, idle_containers(NEW))).await?;
     set_containers(&env, containers_requesting("10m")).await?;
     let after = until_rolled_out(&env).await?;
@@ -308,6 +319,10 @@ async fn a_resize_that_the_api_server_refuses_recreates_the_pod(env: TestEnv) ->
         after[0].text("/spec/containers/0/resources/requests/cpu"),
         "10m"
     );
+    if env.minor_version().await? < 33 {
+        // These API servers refuse every resize.
+        return Ok(());
+    }
     let mentions_qos = |event: &Value| event.text("/message").contains("QOS");
     env.api(EVENT)
         .until_any("one mentions the QoS class", mentions_qos)
@@ -318,6 +333,7 @@ async fn a_resize_that_the_api_server_refuses_recreates_the_pod(env: TestEnv) ->
 async fn a_resize_that_the_node_refuses_is_reported_and_can_be_corrected(
     env: TestEnv,
 ) -> Result<()> {
+    env.skip_before(33, "resizing a pod").await?;
     let mut set = collaset(1, containers_requesting("10m"));
     set["spec"]["updateStrategy"] = json!({"podUpgradePolicy": "InPlaceOnly"});
     let (_controller, before) = start_with_set(&env, set).await?;
@@ -340,13 +356,16 @@ async fn a_resize_that_the_node_refuses_is_reported_and_can_be_corrected(
     Ok(())
 }
 
-async fn a_native_sidecar_changes_its_image_in_place(env: TestEnv) -> Result<()> {
+async fn a_native_sidecar_changes_its_image_in_place_if_its_kubelet_can(
+    env: TestEnv,
+) -> Result<()> {
     let sidecar = |image| {
         let mut sidecar = container("side", image, IDLE_SCRIPT);
         sidecar["restartPolicy"] = json!("Always");
         json!([sidecar])
     };
-    let mut set = collaset(1, idle_containers(NEW));
+    // Under Kubernetes 1.33, only a pod with requests shows that its kubelet is new enough.
+    let mut set = collaset(1, containers_requesting("10m"));
     set["spec"]["template"]["spec"]["initContainers"] = sidecar(OLD);
     let (_controller, before) = start_with_set(&env, set).await?;
     patch_spec(
@@ -355,10 +374,12 @@ async fn a_native_sidecar_changes_its_image_in_place(env: TestEnv) -> Result<()>
     )
     .await?;
     let after = until_rolled_out(&env).await?;
-    assert_eq!(
-        ["c", "side"].map(|name| &container_status(&after[0], name)["restartCount"]),
-        [0, 1]
-    );
+    if env.minor_version().await? < 33 {
+        assert_ne!(after[0].uid(), before[0].uid());
+    } else {
+        let restarts = |name| &container_status(&after[0], name)["restartCount"];
+        assert_eq!(["c", "side"].map(restarts), [0, 1]);
+    }
     assert_ne!(
         container_status(&after[0], "side")["imageID"],
         container_status(&before[0], "side")["imageID"]
@@ -391,6 +412,7 @@ async fn a_deleted_pod_is_recreated_from_its_revision_while_the_template_is_inva
 }
 
 async fn a_resize_beyond_a_quota_keeps_no_pod_out_of_service(env: TestEnv) -> Result<()> {
+    env.skip_before(33, "resizing a pod").await?;
     let mut set = collaset(1, containers_requesting("10m"));
     set["spec"]["updateStrategy"] = json!({"podUpgradePolicy": "InPlaceOnly"});
     set["spec"]["template"]["spec"]["containers"][0]["resizePolicy"] =

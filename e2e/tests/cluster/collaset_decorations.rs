@@ -190,7 +190,7 @@ async fn an_unsupported_webhook_rule_blocks_the_update_and_is_reported(env: Test
         )
         .await?;
     assert_eq!(
-        values_at(&until_rolled_out(&env).await?, "/spec/containers/0/image"),
+        images_at(&until_rolled_out(&env).await?, "/spec/containers/0/image"),
         [NEW]
     );
     Ok(())

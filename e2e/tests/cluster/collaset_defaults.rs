@@ -44,7 +44,7 @@ async fn no_update_fails_a_request_and_a_bad_tag_leaves_three_quarters_serving(
     let variables = json!([{"name": "MODE", "value": "new"}]);
     let updates = async {
         set_containers(&env, server(NEW, Value::Null)).await?;
-        assert_eq!(values_at(&until_rolled_out(&env).await?, IMAGE), [NEW; 4]);
+        assert_eq!(images_at(&until_rolled_out(&env).await?, IMAGE), [NEW; 4]);
 
         set_containers(&env, server(NEW, variables.clone())).await?;
         assert_eq!(
@@ -117,13 +117,13 @@ async fn flags_can_make_all_pods_update_at_once(env: TestEnv) -> Result<()> {
         .api(POD)
         .until_all("both are out of service", |all| all.iter().all(is_draining))
         .await?;
-    assert_eq!(values_at(&draining, IMAGE), [OLD; 2]);
+    assert_eq!(images_at(&draining, IMAGE), [OLD; 2]);
     patch_spec(
         &env,
         json!({"updateStrategy": {"operationDelaySeconds": 0}}),
     )
     .await?;
-    assert_eq!(values_at(&until_rolled_out(&env).await?, IMAGE), [NEW; 2]);
+    assert_eq!(images_at(&until_rolled_out(&env).await?, IMAGE), [NEW; 2]);
     Ok(())
 }
 
@@ -184,8 +184,8 @@ async fn reverting_the_template_reverts_the_canary(env: TestEnv) -> Result<()> {
     set_containers(&env, idle_containers(OLD)).await?;
     let after = until_rolled_out(&env).await?;
     assert_eq!(
-        (values_at(&after, UID), values_at(&after, IMAGE)),
-        (values_at(&before, UID), vec![&json!(OLD); 3])
+        (values_at(&after, UID), images_at(&after, IMAGE)),
+        (values_at(&before, UID), vec![OLD; 3])
     );
     Ok(())
 }

@@ -37,7 +37,7 @@ async fn a_manual_replacement_that_overlaps_an_update_ends_with_one_pod(
     let pods = env.api(POD);
     let make_ready = async |image: &str| {
         let is_waiting =
-            |pod: &Value| pod.text("/spec/containers/0/image") == image && pod.is(READINESS_GATE);
+            |pod: &Value| pod.image("/spec/containers/0/image") == image && pod.is(READINESS_GATE);
         let pod = pods
             .until_any("one waits for its readiness gate", is_waiting)
             .await?;
@@ -70,7 +70,7 @@ async fn a_manual_replacement_that_overlaps_an_update_ends_with_one_pod(
     set_containers(&env, idle_containers(NEW)).await?;
     make_ready(NEW).await?;
     let after = until_rolled_out(&env).await?;
-    assert_eq!(values_at(&after, "/spec/containers/0/image"), [NEW]);
+    assert_eq!(images_at(&after, "/spec/containers/0/image"), [NEW]);
     assert!(
         !after[0]["metadata"]["labels"]
             .to_string()

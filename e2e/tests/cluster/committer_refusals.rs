@@ -25,6 +25,7 @@ cases! {
         only_a_pause_saves_volumes,
         a_pause_is_refused_if_files_are_in_a_volume_of_the_image,
         a_freeze_ends_before_a_liveness_probe_could_kill_the_container,
+        the_image_is_read_before_a_freeze_that_has_to_be_short,
         a_failed_commit_says_if_its_thaw_has_failed_too,
     ],
 }
@@ -106,6 +107,26 @@ async fn only_the_container_with_the_given_id_is_saved(env: TestEnv) -> Result<(
         .commit(&env, &expect_container("c:one"))
         .await?;
     assert!(result.is_ok() && after.state == RUNNING, "{result:?}");
+    Ok(())
+}
+
+async fn the_image_is_read_before_a_freeze_that_has_to_be_short(env: TestEnv) -> Result<()> {
+    let probe = ("SOURCE_LIVENESS_SECONDS", "c:100");
+    for (variables, is_preloaded) in [
+        (&[][..], true),
+        (&[FOR_PAUSE, probe], true),
+        (&[FOR_PAUSE], false),
+    ] {
+        let (result, after) = Mock::default().commit(&env, variables).await?;
+        assert!(result.is_ok(), "{result:?}");
+        let freeze = after.first_call("Tasks/Pause").unwrap();
+        let preload = after.first_call("Preload");
+        assert_eq!(
+            preload.is_some_and(|at| at < freeze),
+            is_preloaded,
+            "{variables:?}"
+        );
+    }
     Ok(())
 }
 

@@ -8,6 +8,7 @@
 mod api_throttling;
 mod batch;
 mod batch_disruption;
+mod batch_kueue;
 mod batch_load;
 mod batch_radix;
 mod batch_restart;
@@ -17,6 +18,7 @@ mod blocked_names;
 mod cache_memory;
 mod chart_monitoring;
 mod chart_permissions;
+mod chart_values;
 mod charts;
 mod claimset;
 mod claimset_binder;
@@ -37,11 +39,13 @@ mod examples;
 mod executor_auth;
 mod failing_writes;
 mod faults;
+mod installation;
 mod invalid_scalars;
 mod leadership;
 mod limits;
 mod local_cluster;
 mod migration;
+mod nodes;
 mod object_size;
 mod pause;
 mod pause_safety;
@@ -84,6 +88,9 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
     let modules = [
         charts::cases(),
         chart_permissions::cases(),
+        installation::cases(),
+        nodes::cases(),
+        chart_values::cases(),
         faults::cases(),
         silent_watch::cases(),
         object_size::cases(),
@@ -122,6 +129,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         batch_validation::cases(),
         batch_waiting::cases(),
         batch_radix::cases(),
+        batch_kueue::cases(),
         batch_load::cases(),
         takeover_batch::cases(),
         collaset_defaults::cases(),

@@ -4,6 +4,7 @@
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use drover_cluster::HelmVersion;
 use drover_e2e::{
     Binary, Json, TestEnv, cases,
     charts::{self, helm},
@@ -39,8 +40,13 @@ async fn another_charts_crds_are_adopted_with_their_objects(env: TestEnv) -> Res
     let steps = blocks
         .find(|block| block.contains("resource-policy=keep"))
         .context("the page has no steps")?;
+    let version = drover_e2e::suite::helm_version()?;
+    let steps = match version {
+        HelmVersion::Three => steps.replace(" --force-conflicts", ""),
+        HelmVersion::Four => steps.to_owned(),
+    };
     let tools = [
-        drover_cluster::helm().await?,
+        drover_cluster::helm(version).await?,
         env.cluster.kubectl().context("no kubectl")?.into(),
     ];
     let path = tools
@@ -49,7 +55,7 @@ async fn another_charts_crds_are_adopted_with_their_objects(env: TestEnv) -> Res
     let path =
         env::join_paths(path.chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
     let output = tokio::process::Command::new("bash")
-        .args(["-euo", "pipefail", "-c", steps])
+        .args(["-euo", "pipefail", "-c", &steps])
         .current_dir(root())
         .envs([
             ("RELEASE", "theirs"),

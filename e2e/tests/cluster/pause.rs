@@ -37,6 +37,7 @@ cases! {
     LocalKubelet: [
         a_sandbox_with_a_template_resumes_with_exactly_its_files,
         a_sandbox_from_a_pool_resumes_with_exactly_its_files,
+        a_sandbox_that_needs_no_privileges_resumes_with_its_files,
         a_pause_that_fails_leaves_the_sandbox_running_and_can_be_retried,
         a_pause_that_times_out_thaws_the_pod,
         a_multi_platform_sidecar_is_saved_or_named_in_the_error,
@@ -181,6 +182,37 @@ async fn a_sandbox_from_a_pool_resumes_with_exactly_its_files(env: TestEnv) -> R
         "{sandbox}"
     );
     Ok(())
+}
+
+/// The chart's test runs this under the strict profile, where the pod has an arbitrary UID and a sidecar.
+async fn a_sandbox_that_needs_no_privileges_resumes_with_its_files(env: TestEnv) -> Result<()> {
+    const READ: &str = "cat /tmp/a /work/b; stat -c %u /tmp/a /work/b";
+    let for_jobs = TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?;
+    let flag = format!("--commit-job-namespace={}", for_jobs.namespace);
+    let snapshots = SnapshotRegistry::new(&for_jobs).await?;
+    let _controller = snapshots.start_controller(&env, &[&flag]).await?;
+    let mut template = idle_pod();
+    template["spec"]["volumes"] = json!([{"name": "work", "emptyDir": {}}]);
+    template["spec"]["containers"][0]["volumeMounts"] =
+        json!([{"name": "work", "mountPath": "/work"}]);
+    let with_volume = with_spec(pool(0, 1, "Delete"), json!({"template": template}));
+    env.api(POOL).create(POOL_NAME, with_volume).await?;
+    let pod = create_ready_sandbox(&env, "s", pooled_sandbox(1))
+        .await?
+        .remove(0);
+    let before = env
+        .exec(
+            &pod,
+            "c",
+            &format!("echo 1 >/tmp/a; echo 2 >/work/b; {READ}"),
+        )
+        .await?;
+    assert!(before.starts_with("1\n2\n"), "{before}");
+    pause(&env, &pod).await?;
+    resume(&env).await?;
+    assert_eq!(env.exec("s-0", "c", READ).await?, before);
+    env.api(SNAPSHOT).until_gone("s-pause").await?;
+    for_jobs.remove().await
 }
 
 async fn assert_files_survive_two_pauses(env: &TestEnv, sandbox: Value) -> Result<()> {

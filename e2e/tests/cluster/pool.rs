@@ -455,7 +455,7 @@ async fn a_released_pod_is_restarted_for_the_next_sandbox_or_else_deleted(
         .await?
         .remove(0);
     for container in ["c", "spared"] {
-        env.exec(&pod, container, "echo secret >/left").await?;
+        env.exec(&pod, container, "echo secret >/tmp/left").await?;
     }
     delete_sandbox().await?;
 
@@ -466,11 +466,11 @@ async fn a_released_pod_is_restarted_for_the_next_sandbox_or_else_deleted(
         [&*pod]
     );
     assert!(
-        env.exec(&pod, "c", "cat /left")
+        env.exec(&pod, "c", "cat /tmp/left")
             .await?
             .contains("No such file")
     );
-    assert_eq!(env.exec(&pod, "spared", "cat /left").await?, "secret");
+    assert_eq!(env.exec(&pod, "spared", "cat /tmp/left").await?, "secret");
 
     let ineffective_restart =
         r#"{"restartCommand": ["true"], "retryInterval": "1s", "maxRetries": 2}"#;

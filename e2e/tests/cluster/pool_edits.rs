@@ -210,7 +210,7 @@ async fn a_bad_template_deletes_no_ready_idle_pod(env: TestEnv) -> Result<()> {
         .patch(POOL_NAME, with_image(images::OLD))
         .await?;
     let is_updated =
-        |all: &[Value]| all.len() == 1 && all[0].text("/spec/containers/0/image") == images::OLD;
+        |all: &[Value]| all.len() == 1 && all[0].image("/spec/containers/0/image") == images::OLD;
     for pods in history.until("one updated pod is left", is_updated).await? {
         assert!(pods.iter().any(|pod| is_ready(&pod)), "{:?}", names(pods));
     }
@@ -232,7 +232,7 @@ async fn an_update_at_pool_max_keeps_the_last_ready_pod(env: TestEnv) -> Result<
     let is_updated = |all: &[Value]| {
         all.iter()
             .filter(is_ready)
-            .filter(|pod| pod.text("/spec/containers/0/image") == images::OLD)
+            .filter(|pod| pod.image("/spec/containers/0/image") == images::OLD)
             .count()
             == 2
     };

@@ -100,7 +100,7 @@ async fn a_rollout_with_pods_at_three_different_steps_restarts_each_pod_once(
         .await?;
     let held = live_pods(&env).await?;
     assert_eq!(
-        values_at(&held, "/spec/containers/1/image"),
+        images_at(&held, "/spec/containers/1/image"),
         [NEW, OLD, OLD]
     );
     assert_eq!(

@@ -26,7 +26,7 @@ fn a_bad_command_line_is_rejected_before_connecting() {
         ("stop -A rb/b", 1, "--all-namespaces is only for lists"),
         ("wait pool/a --timeout=5", 2, "a duration such as 90s"),
         ("wait pool/a --timeout=-5s", 2, "a duration such as 90s"),
-        ("status -o yaml", 2, "possible values: json"),
+        ("status -o wide", 2, "possible values: json, yaml"),
         ("status", 1, "cannot load the kubeconfig"),
     ] {
         let run = drover(&line.split(' ').collect::<Vec<_>>(), "");
@@ -64,8 +64,9 @@ fn the_binary_completes_for_kubectl_when_run_as_kubectl_complete_drover() {
         ("res", "resume\nrestart\n:4\n"),
         ("-n x pause ", "batchsandbox/\ncollaset/\n:6\n"),
         ("restart rb/b --f", "--failed\n:4\n"),
-        ("status -o ", "json\n:4\n"),
+        ("status -o ", "json\nyaml\n:4\n"),
         ("health -f ", ":0\n"),
+        ("status --client-key ", ":0\n"),
         ("completion z", "zsh\n:4\n"),
         ("wait pool/", ":4\n"),
     ] {

@@ -192,3 +192,24 @@ fn a_closed_pipe_is_not_an_error() {
     let output = child.wait_with_output().unwrap();
     assert_eq!((output.status.code(), output.stderr), (Some(0), Vec::new()));
 }
+
+#[test]
+fn yaml_output_has_the_same_data_as_json_and_no_control_character() {
+    for name in ["plain", "no", "a: b\n", "\u{1b}[2J", "left\u{202e}right"] {
+        let manifest =
+            serde_json::json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}});
+        let [json, yaml] = ["json", "yaml"].map(|format| {
+            drover(&["health", "-f", "-", "-o", format], manifest.to_string()).stdout
+        });
+        let parse = |text| serde_saphyr::from_str::<serde_json::Value>(text).unwrap();
+        assert_eq!(
+            (parse(&yaml), &parse(&json)[0]["name"]),
+            (parse(&json), &name.into())
+        );
+        assert!(!yaml.contains(['\u{1b}', '\u{202e}']), "{yaml:?}");
+        assert!(
+            name != "plain" || yaml.starts_with("- kind: Pod\n"),
+            "{yaml}"
+        );
+    }
+}

@@ -5,9 +5,9 @@
 )]
 
 mod arguments;
+mod connection;
 mod health;
 mod mock_api_server;
-mod proxy;
 
 use std::{
     io::Write,

@@ -23,12 +23,18 @@ use super::RadixBatchStatus;
 #[kube(printcolumn(
     name = "Job",
     type_ = "string",
-    json_path = ".spec.radixDeploymentJobRef.job"
+    json_path = ".spec.radixDeploymentJobRef.job",
+    priority = 1
 ))]
 #[kube(printcolumn(
     name = "Condition",
     type_ = "string",
     json_path = ".status.condition.type"
+))]
+#[kube(printcolumn(
+    name = "Reason",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Ready")].reason"#
 ))]
 #[kube(printcolumn(
     name = "Waiting",
@@ -80,6 +86,10 @@ pub struct RadixBatchSpec {
     /// must be set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<RawObject>,
+    /// Labels and annotations for the Kubernetes Jobs, such as Kueue's queue name. They do not reach the pods,
+    /// and an edit changes no Job that exists.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub job_metadata: JobMetadata,
     /// The directory in which a job's input is mounted as the file "payload". It is used only with template.
     /// Defaults to /mnt/payload.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -112,6 +122,17 @@ pub struct RadixBatchSpec {
     #[schemars(length(min = 1, max = 500))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub jobs: Vec<BatchJob>,
+}
+
+/// The metadata that a batch adds to its Kubernetes Jobs.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct JobMetadata {
+    /// The labels to add. The controller's own labels win.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub labels: BTreeMap<String, String>,
+    /// The annotations to add. The controller's own annotations win.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub annotations: BTreeMap<String, String>,
 }
 
 /// A job definition in a RadixDeployment of the same namespace.

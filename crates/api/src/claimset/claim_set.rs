@@ -36,6 +36,11 @@ use super::{Binding, CNClaimSpec};
     json_path = ".status.updatedReplicas"
 ))]
 #[kube(printcolumn(
+    name = "Reason",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Ready")].reason"#
+))]
+#[kube(printcolumn(
     name = "Age",
     type_ = "date",
     json_path = ".metadata.creationTimestamp"

@@ -41,22 +41,31 @@ use serde_json::Value;
 #[kube(printcolumn(
     name = "Updated_Ready",
     type_ = "integer",
-    json_path = ".status.updatedReadyReplicas"
+    json_path = ".status.updatedReadyReplicas",
+    priority = 1
 ))]
 #[kube(printcolumn(
     name = "Updated_Available",
     type_ = "integer",
-    json_path = ".status.updatedAvailableReplicas"
+    json_path = ".status.updatedAvailableReplicas",
+    priority = 1
 ))]
 #[kube(printcolumn(
     name = "Current_Revision",
     type_ = "string",
-    json_path = ".status.currentRevision"
+    json_path = ".status.currentRevision",
+    priority = 1
 ))]
 #[kube(printcolumn(
     name = "Updated_Revision",
     type_ = "string",
-    json_path = ".status.updatedRevision"
+    json_path = ".status.updatedRevision",
+    priority = 1
+))]
+#[kube(printcolumn(
+    name = "Reason",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Ready")].reason"#
 ))]
 #[kube(printcolumn(
     name = "Age",

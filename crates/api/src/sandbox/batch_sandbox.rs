@@ -25,27 +25,35 @@ use serde::{Deserialize, Serialize};
     label_selector_path = ".status.selector"
 ))]
 #[kube(doc = "A number of isolated pods, created from a template or allocated from a pool.")]
+#[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
 #[kube(printcolumn(name = "Desired", type_ = "integer", json_path = ".spec.replicas"))]
-#[kube(printcolumn(name = "Total", type_ = "integer", json_path = ".status.replicas"))]
-#[kube(printcolumn(name = "Allocated", type_ = "integer", json_path = ".status.allocated"))]
+#[kube(printcolumn(
+    name = "Total",
+    type_ = "integer",
+    json_path = ".status.replicas",
+    priority = 1
+))]
+#[kube(printcolumn(
+    name = "Allocated",
+    type_ = "integer",
+    json_path = ".status.allocated",
+    priority = 1
+))]
 #[kube(printcolumn(name = "Ready", type_ = "integer", json_path = ".status.ready"))]
 #[kube(printcolumn(
     name = "Task_Running",
     type_ = "integer",
-    json_path = ".status.taskRunning",
-    priority = 1
+    json_path = ".status.taskRunning"
 ))]
 #[kube(printcolumn(
     name = "Task_Succeed",
     type_ = "integer",
-    json_path = ".status.taskSucceed",
-    priority = 1
+    json_path = ".status.taskSucceed"
 ))]
 #[kube(printcolumn(
     name = "Task_Failed",
     type_ = "integer",
-    json_path = ".status.taskFailed",
-    priority = 1
+    json_path = ".status.taskFailed"
 ))]
 #[kube(printcolumn(
     name = "Task_Unknown",

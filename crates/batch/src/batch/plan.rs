@@ -76,7 +76,7 @@ fn create(decision: &Decision<'_>, job: &JobDecision<'_>) -> Option<Write> {
     Some(match job.create.as_ref()? {
         Create::Service => {
             let labels = match item.current_job() {
-                Some(job) => job.labels().clone(),
+                Some(job) => render::pod_labels(job),
                 None => render::labels(template?, item),
             };
             let service = render::service(item, &labels);

@@ -1,7 +1,11 @@
-//! Validates the part of a batch's spec from which its Jobs are made: `template` or `radixDeploymentJobRef`.
+//! Validates the part of a batch's spec from which its Jobs are made: `jobMetadata`, and `template` or
+//! `radixDeploymentJobRef`.
 
-use drover_api::batch::RadixBatchSpec;
-use drover_core::conditions::Cause;
+use drover_api::batch::{JobMetadata, RadixBatchSpec};
+use drover_core::{
+    conditions::Cause,
+    names::{is_label_key, is_label_value},
+};
 use drover_runtime::{
     spec,
     template::{INVALID_TEMPLATE, PodTemplate, text},
@@ -17,6 +21,7 @@ use crate::{
 };
 
 const DEFAULT_PAYLOAD_PATH: &str = "/mnt/payload";
+const JOB_METADATA_LIMIT: usize = 64 << 10;
 
 /// What the Jobs of a batch are made from.
 pub(super) enum ValidatedSpec {
@@ -34,6 +39,7 @@ impl ValidatedSpec {
         deployment: CachedDeployment,
         options: &Options,
     ) -> Result<Self, Cause> {
+        validate_job_metadata(&spec.job_metadata)?;
         match (template, &spec.radix_deployment_job_ref) {
             (Some(_), None) if !options.allows_templates() => Err(Cause::new(
                 reasons::TEMPLATES_NOT_ALLOWED,
@@ -97,4 +103,26 @@ impl ValidatedSpec {
                 .component()
                 .is_some_and(|component| !component.ports.is_empty())
     }
+}
+
+/// The API server's refusal would be taken for a fault of each single job, and fail it.
+fn validate_job_metadata(metadata: &JobMetadata) -> Result<(), Cause> {
+    let invalid =
+        |map: &str, fault: String| Err(spec::invalid(&format!("spec.jobMetadata.{map}"), &fault));
+    for (key, value) in &metadata.labels {
+        if !is_label_key(key) || !is_label_value(value) {
+            return invalid("labels", format!("{key:?}: {value:?} is not a valid label"));
+        }
+    }
+    let mut keys = metadata.annotations.keys();
+    if let Some(key) = keys.find(|key| !is_label_key(&key.to_lowercase())) {
+        return invalid("annotations", format!("{key:?} is not a valid key"));
+    }
+    let size = spec::json_size(metadata);
+    spec::within(
+        "the size of spec.jobMetadata in bytes",
+        size,
+        JOB_METADATA_LIMIT,
+    )
+    .map(drop)
 }

@@ -19,6 +19,7 @@ use crate::{
 
 /// If a Job has no pod after this long, the API server is probably refusing the pod.
 const NO_POD_SECONDS: i64 = 30;
+const KUEUE_QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 
 /// What the job is waiting for. Returns `None` while its first container is running in a ready pod.
 pub(super) fn cause(
@@ -33,9 +34,7 @@ pub(super) fn cause(
     let has_succeeded = pod.is_some_and(|pod| pod.status.phase == Phase::Succeeded);
     let unfinished_pod = pod.filter(|pod| !pod.is_finished());
     let cause = match (attempts.of_job(job).next_back(), unfinished_pod) {
-        _ if job.spec.suspend => {
-            Cause::new(SUSPENDED, format!("waiting for Job {name} to be resumed"))
-        }
+        _ if job.spec.suspend => suspended(job),
         (Some(last), Some(_)) if is_disruption(&last.reason) => {
             disruption_cause(last, "waiting for it to end")
         }
@@ -66,6 +65,15 @@ pub(super) fn cause(
         (None, None) => starting(),
     };
     Some(cause)
+}
+
+fn suspended(job: &JobView) -> Cause {
+    let name = job.name();
+    let message = match job.label(KUEUE_QUEUE_LABEL) {
+        Some(queue) => format!("waiting for Kueue to admit Job {name} from the queue {queue}"),
+        None => format!("waiting for Job {name} to be resumed"),
+    };
+    Cause::new(SUSPENDED, message)
 }
 
 fn finishing(job: &JobView) -> Cause {

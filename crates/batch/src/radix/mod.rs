@@ -13,4 +13,4 @@ mod template;
 
 pub(crate) use component::{CachedDeployment, ComponentRef, raise_memory_limit};
 pub(crate) use deployment::{Component, RadixDeployment};
-pub(crate) use template::job_template;
+pub(crate) use template::{LABELS, job_template};

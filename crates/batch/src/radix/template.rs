@@ -85,6 +85,10 @@ pub(crate) fn job_template(
     })
 }
 
+const APP_ID_LABEL: &str = "radix-app-id";
+/// The keys of the labels that a component adds to a Job, its Service and its pods.
+pub(crate) const LABELS: [&str; 4] = [APP_LABEL, COMPONENT_LABEL, JOB_TYPE_LABEL, APP_ID_LABEL];
+
 fn labels(
     reference: &ComponentRef,
     inputs: &Inputs<'_>,
@@ -101,7 +105,7 @@ fn labels(
         && let Some(id) = registration.spec["appID"].as_str()
         && id.bytes().any(|digit| digit != b'0')
     {
-        labels.insert("radix-app-id".into(), id.to_ascii_uppercase());
+        labels.insert(APP_ID_LABEL.into(), id.to_ascii_uppercase());
     }
     Ok(labels)
 }

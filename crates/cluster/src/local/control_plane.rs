@@ -1,5 +1,5 @@
-//! Starts the control plane of a test cluster as plain processes: etcd, the API server and the
-//! controller manager.
+//! Starts the control plane of a test cluster as plain processes: etcd, the API server, the
+//! controller manager and the scheduler.
 //!
 //! If the cluster has a real node, the processes run in a [network namespace](super::namespaces) of
 //! their own, and a port of the machine is forwarded to the API server.
@@ -129,6 +129,7 @@ pub(super) async fn start(
     ports: &Ports,
     files: &ConfigFiles,
     client: &Client,
+    has_scheduler: bool,
 ) -> Result<()> {
     let state = processes.state;
     let file_flag = |flag: &str, file: &str| format!("--{flag}={}", state.path(file));
@@ -154,6 +155,8 @@ pub(super) async fn start(
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
+            // Pods are evicted 2 s after their node is found dead.
+            "--default-unreachable-toleration-seconds=2",
         ]
     };
     processes.start(
@@ -167,6 +170,8 @@ pub(super) async fn start(
                 &file_flag("tls-private-key-file", "tls.key"),
                 &file_flag("token-auth-file", "tokens.csv"),
                 "--authorization-mode=RBAC",
+                // OpenShift has this plugin. It does not restrict the administrator.
+                "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
                 "--allow-privileged",
                 "--service-account-issuer=https://kubernetes.default.svc",
                 &file_flag("service-account-key-file", "accounts.pub"),
@@ -181,25 +186,33 @@ pub(super) async fn start(
     )?;
     await_api_server(processes, client).await?;
 
+    let kubeconfig = format!("--kubeconfig={}", files.components);
+    let common = [&*kubeconfig, "--leader-elect=false", "--secure-port=0"];
+    let node_lifecycle: &[&str] = match (real_node, has_scheduler) {
+        (true, _) => &[],
+        // A test that stops a node should not wait for minutes.
+        (false, true) => &[
+            "--node-monitor-period=1s",
+            "--node-monitor-grace-period=15s",
+            "--node-eviction-rate=10",
+        ],
+        // A single simulated node sends no heartbeats.
+        (false, false) => &["--controllers=*,-nodelifecycle"],
+    };
+    let own = [
+        &*file_flag("service-account-private-key-file", "accounts.key"),
+        &file_flag("root-ca-file", "tls.crt"),
+        &file_flag("flex-volume-plugin-dir", "flex"),
+        "--kube-api-qps=500",
+        "--kube-api-burst=1000",
+    ];
     processes.start(
         CONTROLLER_MANAGER,
-        &[
-            &format!("--kubeconfig={}", files.components),
-            "--leader-elect=false",
-            "--secure-port=0",
-            &file_flag("service-account-private-key-file", "accounts.key"),
-            &file_flag("root-ca-file", "tls.crt"),
-            &file_flag("flex-volume-plugin-dir", "flex"),
-            "--kube-api-qps=500",
-            "--kube-api-burst=1000",
-            // A simulated node sends no heartbeats.
-            if real_node {
-                "--controllers=*"
-            } else {
-                "--controllers=*,-nodelifecycle"
-            },
-        ],
+        &[&common, &own[..], node_lifecycle].concat(),
     )?;
+    if has_scheduler {
+        processes.start("kube-scheduler", &common)?;
+    }
     Ok(())
 }
 

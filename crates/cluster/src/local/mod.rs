@@ -10,6 +10,7 @@ mod node;
 mod processes;
 
 use std::{
+    net::{Ipv4Addr, TcpListener},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -19,7 +20,10 @@ use namespaces::{Forwarder, LinuxNamespaces};
 use processes::{Component, Processes};
 use tokio::sync::Mutex;
 
-use crate::{Error, Nodes, Result, connect, images, state::StateDirectory, tools::Tools};
+use crate::{
+    Error, KubernetesVersion, Nodes, Provider, Result, connect, error::IoContext, images,
+    state::StateDirectory, tools::Tools,
+};
 
 pub(crate) struct LocalCluster {
     pub(crate) nodes: Nodes,
@@ -34,17 +38,26 @@ pub(crate) struct LocalCluster {
     namespaces: Option<LinuxNamespaces>,
     _forwarder: Option<Forwarder>,
     components: Mutex<Vec<Component>>,
+    tools: Tools,
 }
 
 impl LocalCluster {
-    pub(crate) async fn start(state: &StateDirectory, preferred: Nodes) -> Result<Self> {
+    pub(crate) async fn start(
+        state: &StateDirectory,
+        provider: &Provider,
+        version: Option<KubernetesVersion>,
+    ) -> Result<Self> {
         if !cfg!(target_os = "linux") {
             return Err(Error::Prerequisite(
-                "the local cluster needs Linux; install Docker and kind, and run `cargo xtask e2e`"
+                "the local cluster needs Linux. Use a Linux virtual machine, or run the portable tests on \
+                 another cluster: `cargo xtask e2e --provider kind`, or `cargo xtask e2e --kubeconfig FILE`"
                     .into(),
             ));
         }
-        let mut nodes = preferred;
+        let mut nodes = match provider {
+            Provider::Local => Nodes::Real,
+            _ => Nodes::Simulated,
+        };
         if nodes == Nodes::Real
             && let Some(reason) = namespaces::unsupported_reason().await
         {
@@ -52,7 +65,7 @@ impl LocalCluster {
             nodes = Nodes::Simulated;
         }
         let has_real_node = nodes == Nodes::Real;
-        let tools = Tools::new()?;
+        let tools = Tools::new(version)?;
         tools.install(nodes).await?;
 
         let mut processes = Processes::new(state, &tools);
@@ -66,8 +79,9 @@ impl LocalCluster {
             (None, None, control_plane::Ports::free()?)
         };
         let files = control_plane::ConfigFiles::write(state, &ports)?;
-        let client = connect(files.admin.as_ref()).await?;
-        control_plane::start(&mut processes, &ports, &files, &client).await?;
+        let client = connect(files.admin.as_ref())?;
+        let has_scheduler = has_real_node || *provider == Provider::Zoned;
+        control_plane::start(&mut processes, &ports, &files, &client, has_scheduler).await?;
         if has_real_node {
             node::start(&mut processes, &files.components, &client).await?;
         }
@@ -83,6 +97,7 @@ impl LocalCluster {
             namespaces,
             _forwarder: forwarder,
             components: processes.into_components().into(),
+            tools,
         })
     }
 
@@ -94,7 +109,7 @@ impl LocalCluster {
     }
 
     pub(crate) fn tool_command(&self, state: &StateDirectory, name: &str) -> Result<Command> {
-        self.processes(state, &Tools::new()?).command(name, &[])
+        self.processes(state).command(name, &[])
     }
 
     pub(crate) async fn push_image(
@@ -105,7 +120,7 @@ impl LocalCluster {
         files: &images::Files,
     ) -> Result<()> {
         node::push_image(
-            &self.processes(state, &Tools::new()?),
+            &self.processes(state),
             &[node::registry_reference(name)],
             command,
             files,
@@ -126,8 +141,23 @@ impl LocalCluster {
         ))
     }
 
-    fn processes<'a>(&self, state: &'a StateDirectory, tools: &'a Tools) -> Processes<'a> {
-        let mut processes = Processes::new(state, tools);
+    pub(crate) fn listen(&self) -> Result<tokio::net::TcpListener> {
+        let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+        let listener = match self.namespaces {
+            Some(namespaces) => namespaces.in_network(bind),
+            None => bind(),
+        };
+        let for_tokio = |listener: TcpListener| {
+            listener.set_nonblocking(true)?;
+            listener.try_into()
+        };
+        listener
+            .and_then(for_tokio)
+            .context("listen inside the cluster")
+    }
+
+    fn processes<'a>(&'a self, state: &'a StateDirectory) -> Processes<'a> {
+        let mut processes = Processes::new(state, &self.tools);
         if let Some(namespaces) = self.namespaces {
             processes.isolate(namespaces);
         }
@@ -165,8 +195,8 @@ impl LocalCluster {
         api_server.kill().await?;
         let result = meanwhile.await;
         api_server.restart(state)?;
-        let (tools, client) = (Tools::new()?, connect(&self.kubeconfig).await?);
-        control_plane::await_api_server(&mut Processes::new(state, &tools), &client).await?;
+        let client = connect(&self.kubeconfig)?;
+        control_plane::await_api_server(&mut self.processes(state), &client).await?;
         // Restart the controller manager too. Its watches have backed off, and could take minutes
         // to notice a Deployment or a Job again.
         for manager in components

@@ -9,12 +9,10 @@ use std::{
     fs::File,
     io,
     net::{Ipv4Addr, TcpListener},
-    os::fd::AsFd,
     path::Path,
     process::Command,
 };
 
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::{io::copy_bidirectional, net::TcpStream, sync::oneshot};
 
 use super::{cgroup, processes::Processes};
@@ -63,10 +61,8 @@ pub(super) async fn unsupported_reason() -> Option<&'static str> {
         .is_err()
     {
         Some("root may not create namespaces here")
-    } else if !cgroup::is_writable() {
-        Some("the cgroups are read-only here")
     } else {
-        None
+        cgroup::unsupported_reason()
     }
 }
 
@@ -111,17 +107,32 @@ impl LinuxNamespaces {
         command
     }
 
+    fn network(&self) -> io::Result<File> {
+        File::open(format!("/proc/{}/ns/net", self.pid))
+    }
+
+    /// Calls `work` on a thread that has entered the network namespace.
+    pub(super) fn in_network<T: Send>(
+        &self,
+        work: impl FnOnce() -> io::Result<T> + Send,
+    ) -> io::Result<T> {
+        let network = self.network()?;
+        let inside = || enter_network(&network).and_then(|()| work());
+        std::thread::scope(|scope| scope.spawn(inside).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
     /// Starts forwarding to `inner_port`. A socket belongs to the network namespace of the thread
     /// that created it. The listener is therefore created on this thread, and the inner connections
     /// on a thread that has entered the cluster's namespace.
     pub(super) fn forward(&self, inner_port: u16) -> Result<Forwarder> {
         const ACTION: &str = "forward a port into the cluster";
-        let network = File::open(format!("/proc/{}/ns/net", self.pid)).context(ACTION)?;
+        let network = self.network().context(ACTION)?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context(ACTION)?;
         let port = listener.local_addr().context(ACTION)?.port();
         let (stop, stopped) = oneshot::channel();
         let serve = move || {
-            move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
+            enter_network(&network)?;
             tokio::runtime::Builder::new_current_thread()
                 .enable_io()
                 .build()?
@@ -137,6 +148,24 @@ impl LinuxNamespaces {
         });
         Ok(Forwarder { port, _stop: stop })
     }
+}
+
+/// Moves the calling thread into a network namespace.
+#[cfg(target_os = "linux")]
+fn enter_network(namespace: &File) -> io::Result<()> {
+    use std::os::fd::AsFd;
+
+    use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+    Ok(move_into_link_name_space(
+        namespace.as_fd(),
+        Some(LinkNameSpaceType::Network),
+    )?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn enter_network(_: &File) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 async fn relay(listener: TcpListener, inner_port: u16) -> io::Result<()> {

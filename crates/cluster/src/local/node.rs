@@ -1,5 +1,5 @@
 //! Starts the real node of a test cluster as plain processes: an image registry, containerd, the
-//! scheduler, the kubelet and kube-proxy.
+//! kubelet and kube-proxy.
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Node;
@@ -41,10 +41,6 @@ pub(super) async fn start(
     });
     let kubeconfig = &format!("--kubeconfig={kubeconfig}");
     let name = &format!("--hostname-override={NODE_NAME}");
-    processes.start(
-        "kube-scheduler",
-        &[kubeconfig, "--leader-elect=false", "--secure-port=0"],
-    )?;
     processes.start(
         "kubelet",
         &[
@@ -97,13 +93,17 @@ async fn start_runtime(processes: &mut Processes<'_>) -> Result<()> {
     let ipam =
         json!({"type": "host-local", "subnet": POD_NETWORK, "routes": [{"dst": "0.0.0.0/0"}]});
     let bridge = json!({"type": "bridge", "bridge": BRIDGE, "isGateway": true, "ipam": ipam});
+    // Ubuntu 22.04 has version 0.9 of the plugins, which knows no later `cniVersion`.
     state.write(
         "cni/10-drover.conflist",
-        json!({"cniVersion": "1.0.0", "name": NODE_NAME, "plugins": [bridge]}).to_string(),
+        json!({"cniVersion": "0.4.0", "name": NODE_NAME, "plugins": [bridge]}).to_string(),
     )?;
+    // The setting `registry.mirrors` would keep the CRI plugin of containerd 2.2 from loading.
+    let mirror = format!("[host.\"http://{REGISTRY}\"]\ncapabilities = [\"pull\", \"resolve\"]\n");
+    state.write("hosts/_default/hosts.toml", mirror)?;
     // A JSON string is also a valid TOML string.
-    let [root, opt, networks] =
-        ["containerd", "opt", "cni"].map(|directory| json!(state.path(directory)));
+    let [root, opt, networks, hosts] =
+        ["containerd", "opt", "cni", "hosts"].map(|directory| json!(state.path(directory)));
     let plugins = json!(
         processes
             .tools
@@ -122,8 +122,8 @@ sandbox_image = "{REGISTRY}/pause:1"
 restrict_oom_score_adj = true
 disable_apparmor = true
 cni = {{ bin_dir = {plugins}, conf_dir = {networks} }}
-[plugins."io.containerd.grpc.v1.cri".registry.mirrors."*"]
-endpoint = ["http://{REGISTRY}"]
+[plugins."io.containerd.grpc.v1.cri".registry]
+config_path = {hosts}
 "#
     );
     processes.start(

@@ -78,7 +78,11 @@ fn wait_for_pvcs_in_use(instances: &mut Instances, desired: &Desired<'_>) {
         };
         for pvc in pvc_volumes(pod).map(|volume| &*volume.claim_name) {
             if let Some(instance) = needed_by.get(pvc).and_then(|id| instances.get_mut(*id)) {
-                let message = format!("the {state} pod {} still uses its PVC {pvc}", pod.name());
+                let mut message =
+                    format!("the {state} pod {} still uses its PVC {pvc}", pod.name());
+                if pod.view.is_scheduled() {
+                    message += &format!(" on node {}", pod.view.spec.node_name);
+                }
                 instance.action = Action::wait(reasons::PVC_IN_USE, message);
             }
         }

@@ -186,12 +186,12 @@ impl ActionChooser<'_> {
             return refusal.map_or(Action::None, |why| self.recreate(why, to));
         }
         let is_resize_unapplied = progress.is_some_and(|progress| progress.is_resize_unapplied());
-        match self.action_between(&pod.variant, to, is_resize_unapplied) {
-            Action::InPlace(change, _) if !change.matches_containers_of(&pod.view) => {
-                self.recreate("admission gives a new pod other containers", to)
-            }
-            action => action,
-        }
+        let action = self.action_between(&pod.variant, to, is_resize_unapplied);
+        let obstacle = match &action {
+            Action::InPlace(change, _) => change.obstacle_in(&pod.view),
+            _ => None,
+        };
+        obstacle.map_or(action, |why| self.recreate(why, to))
     }
 
     /// The cause that blocks `action`, if the next pod would not mount one of the PVCs of `pod`.

@@ -60,6 +60,30 @@ impl Containerd {
         })
     }
 
+    /// Has containerd read the image's files, by comparing the image with itself.
+    ///
+    /// To find a container's [changes](Self::changes), containerd compares the contents of every file
+    /// of the image. After this call they come from the page cache, and a snapshotter that fetches
+    /// files on demand has fetched them.
+    pub(crate) async fn preload(
+        &self,
+        container: &Container,
+        filesystem: &Filesystem,
+    ) -> Result<(), Error> {
+        let image = filesystem.image_mounts.clone();
+        let mut copy = image.clone();
+        // An image of one layer is a bind mount. Through two of those a file has the same device and
+        // inode, so containerd would not read it. An overlay has a device of its own.
+        if let [layer] = &mut copy[..]
+            && layer.kind == "bind"
+            && let [empty] = &self.view(&container.snapshotter, "").await?[..]
+        {
+            layer.options = vec![format!("lowerdir={}:{}", layer.source, empty.source)];
+            (layer.kind, layer.source) = ("overlay".into(), "overlay".into());
+        }
+        self.diff(image, copy).await.map(drop)
+    }
+
     /// Creates a layer of the files that the container has written, changed and deleted.
     pub(crate) async fn changes(
         &self,

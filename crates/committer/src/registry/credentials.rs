@@ -47,6 +47,8 @@ pub(crate) struct RegistryAccess {
     pub(super) insecure: bool,
     pub(super) ca_certificates: Vec<CertificateDer<'static>>,
     pub(super) auths: BTreeMap<String, AuthEntry>,
+    /// A login that wins over `auths`.
+    pub(crate) given_login: Option<Login>,
 }
 
 #[derive(Default, Deserialize)]
@@ -54,11 +56,21 @@ struct DockerConfig {
     auths: Option<BTreeMap<String, AuthEntry>>,
 }
 
+/// The credentials for one registry. The type does not implement `Debug`, so that it cannot be logged.
+#[derive(Clone, Eq, PartialEq)]
+pub enum Login {
+    /// The bytes of `user:password`.
+    Password(Vec<u8>),
+    /// An OAuth 2 refresh token, as `az acr login` stores it.
+    IdentityToken(String),
+}
+
 #[derive(Deserialize)]
 pub(super) struct AuthEntry {
     auth: Option<String>,
     username: Option<String>,
     password: Option<String>,
+    identitytoken: Option<String>,
 }
 
 impl Settings {
@@ -88,6 +100,7 @@ impl Settings {
             insecure: self.insecure,
             ca_certificates,
             auths: file.auths.unwrap_or_default(),
+            given_login: None,
         })
     }
 }
@@ -105,13 +118,16 @@ fn read_ca_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Cre
 }
 
 impl RegistryAccess {
-    /// Returns the `user:password` for a repository, from the entry for its host whose path matches
-    /// best.
-    pub(super) fn login(&self, reference: &Reference) -> Result<Option<Vec<u8>>, CredentialsError> {
+    /// Returns the login for a repository, from the entry for its host whose path matches best.
+    pub(super) fn login(&self, reference: &Reference) -> Result<Option<Login>, CredentialsError> {
+        if self.given_login.is_some() {
+            return Ok(self.given_login.clone());
+        }
         let non_empty = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
         let entries = self.auths.iter().filter(|(_, entry)| {
             non_empty(&entry.auth)
                 .or(non_empty(&entry.username))
+                .or(non_empty(&entry.identitytoken))
                 .is_some()
         });
         let best = entries
@@ -120,6 +136,9 @@ impl RegistryAccess {
         let Some((_, entry)) = best else {
             return Ok(None);
         };
+        if let Some(token) = non_empty(&entry.identitytoken) {
+            return Ok(Some(Login::IdentityToken(token)));
+        }
         match non_empty(&entry.auth) {
             Some(auth) => {
                 let login = STANDARD_NO_PAD
@@ -127,13 +146,13 @@ impl RegistryAccess {
                     .ok();
                 let login = login.filter(|login| login.contains(&b':'));
                 login
-                    .map(Some)
+                    .map(|login| Some(Login::Password(login)))
                     .ok_or_else(|| CredentialsError::BadAuth(reference.host.clone()))
             }
             None => {
                 let parts = [&entry.username, &entry.password]
                     .map(|part| part.as_deref().unwrap_or_default());
-                Ok(Some(parts.join(":").into_bytes()))
+                Ok(Some(Login::Password(parts.join(":").into_bytes())))
             }
         }
     }
@@ -205,7 +224,8 @@ mod tests {
             ("r.example.org/a", None),
         ] {
             let login = access.login(&Reference::parse(image).unwrap()).unwrap();
-            assert_eq!(login.as_deref(), expected.map(str::as_bytes), "{image}");
+            let expected = expected.map(|text| Login::Password(text.into()));
+            assert!(login == expected, "{image}");
         }
     }
 
@@ -248,7 +268,8 @@ mod tests {
         .unwrap();
         let message = access
             .login(&Reference::parse("r.example/a").unwrap())
-            .unwrap_err()
+            .err()
+            .unwrap()
             .to_string();
         assert!(
             message.contains("not the base64") && !message.contains("hunter2"),

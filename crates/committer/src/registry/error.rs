@@ -25,7 +25,9 @@ pub(crate) enum Error {
     Timeout,
     #[error("the registry refused the credentials")]
     CredentialsRejected,
-    #[error("the registry wants credentials, and no push Secret has any for it")]
+    #[error(
+        "the registry wants credentials, and there are none for it in the push Secret or the Docker login"
+    )]
     CredentialsRequired,
     #[error("the registry answered {0}{1}")]
     Status(StatusCode, String),

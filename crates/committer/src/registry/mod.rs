@@ -15,6 +15,7 @@ mod tls;
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+pub use credentials::Login;
 pub(crate) use credentials::{CredentialsError, RegistryAccess, Settings};
 pub(crate) use error::Error;
 use futures::{StreamExt, stream::BoxStream};
@@ -54,7 +55,7 @@ impl Repository {
     ) -> Result<Self, Cause> {
         let login = access.login(reference)?;
         with_retries(reference, || async {
-            let session = Session::open(reference, access, login.as_deref()).await?;
+            let session = Session::open(reference, access, login.as_ref()).await?;
             let repository = Self {
                 reference: reference.clone(),
                 session,

@@ -10,7 +10,7 @@ use reqwest::{
     header::{AUTHORIZATION, WWW_AUTHENTICATE},
 };
 
-use super::{Error, Reference, RegistryAccess, error::read_json, tls};
+use super::{Error, Login, Reference, RegistryAccess, error::read_json, tls};
 use crate::error::root_cause;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,16 +23,17 @@ pub(super) struct Session {
     pub(super) root: Url,
     /// The `Authorization` header for registries with Basic authentication and for token services.
     basic: Option<String>,
+    /// The refresh token that the token service takes in place of a password.
+    identity_token: Option<String>,
     /// The `Authorization` header that was obtained for the last challenge.
     authorization: Mutex<Option<String>>,
 }
 
 impl Session {
-    /// Creates a session. `login` is `user:password`.
     pub(super) async fn open(
         reference: &Reference,
         access: &RegistryAccess,
-        login: Option<&[u8]>,
+        login: Option<&Login>,
     ) -> Result<Self, Error> {
         let client = client(reference, access)?;
         let root = |scheme| {
@@ -46,10 +47,16 @@ impl Session {
                 .send()
                 .await
                 .is_err();
+        let (basic, identity_token) = match login {
+            Some(Login::Password(pair)) => (Some(format!("Basic {}", STANDARD.encode(pair))), None),
+            Some(Login::IdentityToken(token)) => (None, Some(token.clone())),
+            None => (None, None),
+        };
         Ok(Self {
             client,
             root: root(if uses_plain_http { "http" } else { "https" })?,
-            basic: login.map(|login| format!("Basic {}", STANDARD.encode(login))),
+            basic,
+            identity_token,
             authorization: Mutex::default(),
         })
     }
@@ -60,6 +67,7 @@ impl Session {
             client: self.client.clone(),
             root: self.root.clone(),
             basic: None,
+            identity_token: None,
             authorization: Mutex::default(),
         }
     }
@@ -135,13 +143,23 @@ impl Session {
         };
         let realm = parameter("realm").and_then(|realm| Url::parse(&realm).ok());
         let mut url = realm.ok_or(Error::Protocol("names no token service"))?;
-        url.query_pairs_mut()
-            .extend_pairs(parameter("service").map(|service| ("service", service)))
-            .extend_pairs(scopes.iter().map(|scope| ("scope", scope)));
-        let response = self
-            .request(Method::GET, url, self.basic.as_deref())
-            .send()
-            .await?;
+        let service = parameter("service").map(|service| ("service", service));
+        let request = if let Some(token) = &self.identity_token {
+            let mut form = vec![
+                ("grant_type", "refresh_token".to_owned()),
+                ("refresh_token", token.clone()),
+                ("client_id", "drover".to_owned()),
+                ("scope", scopes.join(" ")),
+            ];
+            form.extend(service);
+            self.request(Method::POST, url, None).form(&form)
+        } else {
+            url.query_pairs_mut()
+                .extend_pairs(service)
+                .extend_pairs(scopes.iter().map(|scope| ("scope", scope)));
+            self.request(Method::GET, url, self.basic.as_deref())
+        };
+        let response = request.send().await?;
         match response.status() {
             StatusCode::OK => {
                 let body = read_json(response).await?;
@@ -160,7 +178,7 @@ impl Session {
     }
 
     fn auth_error(&self) -> Error {
-        if self.basic.is_some() {
+        if self.basic.is_some() || self.identity_token.is_some() {
             Error::CredentialsRejected
         } else {
             Error::CredentialsRequired

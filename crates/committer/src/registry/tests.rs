@@ -19,18 +19,22 @@ use tokio::net::TcpListener;
 use super::*;
 
 /// Starts a server on loopback, and returns its address. `answer` receives each request as `METHOD
-/// path authorization`, with the host. If it returns `None`, the server never responds.
+/// path authorization`, followed by the body if that is a form, and the host. If it returns `None`, the server never responds.
 async fn serve(answer: impl Fn(&str, &str) -> Option<Response> + Send + Sync + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (address, answer) = (listener.local_addr().unwrap().to_string(), Arc::new(answer));
     let router = Router::new().fallback(move |request: Request| async move {
-        let (head, body) = request.into_parts();
+        let (head, mut body) = request.into_parts();
         let header = |name| {
             head.headers
                 .get(name)
                 .map_or("-", |value| value.to_str().unwrap())
         };
-        let line = format!("{} {} {}", head.method, head.uri, header("authorization"));
+        let mut line = format!("{} {} {}", head.method, head.uri, header("authorization"));
+        if header("content-type") == "application/x-www-form-urlencoded" {
+            let form = axum::body::to_bytes(std::mem::take(&mut body), usize::MAX).await;
+            line += &format!(" {}", str::from_utf8(&form.unwrap()).unwrap());
+        }
         let Some(response) = answer(&line, header("host")) else {
             return std::future::pending().await;
         };
@@ -96,6 +100,37 @@ async fn fetches_a_token_and_another_when_it_expires() {
         message,
         format!("cannot push to {host}: the registry refused the credentials")
     );
+}
+
+#[tokio::test]
+async fn exchanges_an_identity_token_for_an_access_token() {
+    const EXCHANGE: &str = "POST /token - grant_type=refresh_token&refresh_token=a%26b\
+        &client_id=drover&scope=repository%3Aa%3Apull%2Cpush&service=s";
+    let host = serve(|line, host| {
+        let challenge = format!(r#"Bearer realm="http://{host}/token",service="s""#);
+        Some(if line == EXCHANGE {
+            json!({"access_token": "t"}).to_string().into_response()
+        } else if line.ends_with("Bearer t") {
+            upload_started("/upload")
+        } else {
+            (StatusCode::UNAUTHORIZED, [("www-authenticate", challenge)]).into_response()
+        })
+    })
+    .await;
+    let reference = Reference::parse(&format!("{host}/a:t")).unwrap();
+    for (token, is_accepted) in [("a&b", true), ("other", false)] {
+        // `az acr login` stores a fixed user with an empty password beside the token.
+        let entry = json!({"auth": "MDAwMDo=", "identitytoken": token});
+        let access = RegistryAccess {
+            insecure: true,
+            auths: serde_json::from_value(json!({&host: entry})).unwrap(),
+            ..RegistryAccess::default()
+        };
+        assert_eq!(
+            Repository::open(&reference, &access).await.is_ok(),
+            is_accepted
+        );
+    }
 }
 
 #[tokio::test]

@@ -2,8 +2,9 @@
 //! the object's controller does the rest. [`crate::edit`] computes the patches.
 
 use crate::{
-    cli::{Connection, Format},
+    cli::Format,
     cluster::Cluster,
+    connection::Connection,
     edit::{Edit, EditError, Verb},
     error::Error,
     object::{Fields, Object},
@@ -23,9 +24,9 @@ pub(super) async fn run(
     if !verb.kinds().contains(&target.kind) {
         return Err(edit_error(verb, target, EditError::WrongKind(verb.kinds())));
     }
-    let (object, message) = apply(&Cluster::connect(connection).await?, verb, target).await?;
+    let (object, message) = apply(&Cluster::connect(connection)?, verb, target).await?;
     match output {
-        Some(Format::Json) => terminal::print_json(&object.json),
+        Some(format) => terminal::print_as(format, &object.json),
         None => terminal::print(&format!("{target} {}\n", terminal::sanitize(&message))),
     }
 }

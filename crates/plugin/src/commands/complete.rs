@@ -7,8 +7,9 @@ use clap::{Arg, CommandFactory, FromArgMatches};
 use clap_complete::Shell;
 
 use crate::{
-    cli::{Cli, Connection},
+    cli::Cli,
     cluster::{Cluster, with_timeout},
+    connection::Connection,
     edit::Verb,
     error::Error,
     kind::Kind,
@@ -72,6 +73,7 @@ async fn candidates(before: &[String], typed: &str) -> (Vec<String>, Directive) 
 
     let expects_value = |flag: &&Arg| {
         flag.get_action().takes_values()
+            && !flag.is_require_equals_set()
             && before
                 .last()
                 .is_some_and(|last| flag_names(flag).contains(last))
@@ -81,7 +83,11 @@ async fn candidates(before: &[String], typed: &str) -> (Vec<String>, Directive) 
         .get_positionals()
         .find(|arg| arg.get_id() == "shell");
     let words = match flag_without_value.or(shell_argument) {
-        Some(flag) if ["filename", "kubeconfig"].contains(&flag.get_id().as_str()) => {
+        Some(flag)
+            if flag
+                .get_value_names()
+                .is_some_and(|names| names == ["FILE"]) =>
+        {
             return (Vec::new(), Directive::Files);
         }
         Some(flag) => flag
@@ -139,7 +145,7 @@ async fn object_names(arguments: &clap::ArgMatches, kind: &str) -> Vec<String> {
     let lookup = async {
         let kind = kind.parse().ok()?;
         let connection = Connection::from_arg_matches(arguments).ok()?;
-        let cluster = Cluster::connect(&connection).await.ok()?;
+        let cluster = Cluster::connect(&connection).ok()?;
         cluster.list(kind, Some(&cluster.namespace)).await.ok()
     };
     with_timeout(LOOKUP_TIMEOUT, lookup)

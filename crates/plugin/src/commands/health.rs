@@ -34,8 +34,8 @@ pub(super) fn run(files: &[PathBuf], output: Option<Format>) -> Result<(), Error
     for file in files {
         results.extend(read(file)?.iter().map(assess));
     }
-    if output == Some(Format::Json) {
-        return terminal::print_json(&results);
+    if let Some(format) = output {
+        return terminal::print_as(format, &results);
     }
     if results.is_empty() {
         terminal::note("No objects found.");

@@ -42,12 +42,12 @@ pub(crate) async fn run(
             {
                 Some((kind, Some(name))) => {
                     let target = reject_all_namespaces(Target { kind, name })?;
-                    status::show(&Cluster::connect(&connection).await?, &target, output).await
+                    status::show(&Cluster::connect(&connection)?, &target, output).await
                 }
                 without_name => {
                     let kind = without_name.map(|(kind, _)| kind);
                     status::list(
-                        &Cluster::connect(&connection).await?,
+                        &Cluster::connect(&connection)?,
                         kind,
                         all_namespaces,
                         output,
@@ -58,13 +58,7 @@ pub(crate) async fn run(
         }
         Command::Wait { object, timeout } => {
             let target = reject_all_namespaces(Target::try_from(&object)?)?;
-            return wait::run(
-                &Cluster::connect(&connection).await?,
-                &target,
-                timeout,
-                output,
-            )
-            .await;
+            return wait::run(&Cluster::connect(&connection)?, &target, timeout, output).await;
         }
         Command::Pause(object) => (Verb::Pause, object),
         Command::Resume(object) => (Verb::Resume, object),

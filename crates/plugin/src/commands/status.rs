@@ -29,7 +29,7 @@ pub(super) async fn show(
 ) -> Result<(), Error> {
     let tree = tree(cluster, &cluster.get(target).await?).await;
     match output {
-        Some(Format::Json) => terminal::print_json(&tree),
+        Some(format) => terminal::print_as(format, &tree),
         None => terminal::print(&render::tree(&tree)?),
     }
 }
@@ -71,7 +71,7 @@ pub(super) async fn list(
         .concat()
         .await;
     match (output, namespace) {
-        (Some(Format::Json), _) => return terminal::print_json(&rows),
+        (Some(format), _) => return terminal::print_as(format, &rows),
         _ if !rows.is_empty() => {
             return terminal::print(&render::list(&rows, all_namespaces, Timestamp::now())?);
         }

@@ -53,7 +53,7 @@ pub(super) async fn run(
     }
     node.children.clear();
     let printed = match output {
-        Some(Format::Json) => terminal::print_json(&node),
+        Some(format) => terminal::print_as(format, &node),
         None if outcome == Some(WaitResult::Done) => terminal::print(&format!(
             "{target} is done: {}\n",
             terminal::sanitize(&summary(&node))

@@ -16,7 +16,6 @@ use http_body_util::{BodyExt, Full};
 use kube::{
     Client, Config,
     client::{Body, DynBody},
-    config::{KubeConfigOptions, Kubeconfig},
     core::Status,
 };
 use parking_lot::Mutex;
@@ -82,15 +81,14 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) async fn configure(
+    pub(crate) fn configure(
         program: &Program,
         flags: &Flags,
         metrics: &Metrics,
         fence: Fence,
     ) -> Result<Self, Error> {
-        let mut config = configuration(flags)
-            .await
-            .map_err(|error| Error::NoCluster(error_chain(&*error)))?;
+        let mut config =
+            configuration(flags).map_err(|error| Error::NoCluster(error_chain(&*error)))?;
         let agent =
             HeaderValue::try_from(format!("{}/{}", program.name, env!("CARGO_PKG_VERSION")));
         config
@@ -150,23 +148,16 @@ pub async fn with_timeout<T>(
         .map_err(timed_out)?
 }
 
-async fn configuration(flags: &Flags) -> Result<Config, BoxError> {
-    let options = KubeConfigOptions {
-        context: flags.context.clone(),
-        ..KubeConfigOptions::default()
-    };
-    let is_kubeconfig_chosen = flags.context.is_some()
-        || std::env::var_os("KUBECONFIG").is_some_and(|path| !path.is_empty());
-    Ok(match &flags.kubeconfig {
-        Some(path) => {
-            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
-        }
-        // If the chosen kubeconfig is broken, the controller must not fall back to another cluster.
-        None if !is_kubeconfig_chosen && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => {
-            Config::incluster()?
-        }
-        None => Config::from_kubeconfig(&options).await?,
-    })
+fn configuration(flags: &Flags) -> Result<Config, BoxError> {
+    // If the chosen kubeconfig is broken, the controller must not fall back to another cluster.
+    let is_chosen = flags.kubeconfig.is_some() || flags.context.is_some();
+    if !is_chosen && drover_kubeconfig::is_in_cluster() {
+        return Ok(Config::incluster()?);
+    }
+    Ok(drover_kubeconfig::load(
+        flags.kubeconfig.as_deref(),
+        flags.context.clone(),
+    )?)
 }
 
 /// Applies the rate limit, the fence and a timeout to each request, and counts and logs the requests.

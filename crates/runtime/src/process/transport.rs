@@ -25,7 +25,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(25);
 /// The stack sends each request once: a reconcile has to observe again before it repeats a write.
 pub(super) fn builder(mut config: Config) -> kube::Result<ClientBuilder<Stack>> {
     if config.proxy_url.is_some() {
-        // A proxy must not be bypassed. kube's stack uses it, or fails if proxy support is not compiled in.
+        // Only kube's stack can tunnel through a proxy.
         config.default_retry = false;
         return ClientBuilder::try_from(config);
     }
@@ -114,13 +114,8 @@ mod tests {
         let ((url, direct), (proxy, proxied)) = (busy_server().await, busy_server().await);
         let mut config = Config::new(url);
         config.proxy_url = Some(proxy);
-        // Only the kubectl plugin's crate turns on kube's proxy feature, so this test has proxy
-        // support only if that crate is in the same build.
-        let is_unsupported = matches!(
-            post(config).await,
-            Err(kube::Error::ProxyProtocolDisabled { .. })
-        );
+        assert!(post(config).await.is_err());
         let requests = [direct, proxied].map(|count| count.load(Ordering::Relaxed));
-        assert_eq!(requests, [0, usize::from(!is_unsupported)]);
+        assert_eq!(requests, [0, 1]);
     }
 }

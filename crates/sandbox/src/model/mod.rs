@@ -35,3 +35,4 @@ pub(crate) mod snapshots;
 pub(crate) mod source;
 pub(crate) mod state;
 pub(crate) mod template_record;
+pub(crate) mod unready;

@@ -21,7 +21,7 @@ use super::{
     scale::{Scaler, Scaling},
 };
 use crate::{
-    model::{ledger::LedgerEntries, template_record::TemplateRecord},
+    model::{ledger::LedgerEntries, template_record::TemplateRecord, unready},
     reasons,
 };
 
@@ -131,7 +131,8 @@ fn readiness(observed: &Observed, scaler: &Scaler<'_>, failures: &[Failure]) -> 
         let message = "idle pods of an older template or executor key are being replaced";
         Readiness::working(reasons::UPDATING, message)
     } else if ready < wanted {
-        Readiness::working(reasons::PODS_NOT_READY, progress)
+        let idle = observed.idle.iter().map(|pod| &*pod.view);
+        Readiness::working(reasons::PODS_NOT_READY, unready::with_cause(progress, idle))
     } else if !observed.held.iter().all(HeldPod::is_needed) {
         Readiness::working(reasons::RECYCLING, "released pods are being recycled")
     } else {

@@ -9,7 +9,10 @@ use drover_core::{
 };
 
 use super::{assessment::Assessment, completion, pause::step::PauseStep, problems::Problems};
-use crate::reasons::{self, PAUSE_FAILED, RESUME_FAILED};
+use crate::{
+    model::unready,
+    reasons::{self, PAUSE_FAILED, RESUME_FAILED},
+};
 
 /// Returns `None` for a paused sandbox, which has none of the three conditions unless its resume
 /// has failed.
@@ -94,7 +97,12 @@ fn progress(assessed: &Assessment<'_>) -> Readiness {
     let indexes = assessed.pods.iter().map(|pod| pod.index);
     let uncompleted = indexes.filter(|index| !assessed.has_completed(*index));
     if ready < wanted {
-        Readiness::working(reasons::PODS_NOT_READY, ready_count)
+        let pods = assessed
+            .pods
+            .iter()
+            .filter(|pod| !assessed.is_unwanted(pod));
+        let message = unready::with_cause(ready_count, pods.map(|pod| &*pod.view));
+        Readiness::working(reasons::PODS_NOT_READY, message)
     } else if uncompleted.count() > wanted {
         let message = "pods that are no longer needed are being removed";
         Readiness::working(reasons::SCALING_IN, message)

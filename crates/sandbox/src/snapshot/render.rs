@@ -112,8 +112,12 @@ fn create(
     spec["ttlSecondsAfterFinished"] = json!(300);
     let truncated = snapshot.name().get(..LABEL_LIMIT);
     let label = truncated.unwrap_or(snapshot.name());
+    // The Job has its pod's labels, so that the patch can also name a queue of Kueue.
+    let mut labels = template["metadata"]["labels"].clone();
+    labels[SNAPSHOT_LABEL] = json!(label.trim_end_matches(['-', '.']));
+    labels[PRIVILEGE_LABEL] = json!("true");
     let metadata = json!({
-        "labels": {SNAPSHOT_LABEL: label.trim_end_matches(['-', '.']), PRIVILEGE_LABEL: "true"},
+        "labels": labels,
         "annotations": {SNAPSHOT_ANNOTATION: inputs.snapshot},
         "ownerReferences": options.job_namespace.is_none().then(|| [controlled_by(snapshot)]),
     });

@@ -100,6 +100,7 @@ impl CommitterOutcome {
     #[track_caller]
     pub fn images(&self) -> Vec<String> {
         assert_eq!(self.code, Some(0), "{self:#?}");
+        assert!(!self.log.contains("Cannot read the image"), "{self:#?}");
         let result: Value = serde_json::from_str(&self.message).unwrap();
         assert_eq!(result["pullable"], true);
         let by_digest = |pushed: &Value| {

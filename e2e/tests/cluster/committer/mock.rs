@@ -51,7 +51,8 @@ pub struct Mock {
     /// Whether the registry requires credentials for every method except GET.
     pub is_public: bool,
     pub state: u8,
-    /// The calls so far, such as `Tasks/Pause` and `PUT manifests/tag`.
+    /// The calls so far, such as `Tasks/Pause` and `PUT manifests/tag`. `Preload` is a diff of the image
+    /// with itself while the container runs.
     pub calls: Vec<String>,
     pub sidecar: Option<Sidecar>,
 }
@@ -168,7 +169,13 @@ impl Mock {
 
     /// Returns the response to a call, or `None` for an error.
     fn answer(&mut self, call: &str, request: &[u8]) -> Option<Vec<u8>> {
-        self.record(call);
+        // Only the container's own mount is an overlay, so a diff without one reads just the image.
+        let is_preload = call == "Diff/Diff" && !request.windows(7).any(|it| it == b"overlay");
+        self.record(if is_preload && self.state == RUNNING {
+            "Preload"
+        } else {
+            call
+        });
         let runtime = [
             field(1, self.runtime),
             field(2, field(2, field(6, self.binary))),

@@ -10,9 +10,9 @@ use drover_api::batch::{
     BATCH_LABEL, BATCH_UID_ANNOTATION, EARLIER_FAILURES_ANNOTATION, JOB_LABEL, POD_FINALIZER,
     RUN_ANNOTATION,
 };
-use drover_core::{meta::MetaExt, pod::DISRUPTION_TARGET};
+use drover_core::{job::JobView, meta::MetaExt, pod::DISRUPTION_TARGET};
 use drover_runtime::template::PodTemplate;
-use kube::Resource;
+use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use super::item::Item;
@@ -28,9 +28,25 @@ pub(super) fn labels(template: &JobTemplate, item: &Item<'_>) -> BTreeMap<String
     labels
 }
 
+/// The labels of `job` that its pods are sure to have too. `jobMetadata` or a webhook can have added others.
+pub(super) fn pod_labels(job: &JobView) -> BTreeMap<String, String> {
+    let mut labels = job.labels().clone();
+    labels.retain(|key, _| {
+        [BATCH_LABEL, JOB_LABEL].contains(&&**key) || radix::LABELS.contains(&&**key)
+    });
+    labels
+}
+
 /// The Job for `item`. An annotation holds the value of `restart` for which the Job is created.
 pub(super) fn job(template: &JobTemplate, item: &Item<'_>) -> Value {
-    let mut annotations = template.job_annotations.clone();
+    let added = &item.observed.batch.spec.job_metadata;
+    let mut job_labels = added.labels.clone();
+    // A Service takes its selector from these labels of the Job.
+    job_labels.retain(|key, _| !radix::LABELS.contains(&&**key));
+    job_labels.extend(labels(template, item));
+    let mut annotations = added.annotations.clone();
+    annotations.remove(EARLIER_FAILURES_ANNOTATION);
+    annotations.extend(template.job_annotations.clone());
     annotations.insert(RUN_ANNOTATION.into(), item.run().into());
     // A Job that replaces another Job of the same run gets only the retries that are left.
     let earlier_failures = item.entry().map_or(0, |entry| entry.failed.max(0));
@@ -38,18 +54,19 @@ pub(super) fn job(template: &JobTemplate, item: &Item<'_>) -> Value {
         let count = earlier_failures.to_string();
         annotations.insert(EARLIER_FAILURES_ANNOTATION.into(), count);
     }
+    let pod = pod(template, item);
     json!({
         "metadata": {
-            "labels": labels(template, item),
+            "labels": job_labels,
             "annotations": annotations,
             "ownerReferences": [item.observed.batch.controller_owner_ref(&())],
         },
         "spec": {
             "backoffLimit": item.backoff_limit().saturating_sub(earlier_failures).max(0),
-            "podFailurePolicy": pod_failure_policy(item),
+            "podFailurePolicy": pod_failure_policy(item, &pod),
             // With the default policy, a retry would start while a deleted pod is still terminating.
             "podReplacementPolicy": "Failed",
-            "template": pod(template, item).into_json(),
+            "template": pod.into_json(),
         },
     })
 }
@@ -78,7 +95,7 @@ fn pod(template: &JobTemplate, item: &Item<'_>) -> PodTemplate {
 }
 
 /// The user's rules. If the job may run again, a first rule retries a disrupted pod without counting it.
-fn pod_failure_policy(item: &Item<'_>) -> Option<Value> {
+fn pod_failure_policy(item: &Item<'_>, pod: &PodTemplate) -> Option<Value> {
     // The API server allows no more rules than this.
     const RULES_LIMIT: usize = 20;
     let mut rules = Vec::new();
@@ -87,9 +104,20 @@ fn pod_failure_policy(item: &Item<'_>) -> Option<Value> {
         let condition = json!({"type": DISRUPTION_TARGET, "status": "True"});
         rules.push(json!({"action": "Ignore", "onPodConditions": [condition]}));
     }
+    // A rule without a container would also match an injected sidecar, which exits with 143 when it is stopped.
+    let mut containers: Vec<_> = pod.all_containers().map(|it| it.get("name")).collect();
+    if rules.len() + item.failure_rules().len() * containers.len() > RULES_LIMIT {
+        containers = vec![None];
+    }
     for mut rule in item.failure_rules().iter().cloned() {
         rule.on_exit_codes.values.sort();
-        rules.push(json!(rule));
+        for name in &containers {
+            let mut rule = json!(rule);
+            if let Some(name) = name {
+                rule["onExitCodes"]["containerName"] = json!(name);
+            }
+            rules.push(rule);
+        }
     }
     (!rules.is_empty()).then(|| json!({"rules": rules}))
 }

@@ -146,3 +146,81 @@ fn the_app_id_is_labelled_as_radix_selects_it() {
         );
     }
 }
+
+#[test]
+fn job_metadata_reaches_the_job_but_not_its_pods_or_its_service() {
+    let labels = json!({"queue": "q", "radix-batch-name": "forged", "radix-app": "forged"});
+    let annotations = json!({"note": "n", "drover.dev/restart": "forged"});
+    let mut spec = inline_spec(json!([{"name": "x"}]));
+    spec["jobMetadata"] = json!({"labels": labels, "annotations": annotations});
+    spec["template"]["spec"]["containers"][0]["ports"] = json!([{"containerPort": 80}]);
+    let world = World::new(&[], spec)
+        .settle()
+        .remove("Service", "b-x")
+        .settle();
+    let (job, own) = (
+        world.job("x"),
+        json!({"radix-batch-name": "b", "radix-batch-job-name": "x"}),
+    );
+    assert_eq!(
+        job["metadata"]["labels"],
+        with(own.clone(), "queue", json!("q"))
+    );
+    assert_eq!(
+        job["metadata"]["annotations"],
+        json!({"note": "n", "drover.dev/restart": ""})
+    );
+    assert_eq!(job["spec"]["template"]["metadata"]["labels"], own);
+    assert_eq!(world.cluster.get("Service", "b-x")["spec"]["selector"], own);
+}
+
+#[test]
+fn invalid_job_metadata_stalls_the_batch_until_it_is_corrected() {
+    for metadata in [
+        json!({"labels": {"team": "a b"}}),
+        json!({"annotations": {"a b": ""}}),
+        json!({"annotations": {"a": "x".repeat(70_000)}}),
+    ] {
+        let world = of_component(&[], json!({"image": "app"}), json!({}));
+        let world = world
+            .patch(
+                "RadixBatch",
+                "b",
+                json!({"spec": {"jobMetadata": metadata}}),
+            )
+            .settle();
+        assert!(
+            world.is_stalled()
+                && world
+                    .status()
+                    .condition
+                    .message
+                    .contains("spec.jobMetadata")
+        );
+        assert_eq!(
+            (world.phases(), world.created_jobs()),
+            (vec![JobPhase::Waiting], vec![])
+        );
+        let world = world
+            .patch("RadixBatch", "b", json!({"spec": {"jobMetadata": null}}))
+            .settle();
+        assert!(!world.is_stalled() && world.job("x").is_object());
+    }
+}
+
+#[test]
+fn a_failure_rule_names_each_container_of_the_template_if_there_is_room() {
+    let rule = json!({"action": "FailJob", "onExitCodes": {"operator": "In", "values": [143]}});
+    for (count, expected) in [
+        (1, vec![json!("c"), json!("side")]),
+        (11, vec![Value::Null; 11]),
+    ] {
+        let jobs = json!([{"name": "x", "failurePolicy": {"rules": vec![&rule; count]}}]);
+        let job = World::inline(jobs).settle().job("x");
+        let rules = job["spec"]["podFailurePolicy"]["rules"].as_array().unwrap();
+        let names = rules
+            .iter()
+            .map(|rule| rule["onExitCodes"]["containerName"].clone());
+        assert_eq!(names.collect::<Vec<_>>(), expected);
+    }
+}

@@ -93,8 +93,9 @@ fn the_rule_for_disruptions_comes_first_if_the_job_may_run_again_and_there_is_ro
                 .take();
         (rules[0]["action"].clone(), rules.as_array().unwrap().len())
     };
-    assert_eq!(actions(true, 1), (json!("Ignore"), 2));
-    assert_eq!(actions(false, 1), (json!("FailJob"), 1));
+    // The template has two containers, and each gets a copy of the rule.
+    assert_eq!(actions(true, 1), (json!("Ignore"), 3));
+    assert_eq!(actions(false, 1), (json!("FailJob"), 2));
     assert_eq!(actions(true, 20), (json!("FailJob"), 20));
 }
 

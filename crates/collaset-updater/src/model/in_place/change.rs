@@ -26,8 +26,21 @@ pub(crate) struct InPlaceChange {
 }
 
 impl InPlaceChange {
+    /// Says why the change cannot be applied to `pod`, although the templates allow it.
+    pub(crate) fn obstacle_in(&self, pod: &PodView) -> Option<&'static str> {
+        let mut sidecars = pod.spec.init_containers.iter();
+        let changes_sidecar = sidecars.any(|sidecar| self.images.contains_key(&sidecar.name));
+        if !self.matches_containers_of(pod) {
+            Some("admission gives a new pod other containers")
+        } else if changes_sidecar && !kubelet_restarts_sidecars(pod) {
+            Some("the pod's kubelet may be too old to restart a native sidecar for a new image")
+        } else {
+            None
+        }
+    }
+
     /// Whether `pod` has the containers that a new pod would get.
-    pub(crate) fn matches_containers_of(&self, pod: &PodView) -> bool {
+    pub(super) fn matches_containers_of(&self, pod: &PodView) -> bool {
         let desired = &self.containers;
         desired.is_empty()
             || (all_containers(pod).count() == desired.len()
@@ -52,4 +65,13 @@ impl InPlaceChange {
     pub(crate) fn is_metadata_only(&self) -> bool {
         self.images.is_empty() && self.resources.is_empty()
     }
+}
+
+/// Whether the kubelet of `pod` is known to restart a native sidecar whose image has changed. One
+/// before 1.32 keeps the old image running. The controller reads no Nodes, so it goes by the status
+/// fields that newer kubelets write: `resources` since 1.33, and `observedGeneration` since 1.34.
+fn kubelet_restarts_sidecars(pod: &PodView) -> bool {
+    let status = &pod.status;
+    let mut containers = (status.container_statuses.iter()).chain(&status.init_container_statuses);
+    status.observed_generation.is_some() || containers.any(|status| status.resources.is_some())
 }

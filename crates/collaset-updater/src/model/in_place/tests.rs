@@ -237,6 +237,32 @@ fn the_image_of_a_native_sidecar_goes_in_place_and_that_of_an_init_container_doe
 }
 
 #[test]
+fn a_native_sidecar_goes_in_place_only_under_a_kubelet_that_restarts_it() {
+    let with = |app: &str, sidecar: &str| {
+        let sidecar = json!({"name": "i", "image": sidecar, "restartPolicy": "Always"});
+        json!({"spec": {"containers": [{"name": "c", "image": app}], "initContainers": [sidecar]}})
+    };
+    let is_in_place = |new: Value, status: Value| {
+        let pod = json!({"metadata": {}, "spec": with("a", "a")["spec"], "status": status});
+        let change = diff(with("a", "a"), new).unwrap();
+        change
+            .obstacle_in(&serde_json::from_value(pod).unwrap())
+            .is_none()
+    };
+    let resized = json!({"name": "c", "resources": {"requests": {"cpu": "1"}}});
+    assert!(!is_in_place(with("a", "b"), json!({})));
+    assert!(is_in_place(with("b", "a"), json!({})));
+    assert!(is_in_place(
+        with("a", "b"),
+        json!({"observedGeneration": 1})
+    ));
+    assert!(is_in_place(
+        with("a", "b"),
+        json!({"containerStatuses": [resized]})
+    ));
+}
+
+#[test]
 fn a_resize_needs_a_drain_only_if_its_policy_restarts() {
     let with = |memory: &str, policy: &str| {
         let policy = json!([{"resourceName": "memory", "restartPolicy": policy}]);
