@@ -17,11 +17,12 @@ rules:
   # A finalizer keeps a pod until the batch's status says how it ended.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, delete]}
+  # An array reads its items from ConfigMaps, and results are stored in ConfigMaps.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch]}
   {{- if .Values.allowSecrets }}
   - {apiGroups: [""], resources: [secrets], verbs: [get{{ if .Values.radix.components }}, list{{ end }}]}
   {{- end }}
   {{- if .Values.radix.components }}
-  - {apiGroups: [""], resources: [configmaps], verbs: [get]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get]}
   - {apiGroups: [secrets-store.csi.x-k8s.io], resources: [secretproviderclasses], verbs: [list]}

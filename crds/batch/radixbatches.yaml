@@ -63,6 +63,170 @@ spec:
                 format: int64
                 minimum: 1.0
                 type: integer
+              after:
+                description: The batches that must be complete before a job of this batch starts.
+                items:
+                  description: A batch that must be complete first.
+                  properties:
+                    batch:
+                      description: The name of a RadixBatch in the same namespace.
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                      type: string
+                  required:
+                  - batch
+                  type: object
+                maxItems: 64
+                type: array
+              array:
+                description: >-
+                  Makes the jobs from a list of up to a million items. Exactly one of this field
+                  and jobs must be set.
+                properties:
+                  count:
+                    description: The number of items. Each item is its own index.
+                    format: int32
+                    maximum: 1000000.0
+                    minimum: 1.0
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: cannot be changed
+                      rule: self == oldSelf
+                  failedJobsHistoryLimit:
+                    description: >-
+                      The number of failed jobs whose Jobs and entries in status.jobStatuses are
+                      kept, latest first. Defaults to 20.
+                    format: int32
+                    maximum: 200.0
+                    minimum: 0.0
+                    type: integer
+                  itemsFrom:
+                    description: >-
+                      The items are the lines of these keys of immutable ConfigMaps, in order. Blank
+                      lines are skipped.
+                    items:
+                      description: A key of an immutable ConfigMap in the batch's namespace.
+                      properties:
+                        configMap:
+                          description: The name of the ConfigMap.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          type: string
+                        format:
+                          description: What a line of a ConfigMap holds.
+                          enum:
+                          - Text
+                          - JSON
+                          type: string
+                        key:
+                          description: The key whose lines are items.
+                          maxLength: 253
+                          type: string
+                      required:
+                      - configMap
+                      - key
+                      type: object
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                    x-kubernetes-validations:
+                    - message: cannot be changed
+                      rule: self == oldSelf
+                  itemsPerJob:
+                    description: >-
+                      The number of consecutive items that one job gets. They succeed, fail and run
+                      again together. Defaults to 1.
+                    format: int32
+                    maximum: 1000000.0
+                    minimum: 1.0
+                    type: integer
+                  matrix:
+                    description: >-
+                      The items are all combinations of these variables' values. The last variable
+                      changes fastest.
+                    items:
+                      description: One dimension of a matrix.
+                      properties:
+                        name:
+                          description: The name of the environment variable.
+                          maxLength: 63
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                          type: string
+                        values:
+                          description: The values of the variable.
+                          items:
+                            maxLength: 1000
+                            type: string
+                          maxItems: 1000
+                          minItems: 1
+                          type: array
+                      required:
+                      - name
+                      - values
+                      type: object
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                    x-kubernetes-validations:
+                    - message: cannot be changed
+                      rule: self == oldSelf
+                  requests:
+                    description: >-
+                      Requests to stop or to rerun items. Each is applied once, in the order of the
+                      IDs, and can then be removed.
+                    items:
+                      description: A request to stop or to rerun items.
+                      properties:
+                        action:
+                          description: >-
+                            Stop ends the selected items that have not finished. Rerun runs the selected
+                            items that have finished again.
+                          enum:
+                          - Stop
+                          - Rerun
+                          type: string
+                        id:
+                          description: The request is applied if this number is above status.array.lastRequest.
+                          format: int32
+                          minimum: 1.0
+                          type: integer
+                        indexes:
+                          description: >-
+                            Selects items by index, as in 3,17-20. If unset, all are selected. An index
+                            selects all items of its job.
+                          maxLength: 65536
+                          pattern: ^[0-9]{1,7}(-[0-9]{1,7})?(,[0-9]{1,7}(-[0-9]{1,7})?)*$
+                          type: string
+                        phases:
+                          description: >-
+                            Limits a Rerun to the items with one of these results. If unset, it applies to
+                            any result.
+                          items:
+                            description: The result of a finished item.
+                            enum:
+                            - Succeeded
+                            - Failed
+                            - Stopped
+                            type: string
+                          maxItems: 3
+                          type: array
+                      required:
+                      - action
+                      - id
+                      type: object
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - id
+                    x-kubernetes-list-type: map
+                type: object
+                x-kubernetes-validations:
+                - message: exactly one of count, matrix and itemsFrom is required
+                  rule: "[has(self.count), has(self.matrix), has(self.itemsFrom)].exists_one(it, it)"
+                - message: the items and itemsPerJob cannot be changed
+                  rule: >-
+                    has(self.count) == has(oldSelf.count) && has(self.matrix) ==
+                    has(oldSelf.matrix) && self.?itemsPerJob.orValue(1) == oldSelf.?itemsPerJob.orValue(1)
               batchId:
                 description: >-
                   An identifier that the client chooses for the batch. The controller does not
@@ -84,6 +248,14 @@ spec:
                     description: The labels to add. The controller's own labels win.
                     type: object
                 type: object
+              jobTTLSecondsAfterFinished:
+                description: >-
+                  A finished Job is deleted this many seconds after its result is stored.
+                  Defaults to 86400. The succeeded Jobs of an array are deleted at once, and so are
+                  finished Jobs that fill a quota which the batch needs.
+                format: int32
+                minimum: 0.0
+                type: integer
               jobs:
                 description: >-
                   The jobs to run, each as one Kubernetes Job. Editing an item does not change
@@ -91,6 +263,20 @@ spec:
                 items:
                   description: One job of a batch.
                   properties:
+                    after:
+                      description: The jobs of this batch that must have succeeded before this one starts.
+                      items:
+                        description: A job that must have succeeded first.
+                        properties:
+                          job:
+                            description: The name of another job of the batch.
+                            maxLength: 63
+                            type: string
+                        required:
+                        - job
+                        type: object
+                      maxItems: 500
+                      type: array
                     args:
                       description: Overrides the arguments of the first container. An empty list removes them.
                       items:
@@ -314,14 +500,52 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              maxFailed:
+                description: >-
+                  While more than this number or percentage of the jobs, or of an array's items,
+                  have failed, no further job starts. If unset, there is no limit.
+                minimum: 0.0
+                pattern: ^[0-9]{1,3}%$
+                x-kubernetes-int-or-string: true
               maxParallel:
                 description: >-
                   The maximum number of jobs that run at once. Jobs start in the order of
                   spec.jobs, and lowering the limit stops no running job. Defaults to the controller's
-                  --default-max-parallel, or to no limit.
+                  --default-max-parallel, or to no limit. An array defaults to 100 instead, and runs
+                  at most 1000.
                 format: int32
                 minimum: 0.0
                 type: integer
+              onOutOfMemory:
+                description: >-
+                  Runs a job that was killed for lack of memory again with more. That does not
+                  count as a retry.
+                properties:
+                  increasePercent:
+                    description: >-
+                      The percentage by which the memory grows with each kill. Defaults to 100, which
+                      doubles it.
+                    format: int32
+                    maximum: 1000.0
+                    minimum: 10.0
+                    type: integer
+                  max:
+                    description: The most memory that a job gets, such as 16Gi.
+                    maxLength: 20
+                    pattern: ^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])$
+                    type: string
+                  shareAfter:
+                    description: >-
+                      Once this many jobs have succeeded only with more memory, later jobs start with
+                      the least of their amounts. Defaults to 3. With 0, every job starts with the
+                      template's.
+                    format: int32
+                    maximum: 100.0
+                    minimum: 0.0
+                    type: integer
+                required:
+                - max
+                type: object
               payloadPath:
                 description: >-
                   The directory in which a job's input is mounted as the file "payload". It is
@@ -345,6 +569,49 @@ spec:
                 - job
                 - name
                 type: object
+              results:
+                description: >-
+                  Stores each job's termination message in ConfigMaps that the batch owns. An
+                  array does so even without this field.
+                properties:
+                  maxBytes:
+                    description: >-
+                      A longer result is dropped. Defaults to 4096, which is all that Kubernetes
+                      keeps of a termination message.
+                    format: int32
+                    maximum: 4096.0
+                    minimum: 0.0
+                    type: integer
+                  maxTotalBytes:
+                    description: >-
+                      A result is dropped if all results together would take more than this, with 64
+                      bytes added for each. Defaults to 16 MiB. With 0, none is stored.
+                    format: int32
+                    maximum: 67108864.0
+                    minimum: 0.0
+                    type: integer
+                type: object
+              retry:
+                description: >-
+                  Retries failed jobs, each time with a new Job. With this field, a job whose pod
+                  is evicted or preempted runs again too, and that does not count as a retry.
+                properties:
+                  delaySeconds:
+                    description: The delay before the first retry. It doubles with each retry. Defaults to 10.
+                    format: int64
+                    minimum: 1.0
+                    type: integer
+                  limit:
+                    description: The number of retries for a job that has no backoffLimit. Defaults to 3.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  maxDelaySeconds:
+                    description: The longest delay. Defaults to 600, or to delaySeconds if that is longer.
+                    format: int64
+                    minimum: 1.0
+                    type: integer
+                type: object
               startTimeoutSeconds:
                 description: >-
                   The number of seconds that a job's pod may wait for a node, an image or a
@@ -353,6 +620,11 @@ spec:
                 format: int64
                 minimum: 1.0
                 type: integer
+              suspend:
+                description: >-
+                  While true, no Job is created and activeDeadlineSeconds does not count. Running
+                  jobs go on.
+                type: boolean
               template:
                 description: >-
                   The template for the jobs' pods. A job's own settings, such as image and args,
@@ -360,6 +632,23 @@ spec:
                   of this field and radixDeploymentJobRef must be set.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              trial:
+                description: Runs a few jobs first, and starts the others only if those succeed.
+                properties:
+                  jobs:
+                    description: >-
+                      The number of jobs in the trial. They are the first that wait for no other job.
+                      Defaults to 5.
+                    format: int32
+                    maximum: 100.0
+                    minimum: 1.0
+                    type: integer
+                  maxFailed:
+                    description: The number of those jobs that may fail. Defaults to 0.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                type: object
               ttlSecondsAfterFinished:
                 description: >-
                   The batch is deleted this many seconds after its last job has finished. If
@@ -367,17 +656,93 @@ spec:
                 format: int64
                 minimum: 0.0
                 type: integer
-            required:
-            - jobs
             type: object
             x-kubernetes-validations:
             - message: exactly one of template and radixDeploymentJobRef is required
               rule: has(self.template) != has(self.radixDeploymentJobRef)
+            - message: exactly one of jobs and array is required
+              rule: has(self.jobs) != has(self.array)
+            - message: an array needs a template
+              rule: "!has(self.array) || has(self.template)"
+            - message: array cannot be added or removed
+              rule: has(self.array) == has(oldSelf.array)
           status:
             default:
               observedGeneration: -1
             description: The most recently observed state of the batch.
             properties:
+              array:
+                description: The state of an array's items.
+                properties:
+                  failed:
+                    description: The items that have failed.
+                    type: string
+                  failures:
+                    description: >-
+                      The number of failed items for each cause, most frequent first. A failure stays
+                      counted after a rerun, until no failed item is left.
+                    items:
+                      description: The items that have failed for one cause.
+                      properties:
+                        count:
+                          description: The number of items.
+                          format: int32
+                          type: integer
+                        exitCode:
+                          description: The exit code of the last pod, if it has exited.
+                          format: int32
+                          type: integer
+                        reason:
+                          description: The reason of the last pod or of the job, or Other once there are 20 causes.
+                          type: string
+                      required:
+                      - count
+                      - reason
+                      type: object
+                    type: array
+                  items:
+                    description: The number of items. It is unset until all ConfigMaps have been read.
+                    format: int32
+                    type: integer
+                  lastRequest:
+                    description: The ID of the last request that was applied.
+                    format: int32
+                    type: integer
+                  next:
+                    description: All items from this index on are waiting.
+                    format: int32
+                    type: integer
+                  queued:
+                    description: The items below next that are waiting.
+                    type: string
+                  sources:
+                    description: What was read from each item of spec.array.itemsFrom.
+                    items:
+                      description: The contents of one key of a ConfigMap, when it was first read.
+                      properties:
+                        hash:
+                          description: >-
+                            A hash of the text. If the ConfigMap is recreated with another text, no further
+                            job starts from it.
+                          type: string
+                        items:
+                          description: The number of items.
+                          format: int32
+                          type: integer
+                      required:
+                      - hash
+                      - items
+                      type: object
+                    type: array
+                  stopped:
+                    description: The items that were stopped, or are being stopped.
+                    type: string
+                type: object
+              completedPredecessors:
+                description: The batches in spec.after that were seen to be complete.
+                items:
+                  type: string
+                type: array
               condition:
                 description: The phase of the whole batch, and when it started and completed.
                 properties:
@@ -442,7 +807,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               counts:
-                description: The number of jobs in each phase.
+                description: The number of jobs in each phase. For an array, it is the number of items.
                 properties:
                   active:
                     description: >-
@@ -478,6 +843,12 @@ spec:
                 - succeeded
                 - waiting
                 type: object
+              droppedResults:
+                description: >-
+                  The number of results that were not stored, because they were over a limit of
+                  spec.results.
+                format: int32
+                type: integer
               firstTemplateHash:
                 description: >-
                   The hash of spec.template when the controller first saw it. The controller uses
@@ -486,7 +857,9 @@ spec:
               jobStatuses:
                 description: >-
                   The state of each job, in the order of spec.jobs. If the batch is too large to
-                  store (reason LimitExceeded), jobs that have not started may be missing.
+                  store (reason LimitExceeded), jobs that have not started may be missing. An array
+                  lists only its open jobs and its latest failed jobs, each under the index of its
+                  first item.
                 items:
                   description: The state of one job.
                   properties:
@@ -504,6 +877,9 @@ spec:
                         from outside, as by a drain or a preemption, does not count.
                       format: int32
                       type: integer
+                    memory:
+                      description: The memory that the job gets because an earlier pod was killed for lack of it.
+                      type: string
                     message:
                       description: A human-readable explanation of the reason.
                       type: string
@@ -607,6 +983,18 @@ spec:
                   - phase
                   type: object
                 type: array
+              memory:
+                description: What the batch has learnt through spec.onOutOfMemory.
+                properties:
+                  needed:
+                    description: The larger amounts with which jobs have succeeded since then.
+                    items:
+                      type: string
+                    type: array
+                  shared:
+                    description: The memory with which new jobs start, unless they have resources of their own.
+                    type: string
+                type: object
               message:
                 description: The error, if reconcileStatus is Failed.
                 type: string
@@ -628,7 +1016,7 @@ spec:
               reopenTime:
                 description: >-
                   The last time that the batch became active again after it had completed,
-                  because a job was restarted or added.
+                  because a job was restarted or added, or after it was suspended.
                 format: date-time
                 type: string
               templateEdited:
@@ -636,6 +1024,9 @@ spec:
                   Whether spec.template has changed since the controller first saw it. While it
                   has not, a job whose pod was evicted or preempted can run again even if the
                   template has an unknown field.
+                type: boolean
+              trialPassed:
+                description: Whether the jobs of spec.trial have succeeded.
                 type: boolean
             type: object
         required:
@@ -646,13 +1037,19 @@ spec:
           message: a Job is named <batch>-<job>, which must be at most 63 characters
           optionalOldSelf: true
           rule: >-
-            oldSelf.hasValue() || self.spec.jobs.all(job, size(self.metadata.name) +
-            size(job.name) < 63)
+            oldSelf.hasValue() || (!has(self.spec.jobs) || self.spec.jobs.all(job,
+            size(self.metadata.name) + size(job.name) < 63))
         - fieldPath: .spec.jobs
           message: a Job is named <batch>-<job>, which must be at most 63 characters
           rule: >-
-            self.spec.jobs.all(job, size(self.metadata.name) + size(job.name) < 63) ||
-            !oldSelf.spec.jobs.all(job, size(self.metadata.name) + size(job.name) < 63)
+            (!has(self.spec.jobs) || self.spec.jobs.all(job, size(self.metadata.name) +
+            size(job.name) < 63)) || !(!has(oldSelf.spec.jobs) || oldSelf.spec.jobs.all(job,
+            size(self.metadata.name) + size(job.name) < 63))
+        - fieldPath: .spec.array
+          message: >-
+            the Jobs of an array are named <batch>-<index>, so the batch's name must be at
+            most 56 characters
+          rule: "!has(self.spec.array) || size(self.metadata.name) <= 56"
     served: true
     storage: true
     subresources:

@@ -6,5 +6,7 @@ pub mod batch;
 mod cel;
 pub mod claimset;
 pub mod collaset;
+pub mod index_set;
+pub mod results;
 pub mod sandbox;
 pub mod schema;

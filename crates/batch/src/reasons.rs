@@ -8,14 +8,25 @@ pub(crate) const JOBS_DONE: &str = "JobsDone";
 pub(crate) const JOBS_FAILED: &str = "JobsFailed";
 pub(crate) const JOBS_STOPPED: &str = "JobsStopped";
 pub(crate) const JOBS_UNFINISHED: &str = "JobsUnfinished";
+pub(crate) const RESULTS_DROPPED: &str = "ResultsDropped";
 
 // These say why no job of a batch can start.
 pub(crate) const INVALID_DEPLOYMENT_REFERENCE: &str = "InvalidDeploymentReference";
 pub(crate) const INVALID_RESTORED_STATUS: &str = "InvalidRestoredStatus";
 pub(crate) const TEMPLATES_NOT_ALLOWED: &str = "TemplatesNotAllowed";
 
+// These say which policy keeps a job from starting.
+pub(crate) const DEPENDENCY_CYCLE: &str = "DependencyCycle";
+pub(crate) const MAX_FAILED_EXCEEDED: &str = "MaxFailedExceeded";
+pub(crate) const PREDECESSOR_FAILED: &str = "PredecessorFailed";
+pub(crate) const TRIAL_FAILED: &str = "TrialFailed";
+pub(crate) const WAITING_FOR_PREDECESSOR: &str = "WaitingForPredecessor";
+pub(crate) const WAITING_FOR_TRIAL: &str = "WaitingForTrial";
+
 // These say why a job has no Job yet.
 pub(crate) const FAILED_READ: &str = "FailedRead";
+pub(crate) const INVALID_ITEMS: &str = "InvalidItems";
+pub(crate) const ITEMS_NOT_FOUND: &str = "ItemsNotFound";
 pub(crate) const INVALID_PAYLOAD: &str = "InvalidPayload";
 pub(crate) const JOB_REFUSED: &str = "JobRefused";
 pub(crate) const PAYLOAD_NOT_FOUND: &str = "PayloadNotFound";
@@ -31,6 +42,7 @@ pub(crate) const BACK_OFF: &str = "BackOff";
 pub(crate) const CONTAINERS_STILL_RUNNING: &str = "ContainersStillRunning";
 pub(crate) const FINISHING: &str = "Finishing";
 pub(crate) const NO_POD: &str = "NoPod";
+pub(crate) const OUT_OF_MEMORY: &str = "OutOfMemory";
 pub(crate) const POD_NOT_READY: &str = "PodNotReady";
 pub(crate) const SCHEDULING_GATED: &str = "SchedulingGated";
 pub(crate) const STARTING: &str = "Starting";
@@ -41,6 +53,7 @@ pub(crate) const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
 pub(crate) const EVICTED: &str = "Evicted";
 pub(crate) const INVALID_NAME: &str = "InvalidName";
 pub(crate) const JOB_DELETED: &str = "JobDeleted";
+pub(crate) const OOM_KILLED: &str = "OOMKilled";
 pub(crate) const POD_FAILURE_POLICY: &str = "PodFailurePolicy";
 pub(crate) const POD_NOT_FOUND: &str = "PodNotFound";
 pub(crate) const RESULT_UNKNOWN: &str = "ResultUnknown";

@@ -3,24 +3,30 @@
 use std::time::Duration;
 
 use drover_core::text::error_chain;
-use futures::{Stream, StreamExt, future::join_all};
+use futures::{AsyncReadExt, Stream, StreamExt, future::join_all};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client,
-    api::{DynamicObject, ListParams, Patch, PatchParams},
-    core::Status,
+    api::{
+        DeleteParams, DynamicObject, ListParams, LogParams, Patch, PatchParams, PostParams,
+        Preconditions,
+    },
+    core::{Request, Status},
     runtime::{WatchStreamExt, watcher},
 };
+use serde_json::Value;
 
 use crate::{
     connection::{Connection, if_set},
     error::Error,
     kind::Kind,
-    object::Object,
+    object::{Fields, Object},
     target::{self, Target},
     terminal,
 };
 
 const PAGE_SIZE: u32 = 500;
+const FIELD_MANAGER: &str = "kubectl-drover";
 
 pub(crate) struct Cluster {
     client: Client,
@@ -120,8 +126,31 @@ impl Cluster {
         kind: Kind,
         namespace: Option<&str>,
     ) -> Result<Vec<Object>, Error> {
+        self.list_with(kind, namespace, ListParams::default()).await
+    }
+
+    /// Lists the objects of a kind that match a label selector, in the current namespace.
+    pub(crate) async fn list_labelled(
+        &self,
+        kind: Kind,
+        selector: &str,
+    ) -> Result<Vec<Object>, Error> {
+        self.list_with(
+            kind,
+            Some(&self.namespace),
+            ListParams::default().labels(selector),
+        )
+        .await
+    }
+
+    async fn list_with(
+        &self,
+        kind: Kind,
+        namespace: Option<&str>,
+        params: ListParams,
+    ) -> Result<Vec<Object>, Error> {
         let api = self.api(kind, namespace);
-        let mut params = ListParams::default().limit(PAGE_SIZE);
+        let mut params = params.limit(PAGE_SIZE);
         let mut objects = Vec::new();
         loop {
             let page = match self
@@ -156,6 +185,64 @@ impl Cluster {
         readable.flatten().collect()
     }
 
+    pub(crate) async fn create(&self, kind: Kind, object: &Value) -> Result<Object, Error> {
+        let params = PostParams {
+            field_manager: Some(FIELD_MANAGER.into()),
+            dry_run: false,
+        };
+        let api = self.api(kind, Some(&self.namespace));
+        let create = async {
+            let request =
+                Request::new(api.resource_url()).create(&params, object.to_string().into_bytes());
+            self.client
+                .request(request.map_err(kube::Error::BuildRequest)?)
+                .await
+        };
+        let action = format!("create {kind}/{}", object.text("/metadata/name"));
+        Ok(Object::new(kind, self.send(action, create).await?))
+    }
+
+    pub(crate) async fn delete(&self, object: &Object) -> Result<(), Error> {
+        let uid = Preconditions {
+            uid: Some(object.uid().to_owned()),
+            resource_version: None,
+        };
+        let params = DeleteParams::background().preconditions(uid);
+        let api = self.api(object.kind, Some(&self.namespace));
+        self.send(
+            format!("delete {}", object.target()),
+            api.delete(object.name(), &params),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// Reads the log of a container, or its last `tail` lines.
+    pub(crate) async fn log(
+        &self,
+        pod: &str,
+        container: &str,
+        tail: Option<u32>,
+    ) -> Result<String, Error> {
+        let params = LogParams {
+            container: Some(container.to_owned()),
+            tail_lines: tail.map(i64::from),
+            ..LogParams::default()
+        };
+        let read = async {
+            let stream = Api::<Pod>::namespaced(self.client.clone(), &self.namespace)
+                .log_stream(pod, &params)
+                .await?;
+            let mut bytes = Vec::new();
+            std::pin::pin!(stream)
+                .read_to_end(&mut bytes)
+                .await
+                .map_err(kube::Error::ReadEvents)?;
+            Ok(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        self.send(format!("read the log of pod/{pod}"), read).await
+    }
+
     // kube's `runtime` feature enables its support for JSON patches.
     pub(crate) async fn patch(
         &self,
@@ -163,7 +250,7 @@ impl Cluster {
         patch: json_patch::Patch,
     ) -> Result<Object, Error> {
         let params = PatchParams {
-            field_manager: Some("kubectl-drover".into()),
+            field_manager: Some(FIELD_MANAGER.into()),
             ..PatchParams::default()
         };
         let api = self.api(target.kind, Some(&self.namespace));

@@ -2,7 +2,11 @@
 
 use std::{io, time::Duration};
 
-use crate::{edit::EditError, kind::Kind, manifests::ParseError, target::Target};
+use drover_api::batch::{MAX_JOB_BYTES, MAX_SOURCES};
+
+use crate::{
+    edit::EditError, items::ItemsError, kind::Kind, manifests::ParseError, target::Target,
+};
 
 /// The source of an error. It is boxed rather than turned into text, so that a `kube::Error` in it
 /// can still be recognised.
@@ -20,6 +24,12 @@ pub(crate) enum Error {
     TwoNames,
     #[error("--all-namespaces is only for lists; give an object's namespace with --namespace")]
     NameInAllNamespaces,
+    #[error("{0} works only on a radixbatch")]
+    NotABatch(&'static str),
+    #[error("-o csv is only for results")]
+    CsvOutput,
+    #[error("logs prints only text, and takes no -o")]
+    LogsOutput,
 
     #[error("cannot load the kubeconfig")]
     Kubeconfig(#[source] BoxError),
@@ -48,11 +58,31 @@ pub(crate) enum Error {
     },
     #[error("{0} was deleted")]
     Deleted(Target),
+    #[error("{0} keeps no results; a batch with spec.jobs needs spec.results for that")]
+    NoResults(Target),
+    #[error(
+        "{target} lists no job {job:?}; an array lists only its unfinished and its latest failed jobs"
+    )]
+    NoLogs { target: Target, job: String },
 
     #[error("cannot read {file}")]
     Input { file: String, source: io::Error },
     #[error("{file}")]
     Manifest { file: String, source: ParseError },
+    #[error("the name of {0} does not tell its format; give --format csv, jsonl or text")]
+    UnknownFormat(String),
+    #[error(
+        "{0} is not read as CSV, so --delimiter, --header and --columns do not apply; give --format csv if it is"
+    )]
+    NotCsv(String),
+    #[error("{file}")]
+    Items { file: String, source: ItemsError },
+    #[error(
+        "the job that starts at item {0} would get more than {MAX_JOB_BYTES} bytes; lower --items-per-job"
+    )]
+    JobTooLarge(usize),
+    #[error("the items need more than {MAX_SOURCES} ConfigMaps; split the file")]
+    ItemsTooLarge,
     #[error("cannot write the output")]
     Output(#[source] io::Error),
     #[error("cannot start")]

@@ -8,13 +8,16 @@ use drover_api::{
     collaset::{CollaSet, PodDecoration, PodTransitionRule},
     sandbox::{BatchSandbox, Pool, SandboxSnapshot},
 };
-use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{ConfigMap, Pod},
+};
 use kube::{CustomResourceExt, api::ApiResource};
 use serde::Serialize;
 
 use crate::error::Error;
 
-/// A kind that the plugin can read. All but `Job` and `Pod` are Drover's custom resources.
+/// A kind that the plugin can read. All but the last three are Drover's custom resources.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub(crate) enum Kind {
     /// One or more isolated pods, created from a template or taken from a Pool.
@@ -37,6 +40,7 @@ pub(crate) enum Kind {
     CNClaim,
     Job,
     Pod,
+    ConfigMap,
 }
 
 impl Kind {
@@ -69,6 +73,7 @@ impl Kind {
             Self::CNClaimSet => custom::<CNClaimSet>(),
             Self::CNClaim => custom::<CNClaim>(),
             Self::Job => (ApiResource::erase::<Job>(&()), &[]),
+            Self::ConfigMap => (ApiResource::erase::<ConfigMap>(&()), &[]),
             Self::Pod => (ApiResource::erase::<Pod>(&()), &[]),
         }
     }
@@ -103,7 +108,7 @@ impl Kind {
             Self::Pool | Self::CollaSet | Self::PodDecoration | Self::CNClaim | Self::Job => {
                 &[Self::Pod]
             }
-            Self::PodTransitionRule | Self::Pod => &[],
+            Self::PodTransitionRule | Self::Pod | Self::ConfigMap => &[],
         }
     }
 }

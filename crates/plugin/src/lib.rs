@@ -1,5 +1,6 @@
 //! The commands of `kubectl drover`, a kubectl plugin for Drover's custom resources. It shows why
-//! an object is not ready, waits for an object, and pauses, resumes, stops or restarts it.
+//! an object is not ready, waits for an object, and pauses, resumes, stops or restarts it. It also
+//! runs a batch from a file, and prints its results and logs.
 //!
 //! ```text
 //! cluster → objects as JSON → report or edit (pure) → terminal or patch
@@ -14,11 +15,15 @@ mod commands;
 mod connection;
 mod edit;
 mod error;
+mod items;
 mod kind;
 mod manifests;
+mod new_batch;
 mod object;
+mod rate;
 mod render;
 mod report;
+mod results;
 mod target;
 mod terminal;
 

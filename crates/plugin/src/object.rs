@@ -1,7 +1,10 @@
 //! Kubernetes objects, stored as JSON and read leniently. A field that is missing or has the wrong
 //! type reads as its default value, and does not affect the other fields.
 
-use drover_api::sandbox::BatchSandboxSpec;
+use drover_api::{
+    batch::{Array, ArrayRequest, ArrayStatus, FinalPhase, MAX_ITEMS},
+    sandbox::BatchSandboxSpec,
+};
 use drover_core::conditions::Condition;
 use kube::{
     api::DynamicObject,
@@ -168,26 +171,72 @@ impl Object {
         self.true_condition(type_).is_some()
     }
 
-    /// Returns the jobs of a [RadixBatch](Kind::RadixBatch), in the order of its spec.
+    /// Returns the array of a [RadixBatch](Kind::RadixBatch), if it has one.
+    pub(crate) fn array(&self) -> Option<ArrayView> {
+        self.at("/spec/array").is_object().then(|| ArrayView {
+            spec: decode_or_default(self.at("/spec/array")),
+            status: decode_or_default(self.at("/status/array")),
+        })
+    }
+
+    /// Returns the jobs of a [RadixBatch](Kind::RadixBatch), in the order of its spec. Of an array, these are the
+    /// jobs in its status, and each entry also stands for its job's spec.
     pub(crate) fn jobs(&self) -> impl Iterator<Item = BatchJob<'_>> {
         let statuses = self.list("/status/jobStatuses");
-        self.list("/spec/jobs")
+        let specs = if self.at("/spec/array").is_object() {
+            statuses
+        } else {
+            self.list("/spec/jobs")
+        };
+        specs.iter().enumerate().map(move |(index, spec)| {
+            // A job's status is usually at the same index as its spec, so that index is tried
+            // first.
+            let mut candidates = statuses.get(index).into_iter().chain(statuses);
+            let status = candidates
+                .find(|status| status["name"] == spec["name"])
+                .unwrap_or(&Value::Null);
+            BatchJob {
+                batch: self.name(),
+                index,
+                spec,
+                status,
+            }
+        })
+    }
+}
+
+/// The `spec.array` and the `status.array` of a RadixBatch.
+pub(crate) struct ArrayView {
+    pub(crate) spec: Array,
+    pub(crate) status: ArrayStatus,
+}
+
+impl ArrayView {
+    /// Returns the number of items, which is 0 until the controller has counted them.
+    pub(crate) fn items(&self) -> u32 {
+        let items = self.status.items.or(self.spec.count).unwrap_or(0);
+        u32::try_from(items).unwrap_or(0).min(MAX_ITEMS)
+    }
+
+    pub(crate) fn items_per_job(&self) -> u32 {
+        self.spec.items_per_job.unwrap_or(1).max(1).cast_unsigned()
+    }
+
+    /// Returns the requests that the controller has yet to apply.
+    pub(crate) fn open_requests(&self) -> impl Iterator<Item = &ArrayRequest> {
+        self.spec
+            .requests
             .iter()
-            .enumerate()
-            .map(move |(index, spec)| {
-                // A job's status is usually at the same index as its spec, so that index is tried
-                // first.
-                let mut candidates = statuses.get(index).into_iter().chain(statuses);
-                let status = candidates
-                    .find(|status| status["name"] == spec["name"])
-                    .unwrap_or(&Value::Null);
-                BatchJob {
-                    batch: self.name(),
-                    index,
-                    spec,
-                    status,
-                }
-            })
+            .filter(|request| request.id > self.status.last_request)
+    }
+
+    pub(crate) fn phase_without_entry(&self, index: u32) -> &'static str {
+        match self.status.result_without_entry(index) {
+            None => "Waiting",
+            Some(FinalPhase::Succeeded) => "Succeeded",
+            Some(FinalPhase::Failed) => "Failed",
+            Some(FinalPhase::Stopped) => "Stopped",
+        }
     }
 }
 

@@ -8,7 +8,11 @@ use drover_core::{health::Code, text::shorten};
 use jiff::Timestamp;
 use tabwriter::TabWriter;
 
-use crate::{error::Error, report::TreeNode, terminal::sanitize};
+use crate::{
+    error::Error,
+    report::{FailedItems, TreeNode},
+    terminal::sanitize,
+};
 
 /// Messages are truncated, because a container runtime's error can fill a screen. Only the first
 /// line of a tree shows a cause in full.
@@ -126,11 +130,28 @@ pub(crate) fn tree(root: &TreeNode) -> Result<String, Error> {
         .cause
         .as_ref()
         .map(|cause| format!("{bold}{}{bold:#}\n\n", sanitize(&cause.message)));
-    Ok(headline.unwrap_or_default() + &table.finish()?)
+    let failed = root.failed.as_ref().map(failed_items).unwrap_or_default();
+    Ok(headline.unwrap_or_default() + &failed + &table.finish()?)
+}
+
+fn failed_items(failed: &FailedItems) -> String {
+    let mut text = format!(
+        "Failed items: {}\n",
+        shorten(&failed.indexes, MESSAGE_LIMIT)
+    );
+    for cause in &failed.causes {
+        let exit = if cause.exit_code == 0 {
+            String::new()
+        } else {
+            format!(", exit code {}", cause.exit_code)
+        };
+        text += &format!("  {} with {}{exit}\n", cause.count, sanitize(&cause.reason));
+    }
+    text + "\n"
 }
 
 /// Formats an age in the largest unit that gives a value of at least 2.
-fn age(seconds: i64) -> String {
+pub(crate) fn age(seconds: i64) -> String {
     let unit = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
         .into_iter()
         .find(|(length, _)| seconds >= 2 * length);

@@ -14,20 +14,20 @@ fn needs_escaping(c: char) -> bool {
 
 /// Converts untrusted text to one line in which control characters are escaped.
 pub(crate) fn sanitize(text: &str) -> String {
-    let mut line = String::new();
-    for c in text
-        .split_whitespace()
-        .collect::<Vec<_>>()
-        .join(" ")
-        .chars()
-    {
-        if needs_escaping(c) {
-            line.extend(c.escape_unicode())
+    escape(&text.split_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+/// Escapes the control characters in untrusted text, except for line breaks and tabs.
+pub(crate) fn escape(text: &str) -> String {
+    let mut escaped = String::new();
+    for c in text.chars() {
+        if needs_escaping(c) && !matches!(c, '\n' | '\t') {
+            escaped.extend(c.escape_unicode())
         } else {
-            line.push(c)
+            escaped.push(c)
         }
     }
-    line
+    escaped
 }
 
 /// Writes to standard output. Colours are dropped unless that is a terminal.

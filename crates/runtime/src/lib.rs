@@ -27,6 +27,7 @@ mod plan;
 mod process;
 mod rate_limit;
 mod reconcile;
+pub mod results;
 pub mod spec;
 mod status_update;
 pub mod strategic;

@@ -81,7 +81,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// Starts to record `kinds`, of which the namespace must have no objects yet.
+    /// Starts to record `kinds`. An object that exists already is recorded as if it had just been created.
     pub async fn start(env: &TestEnv, kinds: Vec<Kind>) -> Result<Self> {
         let recording = Arc::new(Mutex::new(Recording {
             namespace: NamespaceState::default(),
@@ -92,8 +92,10 @@ impl Recorder {
         for &kind in &kinds {
             let (mut history, recording) = (env.api(kind).history().await?, recording.clone());
             watches.spawn(async move {
+                let mut changes: Vec<_> =
+                    history.latest().into_iter().map(|it| (it, false)).collect();
                 loop {
-                    for (object, removed) in history.next_changes().await {
+                    for (object, removed) in changes {
                         let change = Change {
                             kind,
                             object: Arc::new(object),
@@ -104,6 +106,7 @@ impl Recorder {
                         recording.changes.push(change);
                         recording.last_change = Instant::now();
                     }
+                    changes = history.next_changes().await;
                 }
             });
         }

@@ -33,6 +33,7 @@ async fn the_batch_chart_grants_what_is_used_and_no_more(env: TestEnv) -> Result
     let tests = [
         "batch::a_finished_job_does_not_run_again",
         "batch::a_batch_fails_at_its_timeouts_and_is_deleted_after_its_ttl",
+        "batch_array::items_from_a_config_map_reach_their_jobs_as_text",
         "batch_radix::a_job_gets_its_secret_its_payload_edited_variables_and_a_service",
         "batch_radix::a_job_waits_for_its_pvc_and_its_key_vault",
     ];

@@ -24,6 +24,7 @@ cases! {
         pools_survive_sampled_faults,
         pauses_survive_sampled_faults,
         batches_survive_sampled_faults,
+        arrays_survive_sampled_faults,
         collasets_survive_sampled_faults,
         claim_sets_survive_sampled_faults,
         the_harness_detects_a_brief_violation_and_a_different_final_state,
@@ -50,6 +51,10 @@ async fn pauses_survive_sampled_faults(env: TestEnv) -> Result<()> {
 
 async fn batches_survive_sampled_faults(env: TestEnv) -> Result<()> {
     assert_survives_sampled_faults(&env, subjects::of(Binary::Batch)).await
+}
+
+async fn arrays_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::ARRAYS).await
 }
 
 async fn collasets_survive_sampled_faults(env: TestEnv) -> Result<()> {

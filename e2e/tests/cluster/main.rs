@@ -7,6 +7,7 @@
 
 mod api_throttling;
 mod batch;
+mod batch_array;
 mod batch_disruption;
 mod batch_kueue;
 mod batch_load;
@@ -124,6 +125,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         invalid_scalars::cases(),
         shards::cases(),
         batch::cases(),
+        batch_array::cases(),
         batch_disruption::cases(),
         batch_restart::cases(),
         batch_validation::cases(),

@@ -49,14 +49,14 @@ fn command(env: &TestEnv, program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-fn plugin(env: &TestEnv, line: &str) -> Command {
+pub fn plugin(env: &TestEnv, line: &str) -> Command {
     let mut command = command(env, env.binaries.join(PLUGIN));
     command.args(["-n", &env.namespace]).args(line.split(' '));
     command
 }
 
 /// Checks that the plugin exits with `code`, and returns its standard output and standard error.
-async fn output(command: &mut Command, code: i32) -> Result<(String, String)> {
+pub async fn output(command: &mut Command, code: i32) -> Result<(String, String)> {
     let output = timeout(TIMEOUT, command.output())
         .await
         .with_context(|| format!("{command:?} did not end"))??;
@@ -73,12 +73,12 @@ async fn output(command: &mut Command, code: i32) -> Result<(String, String)> {
 }
 
 /// Runs the plugin, checks that it succeeds, and returns its standard output.
-async fn run_ok(env: &TestEnv, line: &str) -> Result<String> {
+pub async fn run_ok(env: &TestEnv, line: &str) -> Result<String> {
     Ok(output(&mut plugin(env, line), 0).await?.0)
 }
 
 /// Runs the plugin, checks that it fails, and returns the last line of its standard error.
-async fn run_failing(env: &TestEnv, line: &str) -> Result<String> {
+pub async fn run_failing(env: &TestEnv, line: &str) -> Result<String> {
     Ok(output(&mut plugin(env, line), 1)
         .await?
         .1
@@ -88,7 +88,7 @@ async fn run_failing(env: &TestEnv, line: &str) -> Result<String> {
         .to_owned())
 }
 
-async fn run_json(env: &TestEnv, line: &str) -> Result<Value> {
+pub async fn run_json(env: &TestEnv, line: &str) -> Result<Value> {
     Ok(serde_json::from_str(
         &run_ok(env, &format!("{line} -o json")).await?,
     )?)
@@ -119,7 +119,7 @@ async fn wait_during(
 }
 
 #[track_caller]
-fn assert_contains(text: &str, part: &str) {
+pub fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "no {part:?} in:\n{text}");
 }
 

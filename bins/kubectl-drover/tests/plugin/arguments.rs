@@ -11,9 +11,9 @@ fn a_bad_command_line_is_rejected_before_connecting() {
             "unknown kind \"deployment\"; the kinds are batchsandbox, pool",
         ),
         (
-            "pause rb/b",
+            "pause pool/p",
             1,
-            "cannot pause radixbatch/b: that works only on a batchsandbox or a collaset",
+            "cannot pause pool/p: that works only on a batchsandbox or a collaset or a radixbatch",
         ),
         (
             "restart cls web --failed",
@@ -27,6 +27,13 @@ fn a_bad_command_line_is_rejected_before_connecting() {
         ("wait pool/a --timeout=5", 2, "a duration such as 90s"),
         ("wait pool/a --timeout=-5s", 2, "a duration such as 90s"),
         ("status -o wide", 2, "possible values: json, yaml"),
+        ("status -o csv", 1, "-o csv is only for results"),
+        ("results pool/p", 1, "results works only on a radixbatch"),
+        (
+            "run --image i --from rows.xlsx",
+            1,
+            "give --format csv, jsonl or text",
+        ),
         ("status", 1, "cannot load the kubeconfig"),
     ] {
         let run = drover(&line.split(' ').collect::<Vec<_>>(), "");
@@ -61,10 +68,10 @@ fn the_binary_completes_for_kubectl_when_run_as_kubectl_complete_drover() {
     // The last line of the output is a directive for the shell: 0 completes file names, 4 does not,
     // and 6 also adds no space.
     for (line, expected) in [
-        ("res", "resume\nrestart\n:4\n"),
-        ("-n x pause ", "batchsandbox/\ncollaset/\n:6\n"),
+        ("res", "results\nresume\nrestart\n:4\n"),
+        ("-n x pause ", "batchsandbox/\ncollaset/\nradixbatch/\n:6\n"),
         ("restart rb/b --f", "--failed\n:4\n"),
-        ("status -o ", "json\nyaml\n:4\n"),
+        ("status -o ", "json\nyaml\ncsv\n:4\n"),
         ("health -f ", ":0\n"),
         ("status --client-key ", ":0\n"),
         ("completion z", "zsh\n:4\n"),

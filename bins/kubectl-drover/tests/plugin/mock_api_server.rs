@@ -77,12 +77,11 @@ fn rejection() -> (u16, Value) {
 
 #[test]
 fn a_patch_is_recomputed_after_a_concurrent_edit() {
-    let reordered = batch("u", 2, &["y", "x"]);
     let responses = vec![
         batch("u", 1, &["x", "y"]),
         rejection(),
-        reordered.clone(),
-        reordered,
+        batch("u", 2, &["y", "x"]),
+        batch("u", 3, &["y", "x"]),
     ];
     let (run, requests) = run_against(responses, "stop rb/b --job x");
     assert_eq!(
@@ -95,6 +94,15 @@ fn a_patch_is_recomputed_after_a_concurrent_edit() {
     assert!(
         requests[1].contains("/spec/jobs/0/stop") && requests[3].contains("/spec/jobs/1/stop"),
         "{requests:?}"
+    );
+}
+
+#[test]
+fn a_pause_fails_if_the_crd_has_dropped_its_field() {
+    let (run, _) = run_against(vec![batch("u", 1, &["x"]); 2], "pause rb/b");
+    assert!(
+        run.code == Some(1) && run.stderr.contains("its CRD lacks the field"),
+        "{run:?}"
     );
 }
 

@@ -1,12 +1,18 @@
 //! RadixBatch of `radix.equinor.com/v1`, an API from Equinor's Radix platform. Doc comments here are the
 //! CRD's descriptions.
 
+mod array;
+mod item;
+mod policy;
 mod spec;
 mod status;
 
+pub use array::*;
+pub use item::*;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, ValidationRule,
 };
+pub use policy::*;
 pub use spec::*;
 pub use status::*;
 
@@ -43,7 +49,9 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 /// budget, because the cost estimate ignores the size limits of an optional `oldSelf`.
 fn job_name_length_rules() -> Vec<ValidationRule> {
     let fits = |batch: &str| {
-        format!("{batch}.spec.jobs.all(job, size(self.metadata.name) + size(job.name) < 63)")
+        format!(
+            "(!has({batch}.spec.jobs) || {batch}.spec.jobs.all(job, size(self.metadata.name) + size(job.name) < 63))"
+        )
     };
     let rule = |rule, optional_old_self| ValidationRule {
         rule,
@@ -57,5 +65,10 @@ fn job_name_length_rules() -> Vec<ValidationRule> {
         Some(true),
     );
     let on_update = rule(format!("{} || !{}", fits("self"), fits("oldSelf")), None);
-    vec![on_create, on_update]
+    let of_array = ValidationRule {
+        field_path: Some(".spec.array".into()),
+        message: Some("the Jobs of an array are named <batch>-<index>, so the batch's name must be at most 56 characters".into()),
+        ..rule("!has(self.spec.array) || size(self.metadata.name) <= 56".into(), None)
+    };
+    vec![on_create, on_update, of_array]
 }

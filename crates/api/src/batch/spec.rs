@@ -4,11 +4,15 @@
 use std::collections::BTreeMap;
 
 use crate::schema::{RawObject, is_default};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::RadixBatchStatus;
+
+use super::{Array, BatchPredecessor, JobPredecessor, OutOfMemoryPolicy, RetryPolicy, Trial};
+use crate::results::ResultLimits;
 
 /// The jobs to run, and the settings that they share.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -75,6 +79,15 @@ use super::RadixBatchStatus;
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "has(self.template) != has(self.radixDeploymentJobRef)",
     "message": "exactly one of template and radixDeploymentJobRef is required",
+}, {
+    "rule": "has(self.jobs) != has(self.array)",
+    "message": "exactly one of jobs and array is required",
+}, {
+    "rule": "!has(self.array) || has(self.template)",
+    "message": "an array needs a template",
+}, {
+    "rule": "has(self.array) == has(oldSelf.array)",
+    "message": "array cannot be added or removed",
 }]))]
 pub struct RadixBatchSpec {
     /// Takes the jobs' pod settings from a job definition in a RadixDeployment. Exactly one of this field and
@@ -95,7 +108,8 @@ pub struct RadixBatchSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload_path: Option<String>,
     /// The maximum number of jobs that run at once. Jobs start in the order of spec.jobs, and lowering the
-    /// limit stops no running job. Defaults to the controller's --default-max-parallel, or to no limit.
+    /// limit stops no running job. Defaults to the controller's --default-max-parallel, or to no limit. An array
+    /// defaults to 100 instead, and runs at most 1000.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub max_parallel: Option<i32>,
@@ -114,11 +128,49 @@ pub struct RadixBatchSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub ttl_seconds_after_finished: Option<i64>,
+    /// A finished Job is deleted this many seconds after its result is stored. Defaults to 86400. The succeeded
+    /// Jobs of an array are deleted at once, and so are finished Jobs that fill a quota which the batch needs.
+    #[serde(
+        rename = "jobTTLSecondsAfterFinished",
+        skip_serializing_if = "Option::is_none"
+    )]
+    #[schemars(range(min = 0))]
+    pub job_ttl_seconds_after_finished: Option<i32>,
+    /// While true, no Job is created and activeDeadlineSeconds does not count. Running jobs go on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub suspend: bool,
+    /// Retries failed jobs, each time with a new Job. With this field, a job whose pod is evicted or preempted
+    /// runs again too, and that does not count as a retry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry: Option<RetryPolicy>,
+    /// While more than this number or percentage of the jobs, or of an array's items, have failed, no further job
+    /// starts. If unset, there is no limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = number_or_percentage)]
+    pub max_failed: Option<IntOrString>,
+    /// Runs a few jobs first, and starts the others only if those succeed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trial: Option<Trial>,
+    /// Runs a job that was killed for lack of memory again with more. That does not count as a retry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_out_of_memory: Option<OutOfMemoryPolicy>,
+    /// The batches that must be complete before a job of this batch starts.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64))]
+    pub after: Vec<BatchPredecessor>,
+    /// Stores each job's termination message in ConfigMaps that the batch owns. An array does so even without
+    /// this field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub results: Option<ResultLimits>,
+    /// Makes the jobs from a list of up to a million items. Exactly one of this field and jobs must be set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub array: Option<Array>,
     /// An identifier that the client chooses for the batch. The controller does not use it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub batch_id: String,
     /// The jobs to run, each as one Kubernetes Job. Editing an item does not change its existing Job, and
     /// removing an item deletes its Job.
+    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 500))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub jobs: Vec<BatchJob>,
@@ -146,7 +198,7 @@ pub struct DeploymentJobRef {
 }
 
 /// One job of a batch.
-#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "!(has(self.payload) && has(self.payloadSecretRef))",
@@ -174,6 +226,10 @@ pub struct BatchJob {
         "message": "must be at most 128 characters",
     }]))]
     pub restart: String,
+    /// The jobs of this batch that must have succeeded before this one starts.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 500))]
+    pub after: Vec<JobPredecessor>,
     /// The job's input, which is mounted as the file "payload". Anyone who can read the batch or the pod can
     /// read it, so use payloadSecretRef for secrets.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -231,6 +287,11 @@ pub struct BatchJob {
     /// Defaults to the policy in the RadixDeployment, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure_policy: Option<FailurePolicy>,
+}
+
+fn number_or_percentage(field: &mut Schema) {
+    field.insert("minimum".into(), 0.into());
+    field.insert("pattern".into(), "^[0-9]{1,3}%$".into());
 }
 
 /// Requires a string to be valid as an object's name, or as the end of such a name.

@@ -1,6 +1,7 @@
 //! The status of a RadixBatch. A lower-case job is an item of `spec.jobs`, and a Job is the Kubernetes object
 //! that runs it.
 
+use super::{ArrayStatus, MemoryStatus};
 use crate::schema::{is_default, keyed_by_type};
 use drover_core::conditions::Condition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -23,15 +24,31 @@ pub struct RadixBatchStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
-    /// The number of jobs in each phase.
+    /// The number of jobs in each phase. For an array, it is the number of items.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub counts: Option<JobCounts>,
     /// The state of each job, in the order of spec.jobs. If the batch is too large to store (reason
-    /// LimitExceeded), jobs that have not started may be missing.
+    /// LimitExceeded), jobs that have not started may be missing. An array lists only its open jobs and its
+    /// latest failed jobs, each under the index of its first item.
     #[serde(default, skip_serializing_if = "is_default")]
     pub job_statuses: Vec<JobStatus>,
+    /// The state of an array's items.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub array: Option<ArrayStatus>,
+    /// The batches in spec.after that were seen to be complete.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub completed_predecessors: Vec<String>,
+    /// Whether the jobs of spec.trial have succeeded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub trial_passed: bool,
+    /// What the batch has learnt through spec.onOutOfMemory.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub memory: MemoryStatus,
+    /// The number of results that were not stored, because they were over a limit of spec.results.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dropped_results: i32,
     /// The last time that the batch became active again after it had completed, because a job was restarted
-    /// or added.
+    /// or added, or after it was suspended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reopen_time: Option<Time>,
     /// The hash of spec.template when the controller first saw it. The controller uses it to set
@@ -137,6 +154,9 @@ pub struct JobStatus {
     /// The value that the job's restart field had for its latest run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restart: String,
+    /// The memory that the job gets because an earlier pod was killed for lack of it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub memory: String,
     /// The job's latest pods, up to 10, oldest first. They stay listed after they are deleted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_statuses: Vec<PodStatus>,

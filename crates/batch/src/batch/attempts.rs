@@ -19,7 +19,7 @@ use drover_core::{
 };
 use drover_runtime::spec::count_i32;
 
-use super::item::Item;
+use super::{item::Item, memory};
 use crate::{
     model::pod::is_unfinished,
     radix::takeover,
@@ -34,10 +34,12 @@ pub(super) struct Attempts<'a> {
     /// How many attempts have failed without a disruption and count against `backoffLimit`. That includes the
     /// attempts that were dropped from the status to save room.
     pub(super) undisrupted_failures: i32,
+    /// The memory for the next Job, if the last attempt ran out of memory and the job can get more.
+    pub(super) raised_memory: Option<String>,
 }
 
 /// Whether the stored status holds everything that is known about `pod`.
-pub(super) fn is_stored(item: &Item<'_>, pod: &PodView) -> bool {
+pub(super) fn is_stored<'a>(item: &Item<'a>, pod: &'a PodView) -> bool {
     let Some(stored) = item.stored_attempt(pod.name()) else {
         return was_dropped(item.stored_attempts(), pod);
     };
@@ -114,7 +116,12 @@ impl<'a> Attempts<'a> {
     }
 
     fn new(item: &Item<'a>, all: Vec<PodStatus>, pods_of_job: Vec<&'a str>) -> Self {
-        let counts = |attempt: &&PodStatus| is_undisrupted_failure(attempt, item.failure_rules());
+        // Whether a kill for lack of memory counts depends on the memory left to give, so `failures` decides that.
+        let may_raise_memory = item.observed.batch.spec.on_out_of_memory.is_some();
+        let counts = |attempt: &&PodStatus| {
+            is_undisrupted_failure(attempt, item.failure_rules())
+                && !(may_raise_memory && attempt.reason == reasons::OOM_KILLED)
+        };
         let failures_in = |attempts: &[PodStatus]| count_i32(attempts.iter().filter(counts));
         // Only the stored count shows how many of the dropped attempts were failures.
         let stored_count = item.entry().map_or(0, |entry| entry.failed);
@@ -122,6 +129,7 @@ impl<'a> Attempts<'a> {
         let dropped = all.first().map_or(0, |first| first.pod_index);
         Self {
             undisrupted_failures: failures_in(&all).saturating_add(unlisted.min(dropped).max(0)),
+            raised_memory: all.last().and_then(|last| memory::raised(item, last)),
             pods_of_job,
             all,
         }
@@ -149,13 +157,14 @@ impl<'a> Attempts<'a> {
     }
 
     /// How many attempts count against `backoffLimit`: the failures that the run's Jobs have counted, minus the
-    /// disruptions among them.
+    /// disruptions among them, and minus an attempt that is repeated with more memory.
     pub(super) fn failures(&self, job: &JobView) -> i32 {
         let earlier = job.json_annotation(EARLIER_FAILURES_ANNOTATION);
         let counted = job.status.failed.saturating_add(earlier.unwrap_or(0));
         // A Job does not say which of the disruptions it has counted.
         let at_least = self.undisrupted_failures.min(counted);
-        counted.saturating_sub(self.disruptions(job)).max(at_least)
+        let free = self.disruptions(job) + i32::from(self.raised_memory.is_some());
+        counted.saturating_sub(free).max(at_least)
     }
 
     /// The `podStatuses` of a job in `phase`. A job that has ended has no unfinished attempt.
@@ -186,17 +195,14 @@ fn is_undisrupted_failure(attempt: &PodStatus, rules: &[FailureRule]) -> bool {
 }
 
 /// The attempt for `pod`, which describes the Job's first container. `known` is the pod's attempt so far.
-fn attempt_for(item: &Item<'_>, pod: &PodView, known: Option<&PodStatus>) -> PodStatus {
+fn attempt_for<'a>(item: &Item<'a>, pod: &'a PodView, known: Option<&PodStatus>) -> PodStatus {
     // Once the end of a pod is stored and its finalizer is removed, its deletion changes nothing.
     let is_cleaned_up =
         pod.is_finished() && pod.is_terminating() && !pod.has_finalizer(POD_FINALIZER);
     if let Some(known) = known.filter(|known| is_cleaned_up && !is_unfinished(known)) {
         return known.clone();
     }
-    let name = match item.job {
-        Some(job) => &*job.spec.first_container,
-        None => pod.spec.containers.first().map_or("", |first| &first.name),
-    };
+    let name = item.first_container(pod);
     let spec = pod.spec.containers.iter().find(|spec| spec.name == name);
     let unreported = ContainerStatus::default();
     let container = pod.container_status(name).unwrap_or(&unreported);
@@ -259,7 +265,7 @@ fn cause_of(pod: &PodView, name: &str) -> Cause {
     let conditions = pod.status.conditions.iter();
     let latest = conditions.max_by_key(|condition| &condition.last_transition_time);
     let cause = match (exit, waiting, latest) {
-        (Some(exit), ..) if exit.reason == "OOMKilled" => match &*exit.message {
+        (Some(exit), ..) if exit.reason == reasons::OOM_KILLED => match &*exit.message {
             "" => Cause::new(&exit.reason, "Out of memory."),
             message => Cause::new(&exit.reason, format!("Out of memory.\n{message}")),
         },

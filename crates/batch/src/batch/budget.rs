@@ -5,7 +5,10 @@
 //! therefore never removes the name, the phase or the `restart` value of a job that has started, nor anything
 //! that a later decision reads.
 
-use drover_api::batch::{JobPhase, JobStatus, RadixBatch};
+use drover_api::{
+    batch::{Array, JobPhase, JobStatus, MAX_ITEMS, RadixBatch},
+    index_set::IndexSet,
+};
 use drover_core::{conditions::Cause, text::shorten};
 use drover_runtime::spec::{self, OBJECT_SIZE_LIMIT};
 use serde::Serialize;
@@ -52,16 +55,20 @@ pub(super) struct StatusBudget {
     base_bytes: usize,
     /// The size of the entries once they are shrunk as far as possible, while no job is running.
     smallest_entries_bytes: usize,
+    is_array: bool,
 }
 
 impl StatusBudget {
     pub(super) fn of(batch: &RadixBatch) -> Self {
         let entries = batch.spec.jobs.iter();
         Self {
-            base_bytes: stored_size(&(&batch.metadata, &batch.spec)) + SUMMARY_BYTES,
+            base_bytes: stored_size(&(&batch.metadata, &batch.spec))
+                + SUMMARY_BYTES
+                + batch.spec.array.as_ref().map_or(0, array_status_bytes),
             smallest_entries_bytes: entries
                 .map(|job| SMALLEST_ENTRY_BYTES + job.name.len() + job.restart.len())
                 .sum(),
+            is_array: batch.spec.array.is_some(),
         }
     }
 
@@ -89,8 +96,9 @@ impl StatusBudget {
                 return;
             }
         }
-        if self.check().is_err() {
-            // A job that has never had a Job is treated the same with or without an entry.
+        // A job that has never had a Job is treated the same with or without an entry, except in an array. There,
+        // a missing entry means a success.
+        if self.check().is_err() && !self.is_array {
             entries.retain(|entry| {
                 entry.phase != JobPhase::Waiting
                     || entry.creation_time.is_some()
@@ -98,6 +106,12 @@ impl StatusBudget {
             });
         }
     }
+}
+
+/// The most that `status.array` can take: three sets of indexes, the sources and the causes of failures.
+fn array_status_bytes(array: &Array) -> usize {
+    let items = array.count.map_or(MAX_ITEMS, i32::cast_unsigned);
+    3 * IndexSet::max_stored_size(items) + 64 * array.items_from.len() + 4096
 }
 
 fn keep_latest_attempts(entry: &mut JobStatus, count: usize) {

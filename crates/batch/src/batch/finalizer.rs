@@ -48,9 +48,9 @@ pub(super) fn changes<'a>(observed: &'a Observed, items: &[Item<'a>]) -> Vec<Fin
 }
 
 /// Whether the result of `item`, which is not stored yet, may still depend on `pod`.
-fn is_needed(item: &Item<'_>, pod: &PodView) -> bool {
+fn is_needed<'a>(item: &Item<'a>, pod: &'a PodView) -> bool {
     let outcome = item.outcome_kind();
-    if outcome.is_some_and(OutcomeKind::is_final) {
+    if outcome.is_some_and(|kind| kind.is_final() || kind == OutcomeKind::StoringResult) {
         return true;
     }
     let Some(job) = item.current_job() else {

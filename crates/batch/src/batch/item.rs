@@ -38,6 +38,7 @@ use crate::{
 
 /// The most bytes in a value of `restart`. There is a limit because each value is copied into the status.
 const RESTART_LIMIT: usize = 128;
+const DEFAULT_RETRIES: i32 = 3;
 
 /// The words by which the message of an entry shows that a ResourceQuota has refused the job. The API server
 /// uses them in its own message.
@@ -72,9 +73,11 @@ pub(super) struct JobOutcome {
 pub(super) enum OutcomeKind {
     /// The Job has ended, but the cache does not yet show how its pods ended.
     Unconfirmed,
+    /// The job has succeeded or failed, but its [result](super::results) is not stored yet.
+    StoringResult,
     Succeeded,
     Failed,
-    /// A disruption has ended the Job, and another Job replaces it within the same run.
+    /// A disruption, or a failure that is retried, has ended the Job, and another Job replaces it within the same run.
     Rerun,
     /// The job takes its retry settings from a RadixDeployment that is missing, so it may or may not run again.
     RetriesUnknown,
@@ -109,7 +112,7 @@ impl<'a> Item<'a> {
                 child_name,
             }
         };
-        observed.batch.spec.jobs.iter().map(item).collect()
+        observed.job_specs().iter().map(item).collect()
     }
 
     /// The job definition in a RadixDeployment that supplies the job's defaults, if the batch refers to one.
@@ -121,7 +124,27 @@ impl<'a> Item<'a> {
         let default = self
             .component()
             .and_then(|component| component.backoff_limit);
-        self.spec.backoff_limit.or(default).unwrap_or(0)
+        let retry = self.observed.batch.spec.retry.as_ref();
+        let of_batch = retry.map(|retry| retry.limit.unwrap_or(DEFAULT_RETRIES));
+        self.spec
+            .backoff_limit
+            .or(of_batch)
+            .or(default)
+            .unwrap_or(0)
+    }
+
+    /// Whether each retry gets a new Job. A Job's own retries have a fixed back-off and a fixed amount of memory.
+    pub(super) fn retries_with_new_jobs(&self) -> bool {
+        let spec = &self.observed.batch.spec;
+        spec.retry.is_some() || spec.on_out_of_memory.is_some()
+    }
+
+    /// The name of the container of `pod` that runs the job. A webhook may have inserted others before it.
+    pub(super) fn first_container(&self, pod: &'a PodView) -> &'a str {
+        match self.job {
+            Some(job) => &job.spec.first_container,
+            None => pod.spec.containers.first().map_or("", |first| &first.name),
+        }
     }
 
     /// Whether the job's author has said that it may run more than once.
@@ -129,7 +152,8 @@ impl<'a> Item<'a> {
         let default = self
             .component()
             .and_then(|component| component.safe_to_restart);
-        self.backoff_limit() > 0 || self.spec.safe_to_restart.or(default) == Some(true)
+        let of_batch = self.observed.batch.spec.retry.as_ref().map(|_| true);
+        self.backoff_limit() > 0 || self.spec.safe_to_restart.or(of_batch).or(default) == Some(true)
     }
 
     /// The rules of the job's `failurePolicy`.

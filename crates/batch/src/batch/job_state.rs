@@ -55,6 +55,7 @@ impl<'a> JobState<'a> {
             // The job's own result takes precedence over a stop or a deadline that came too late.
             Some(OutcomeKind::Succeeded) => (JobPhase::Succeeded, outcome_cause()),
             Some(OutcomeKind::Failed) => (JobPhase::Failed, outcome_cause()),
+            Some(OutcomeKind::StoringResult) => unfinished_state(item, &attempts, context),
             _ if item.is_stop_requested() && !has_job => (JobPhase::Stopped, None),
             _ => match reason_to_fail(item, context) {
                 Some(cause) => (JobPhase::Failed, Some(cause)),
@@ -62,6 +63,10 @@ impl<'a> JobState<'a> {
             },
         };
         Self::Current(phase, cause, attempts)
+    }
+
+    pub(super) fn is_queued(&self) -> bool {
+        matches!(self, Self::Current(JobPhase::Waiting, Some(cause), _) if cause.reason == reasons::QUEUED)
     }
 
     pub(super) fn phase(&self) -> JobPhase {
@@ -132,6 +137,7 @@ fn why_no_job(item: &Item<'_>, context: &JobContext<'_>) -> Cause {
     match (context.start, context.batch_blocked) {
         (Some(Start::AfterPreviousRun(cause) | Start::Blocked(Blocked::Waiting(cause))), _)
         | (_, Some(cause)) => cause.clone(),
+        (Some(Start::Held(hold)), _) => hold.cause().clone(),
         (Some(Start::Queued), _) if !item.has_non_quota_refusal() => {
             Cause::new(reasons::QUEUED, "waiting for a slot under maxParallel")
         }

@@ -1,16 +1,24 @@
-//! Reconciles RadixBatches: runs each item of `spec.jobs` as a Job, and records its result in the status.
+//! Reconciles RadixBatches: runs each item of `spec.jobs`, or of an array, as a Job, and records its result in the status.
 
+mod actions;
+mod array;
 mod attempts;
 mod budget;
+mod deadlines;
 mod decide;
 mod finalizer;
+mod holds;
 mod item;
 mod job_state;
+mod memory;
 mod observe;
 mod outcome;
 mod plan;
+mod predecessors;
+mod problems;
 mod refusal;
 mod render;
+mod results;
 mod spec;
 mod start;
 mod status;
@@ -20,10 +28,16 @@ mod waiting;
 
 use std::sync::Arc;
 
+use array::sources::SourceReader;
 use decide::Decision;
-use drover_api::batch::{BATCH_LABEL, RadixBatch};
+use drover_api::{
+    batch::{BATCH_LABEL, RadixBatch},
+    results::OWNER_LABEL,
+};
 use drover_core::{conditions::Cause, job::JobView, meta::MetaExt, pod::PodView};
-use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan, StatusUpdate, Watch};
+use drover_runtime::{
+    Cache, Controller, Failure, Index, Key, Manager, Plan, StatusUpdate, Watch, results::Page,
+};
 use jiff::Timestamp;
 use observe::{Observed, Observer};
 
@@ -46,6 +60,9 @@ pub(crate) fn register(
     let deployments = manager.watch::<RadixDeployment>(Watch::all().if_installed());
     let by_deployment =
         batches.index(|batch| Some(&batch.spec.radix_deployment_job_ref.as_ref()?.name));
+    let pages = manager.watch::<Page>(Watch::labelled(OWNER_LABEL));
+    let dependents =
+        batches.index_many(|batch| predecessors::awaited(batch).map(Into::into).collect());
     let undisrupted_pods = UndisruptedPods::track(pods);
     let scope = options.clone();
     let mut builder = manager
@@ -53,6 +70,13 @@ pub(crate) fn register(
         .with_predicate(move |batch| scope.should_reconcile(batch))
         .owns(&jobs)
         .owns(&services)
+        .owns(&pages)
+        .watches_referenced(batches, dependents.clone())
+        // A batch outlives its TTL until its dependents have recorded that it is complete.
+        .watches(batches, |batch| {
+            let keys = predecessors::awaited(batch).map(|name| Key::in_namespace_of(batch, name));
+            keys.collect::<Vec<_>>()
+        })
         .watches(pods, |pod| {
             Some(Key::in_namespace_of(pod, pod.label(BATCH_LABEL)?))
         })
@@ -61,6 +85,10 @@ pub(crate) fn register(
         options: Arc::new(options),
         jobs_by_controller: jobs.index_by_controller(),
         services_by_controller: services.index_by_controller(),
+        pages_by_controller: pages.index_by_controller(),
+        batches: batches.clone(),
+        dependents,
+        source_reads: builder.tasks(SourceReader::new(manager)),
         jobs,
         pods_by_batch,
         undisrupted_pods,

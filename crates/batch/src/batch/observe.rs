@@ -5,19 +5,40 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use drover_api::batch::{BatchPhase, JOB_LABEL, RadixBatch, RadixBatchStatus};
-use drover_core::{conditions::Cause, job::JobView, meta::MetaExt, pod::PodView};
-use drover_runtime::{Cache, Index, Key, Tasks, UNKNOWN_FIELD, names};
+use drover_api::batch::{BatchJob, BatchPhase, JOB_LABEL, RadixBatch, RadixBatchStatus};
+use drover_core::{
+    conditions::{self, Cause},
+    job::JobView,
+    meta::MetaExt,
+    pod::PodView,
+};
+use drover_runtime::{
+    Cache, Index, Key, Tasks, UNKNOWN_FIELD, names,
+    results::{Page, Store},
+};
 use kube::ResourceExt;
 use serde_json::Value;
 
-use super::{budget::StatusBudget, spec::ValidatedSpec};
+use super::{
+    array::{
+        self, Layout,
+        sources::{SourceReader, SourceReads},
+    },
+    budget::StatusBudget,
+    predecessors::Predecessors,
+    results,
+    spec::ValidatedSpec,
+};
 use crate::{
     inputs::{Reader, Reads},
     model::{ServiceView, disruption::UndisruptedPods, pod::is_named_after},
     options::Options,
     radix::{CachedDeployment, RadixDeployment, takeover},
 };
+
+const DEFAULT_ARRAY_PARALLEL: usize = 100;
+/// Each open job has an entry in the status, which has to stay small.
+const MAX_ARRAY_PARALLEL: usize = 1000;
 
 /// The caches and tasks from which a batch is observed.
 pub(super) struct Observer {
@@ -29,6 +50,11 @@ pub(super) struct Observer {
     pub(super) undisrupted_pods: UndisruptedPods,
     pub(super) deployments: Cache<RadixDeployment>,
     pub(super) reads: Arc<Tasks<Reader>>,
+    pub(super) source_reads: Arc<Tasks<SourceReader>>,
+    pub(super) pages_by_controller: Index<Page>,
+    pub(super) batches: Cache<RadixBatch>,
+    /// The batches by the names of the predecessors that they still wait for.
+    pub(super) dependents: Index<RadixBatch>,
 }
 
 impl Observer {
@@ -44,6 +70,10 @@ impl Observer {
             pods,
             deployment: deployment.and_then(|key| self.deployments.lookup(&key)),
             reads: self.reads.of(&Key::of(&*batch)),
+            source_reads: self.source_reads.of(&Key::of(&*batch)),
+            pages: self.pages_by_controller.get(&*batch, batch.uid_str()),
+            predecessors: Predecessors::of(&batch, &self.batches),
+            has_waiting_dependents: !self.dependents.get(&*batch, batch.name()).is_empty(),
         };
         Observed::new(batch, related, self.options.clone())
     }
@@ -64,6 +94,7 @@ impl Observer {
 }
 
 /// What the caches and tasks hold for one batch.
+#[derive(Default)]
 pub(super) struct RelatedObjects {
     pub(super) jobs: Vec<Arc<JobView>>,
     pub(super) services: Vec<Arc<ServiceView>>,
@@ -75,6 +106,10 @@ pub(super) struct RelatedObjects {
     pub(super) undisrupted_pods: HashSet<String>,
     pub(super) deployment: CachedDeployment,
     pub(super) reads: Reads,
+    source_reads: SourceReads,
+    pages: Vec<Arc<Page>>,
+    predecessors: Predecessors,
+    has_waiting_dependents: bool,
 }
 
 pub(super) struct Observed {
@@ -97,6 +132,14 @@ pub(super) struct Observed {
     /// The UIDs of the pods that were seen to end before their deletion.
     pub(super) undisrupted_pods: HashSet<String>,
     pub(super) reads: Reads,
+    pub(super) source_reads: SourceReads,
+    /// The [open jobs](mod@array) of an array.
+    array_jobs: Vec<BatchJob>,
+    /// The stored results, if the batch keeps any.
+    pub(super) results: Option<Store>,
+    pub(super) predecessors: Predecessors,
+    /// Whether another batch has yet to record that this one is complete.
+    pub(super) has_waiting_dependents: bool,
 }
 
 impl Observed {
@@ -108,12 +151,29 @@ impl Observed {
         related.pods.sort_by_key(|pod| pod.creation_timestamp());
         let template = batch.spec.template.as_ref().map(|raw| raw.to_value());
         let hash = |template: &Value| names::suffix([&*template.to_string()]);
+        let restored_status = takeover::restored_status(&batch);
+        let array_jobs = batch.spec.array.as_ref().map(|array| {
+            let previous = previous_status(&batch, &restored_status);
+            array::open_jobs(
+                &batch,
+                array,
+                previous,
+                &related,
+                max_parallel(&batch, &options),
+            )
+        });
+        let jobs = array_jobs.as_ref().unwrap_or(&batch.spec.jobs);
         Self {
-            pods: own_pods_by_job(&batch, &related),
+            pods: own_pods_by_job(&batch, jobs, &related),
+            array_jobs: array_jobs.unwrap_or_default(),
+            source_reads: related.source_reads,
+            results: results::store(&batch, related.pages),
+            predecessors: related.predecessors,
+            has_waiting_dependents: related.has_waiting_dependents,
             template_hash: template.as_ref().map(hash),
             spec: ValidatedSpec::new(&batch.spec, template, related.deployment, &options),
             budget: StatusBudget::of(&batch),
-            restored_status: takeover::restored_status(&batch),
+            restored_status,
             jobs: by_name(related.jobs),
             services: by_name(related.services),
             labelled_pods: related.pods,
@@ -132,11 +192,26 @@ impl Observed {
 
     /// The status on which the next one is based: the status from a backup, or else the stored status.
     pub(super) fn previous_status(&self) -> &RadixBatchStatus {
-        static EMPTY: LazyLock<RadixBatchStatus> = LazyLock::new(RadixBatchStatus::default);
-        match &self.restored_status {
-            Ok(Some(restored)) => restored,
-            _ => self.batch.status.as_ref().unwrap_or(&EMPTY),
+        previous_status(&self.batch, &self.restored_status)
+    }
+
+    /// The items of `spec.jobs`, or the open jobs of an array.
+    pub(super) fn job_specs(&self) -> &[BatchJob] {
+        match self.batch.spec.array {
+            Some(_) => &self.array_jobs,
+            None => &self.batch.spec.jobs,
         }
+    }
+
+    /// The layout of the batch's array, if it has one.
+    pub(super) fn layout(&self) -> Option<Layout> {
+        let status = array::status_of(self.previous_status());
+        Some(Layout::of(self.batch.spec.array.as_ref()?, status))
+    }
+
+    /// Whether the stored status says that the batch is suspended.
+    pub(super) fn was_suspended(&self) -> bool {
+        conditions::is_true(&self.previous_status().conditions, "Paused")
     }
 
     pub(super) fn was_completed(&self) -> bool {
@@ -159,6 +234,31 @@ impl Observed {
     }
 }
 
+fn previous_status<'a>(
+    batch: &'a RadixBatch,
+    restored: &'a Result<Option<RadixBatchStatus>, Cause>,
+) -> &'a RadixBatchStatus {
+    static EMPTY: LazyLock<RadixBatchStatus> = LazyLock::new(RadixBatchStatus::default);
+    match restored {
+        Ok(Some(restored)) => restored,
+        _ => batch.status.as_ref().unwrap_or(&EMPTY),
+    }
+}
+
+/// The most jobs that may run at once.
+pub(super) fn max_parallel(batch: &RadixBatch, options: &Options) -> usize {
+    let own = batch
+        .spec
+        .max_parallel
+        .map(|limit| limit.try_into().unwrap_or(0));
+    match (own.or(options.default_max_parallel), &batch.spec.array) {
+        (limit, Some(_)) => limit
+            .unwrap_or(DEFAULT_ARRAY_PARALLEL)
+            .min(MAX_ARRAY_PARALLEL),
+        (limit, None) => limit.unwrap_or(usize::MAX),
+    }
+}
+
 /// The name of the Job and the Service for the item of `spec.jobs` that is called `job`.
 pub(super) fn child_name(batch: &RadixBatch, job: &str) -> String {
     format!("{}-{job}", batch.name())
@@ -173,13 +273,10 @@ fn by_name<V: MetaExt>(objects: Vec<Arc<V>>) -> HashMap<String, Arc<V>> {
 /// belong to a Job that the batch controls, or that its spec names.
 fn own_pods_by_job(
     batch: &RadixBatch,
+    jobs: &[BatchJob],
     related: &RelatedObjects,
 ) -> HashMap<String, Vec<Arc<PodView>>> {
-    let in_spec = batch
-        .spec
-        .jobs
-        .iter()
-        .map(|job| child_name(batch, &job.name));
+    let in_spec = jobs.iter().map(|job| child_name(batch, &job.name));
     let existing = related.jobs.iter().map(|job| job.name().to_owned());
     let job_names: HashSet<_> = in_spec.chain(existing).collect();
     let mut pods = HashMap::<_, Vec<_>>::new();

@@ -52,7 +52,8 @@ fn of_ended_job(
     let job_cause = Cause::new(&end.reason, &end.message);
     // The pods of such a Job are not visible here. They may be in another cluster.
     if job.is_managed_externally() {
-        return (if has_failed { Failed } else { Succeeded }, job_cause);
+        let retry = retry(item, job, end, &Attempts::of(item)).filter(|_| has_failed);
+        return retry.unwrap_or((if has_failed { Failed } else { Succeeded }, job_cause));
     }
     let unconfirmed = || {
         let message = format!("waiting to see how the pod of Job {} ended", job.name());
@@ -97,6 +98,7 @@ fn of_ended_job(
             );
             (Failed, Cause::new(reasons::RESULT_UNKNOWN, message))
         }
+        _ if let Some(retry) = retry(item, job, end, &attempts) => retry,
         // The Job controller has counted a disruption against `backoffLimit`.
         _ if end.reason == BACKOFF_LIMIT_EXCEEDED && had_disruption => {
             if !is_within_limit {
@@ -111,6 +113,30 @@ fn of_ended_job(
         }
         _ => (Failed, job_cause),
     }
+}
+
+/// The outcome if the controller itself retries the failed `job`, as `spec.retry` and `spec.onOutOfMemory` ask.
+fn retry(
+    item: &Item<'_>,
+    job: &JobView,
+    end: &Condition,
+    attempts: &Attempts<'_>,
+) -> Option<(OutcomeKind, Cause)> {
+    let (failures, limit) = (attempts.failures(job), item.backoff_limit());
+    if !item.retries_with_new_jobs() || end.reason != BACKOFF_LIMIT_EXCEEDED || failures > limit {
+        return None;
+    }
+    let cause = match &attempts.raised_memory {
+        Some(memory) => Cause::new(
+            reasons::OUT_OF_MEMORY,
+            format!("the job ran out of memory, and runs again with {memory}"),
+        ),
+        None => Cause::new(
+            reasons::BACK_OFF,
+            format!("waiting for retry {failures} of {limit}"),
+        ),
+    };
+    Some((OutcomeKind::Rerun, cause))
 }
 
 /// Fails a job that has no retry left, unless its missing RadixDeployment might allow it more retries.

@@ -3,14 +3,16 @@
 //! No write depends on another write of the same plan, because every start, deletion and restart is decided
 //! from what is already stored.
 
-use drover_api::batch::{BATCH_UID_ANNOTATION, POD_FINALIZER};
+use drover_api::batch::{BATCH_UID_ANNOTATION, MemoryStatus, POD_FINALIZER};
 use drover_core::{job::JobView, meta::MetaExt};
 use drover_runtime::{Plan, Write};
 use kube::ResourceExt;
 use serde_json::json;
 
 use super::{
-    decide::{Create, Decision, JobAction, JobDecision},
+    actions::{Create, JobAction},
+    array::sources::SourceReader,
+    decide::{Decision, JobDecision},
     finalizer::FinalizerChange,
     observe::Observed,
     render,
@@ -18,7 +20,7 @@ use super::{
 use crate::{inputs::Reader, model::ServiceView};
 
 /// How long a finished Job and its pods are kept, so that their logs can be read.
-const FINISHED_JOB_TTL_SECONDS: i32 = 86_400;
+const DEFAULT_JOB_TTL_SECONDS: i32 = 86_400;
 
 pub(super) fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
     if decision.is_expired {
@@ -33,6 +35,8 @@ pub(super) fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
         .warn(decision.warning.clone())
         .requeue_at(decision.requeue_at)
         .run_tasks::<Reader>(decision.reads.clone())
+        .run_tasks::<SourceReader>(decision.source_reads.clone())
+        .write(decision.result_writes.iter().cloned())
         .write(jobs().filter_map(deletion).chain(removals))
         .write(jobs().filter(|job| !job.is_backing_off).filter_map(create))
         .write(services.map(|service| Write::delete(*service)))
@@ -51,7 +55,7 @@ fn deletion(job: &JobDecision<'_>) -> Option<Write> {
     match job.action.as_ref()? {
         JobAction::Delete(old) => Some(delete(old)),
         JobAction::DeleteIfReplaceable(old, template) => {
-            let successor = render::job(template, &job.item);
+            let successor = render::job(template, &job.item, None, &MemoryStatus::default());
             // The tag gives this deletion a back-off of its own, so that a dry run that fails in a
             // webhook does not delay the deletion of stopped jobs' Jobs.
             let deletion = delete(old).tagged("restart");
@@ -83,8 +87,12 @@ fn create(decision: &Decision<'_>, job: &JobDecision<'_>) -> Option<Write> {
             Write::create::<ServiceView>(&item.child_name, service)
         }
         Create::Job(validation) => {
-            Write::create::<JobView>(&item.child_name, render::job(template?, item))
-                .with_field_validation(*validation)
+            let input = decision.array_inputs.get(&*item.spec.name);
+            Write::create::<JobView>(
+                &item.child_name,
+                render::job(template?, item, input, &decision.memory),
+            )
+            .with_field_validation(*validation)
         }
     })
 }
@@ -93,7 +101,9 @@ fn set_ttl(job: &JobDecision<'_>) -> Option<Write> {
     let Some(JobAction::SetTtl(finished)) = job.action else {
         return None;
     };
-    let patch = json!({"spec": {"ttlSecondsAfterFinished": FINISHED_JOB_TTL_SECONDS}});
+    let ttl = job.item.observed.batch.spec.job_ttl_seconds_after_finished;
+    let patch =
+        json!({"spec": {"ttlSecondsAfterFinished": ttl.unwrap_or(DEFAULT_JOB_TTL_SECONDS)}});
     Some(Write::patch(finished, patch))
 }
 

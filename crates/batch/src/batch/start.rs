@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 
 use drover_core::{
-    conditions::Cause,
+    conditions::{Cause, Readiness},
     job::JobView,
     meta::MetaExt,
     names::{LABEL_LIMIT, is_dns_subdomain},
@@ -18,7 +18,13 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::{
-    item::Item, observe::Observed, refusal::is_job_refused, render::payload, spec::ValidatedSpec,
+    array::{self, items::JobInput, sources::Sources},
+    holds::Holds,
+    item::Item,
+    observe::{Observed, max_parallel},
+    refusal::is_job_refused,
+    render::payload,
+    spec::ValidatedSpec,
 };
 use crate::{
     inputs::{Blocked, Inputs},
@@ -41,6 +47,8 @@ pub(super) enum Start<'a> {
     BackingOff(&'a Failure),
     /// The job has a slot, but other jobs are tried first.
     Deferred,
+    /// A policy of the batch, such as `suspend`, keeps the job from starting.
+    Held(Readiness),
     /// All slots are taken.
     Queued,
     /// A full quota has just refused this create for another job, and would refuse it for this job too.
@@ -61,13 +69,16 @@ pub(super) struct Starts<'a> {
     pub(super) template: Option<Result<JobTemplate, Blocked>>,
     /// Whether the template was built from reads that are recent enough to start a job.
     is_template_fresh: bool,
+    /// The input of each job of an array that starts.
+    pub(super) array_inputs: HashMap<&'a str, JobInput>,
 }
 
 impl<'a> Starts<'a> {
     pub(super) fn decide(
         observed: &Observed,
         items: &[Item<'a>],
-        inputs: &Inputs<'_>,
+        holds: &Holds<'_>,
+        (inputs, sources): (&Inputs<'_>, &Sources<'a>),
         failures: &'a [Failure],
         now: Timestamp,
     ) -> Self {
@@ -92,13 +103,17 @@ impl<'a> Starts<'a> {
                 (_, Err(invalid), _) => Start::Blocked(Blocked::Terminal(invalid)),
                 (_, _, Some(cause)) => Start::AfterPreviousRun(cause),
                 (Err(_), ..) => Start::BatchBlocked,
+                _ if let Some(hold) = holds.on(item) => Start::Held(hold.clone()),
                 _ if is_too_large && !item.needs_replacement() => Start::BatchBlocked,
                 (Ok(spec), ..) => match (failed_create(item, failures), full_quota(item, failures))
                 {
                     (None, _) if taken >= slots => Start::Queued,
                     (None, Some(quota)) => Start::QuotaExceeded(quota),
                     (None, _) if must_defer => Start::Deferred,
-                    (failure, _) => starts.check_inputs(spec, item, inputs, failure),
+                    (failure, _) => match starts.load_items(item, sources) {
+                        Ok(()) => starts.check_inputs(spec, item, inputs, failure),
+                        Err(blocked) => Start::Blocked(blocked),
+                    },
                 },
             };
             taken += usize::from(start.takes_slot(item));
@@ -107,6 +122,20 @@ impl<'a> Starts<'a> {
             starts.by_job_name.insert(&item.spec.name, start);
         }
         starts
+    }
+
+    /// Looks up the input of `item`, if it is a job of an array.
+    fn load_items(&mut self, item: &Item<'a>, sources: &Sources<'a>) -> Result<(), Blocked> {
+        let observed = item.observed;
+        if let Some((array, layout)) = observed.batch.spec.array.as_ref().zip(observed.layout()) {
+            let (status, name) = (
+                array::status_of(observed.previous_status()),
+                &item.spec.name,
+            );
+            let input = array::items::input(array, status, layout.items_of(name), sources)?;
+            self.array_inputs.insert(name, input);
+        }
+        Ok(())
     }
 
     /// Only fresh reads of its inputs let a job start. Stale reads are enough if the job's create has a
@@ -217,10 +246,7 @@ fn free_slots(observed: &Observed, items: &[Item<'_>]) -> usize {
     let mut occupying_slots: HashSet<_> = jobs.map(|(name, _)| name).collect();
     occupying_slots.extend(pods.map(|(name, _)| name));
     occupying_slots.extend(items.iter().filter(may_rerun).map(|item| &item.child_name));
-    let max_parallel = match observed.batch.spec.max_parallel {
-        Some(limit) => limit.try_into().unwrap_or(0),
-        None => observed.options.default_max_parallel.unwrap_or(usize::MAX),
-    };
+    let max_parallel = max_parallel(&observed.batch, &observed.options);
     let slots = max_parallel.min(observed.budget.max_running_jobs());
     slots.saturating_sub(occupying_slots.len())
 }

@@ -17,6 +17,7 @@ use drover_runtime::{StatusUpdate, spec::count_i32};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{
+    array,
     attempts::Attempts,
     budget::MESSAGE_LIMIT,
     decide::{Decision, JobDecision},
@@ -60,21 +61,46 @@ pub(super) fn is_urgent(old: &RadixBatchStatus, new: &RadixBatchStatus) -> bool 
         let is_restarted = old.restart != new.restart;
         // A disrupted pod keeps its finalizer until the disruption is stored, and so delays its node's drain.
         let records_disruption = is_disruption(&new.reason) && old != new;
-        frees_capacity || is_restarted || records_disruption
+        // A failed Job is replaced only once its failure is stored.
+        let records_retry = gets_reason(reasons::OUT_OF_MEMORY);
+        frees_capacity || is_restarted || records_disruption || records_retry
     };
-    old.condition != new.condition || new.job_statuses.iter().any(is_awaited)
+    // An array goes on only once its count and its requests are stored.
+    let steps = |status: &RadixBatchStatus| {
+        let array = array::status_of(status);
+        (array.sources.len(), array.items, array.last_request)
+    };
+    old.condition != new.condition
+        || steps(old) != steps(new)
+        || new.job_statuses.iter().any(is_awaited)
 }
 
 pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> RadixBatchStatus {
     let previous = observed.previous_status();
     // The API server stores times in whole seconds.
     let now = stored_time(decision.now);
-    let mut entries: Vec<_> = decision.jobs.iter().map(|job| entry(job, &now)).collect();
-    let counts = counts(&entries);
-    let is_unfinished = decision.unfinished > 0;
+    let array = decision.array.as_ref();
+    let is_listed =
+        |job: &&JobDecision<'_>| array.is_none_or(|it| it.listed.contains(&job.item.spec.name));
+    let mut entries: Vec<_> = decision
+        .jobs
+        .iter()
+        .filter(is_listed)
+        .map(|job| entry(job, &now))
+        .collect();
+    let counts = array.map_or_else(|| counts(&entries), |array| array.counts.clone());
+    let is_unfinished = !decision.is_finished;
+    let dropped_results = previous
+        .dropped_results
+        .saturating_add(count_i32(0..decision.dropped_results));
     let phase = if !is_unfinished {
         BatchPhase::Completed
-    } else if counts.waiting == count_i32(&entries) {
+    } else if counts
+        == (JobCounts {
+            waiting: counts.waiting,
+            ..JobCounts::default()
+        })
+    {
         BatchPhase::Waiting
     } else {
         BatchPhase::Active
@@ -97,10 +123,17 @@ pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> RadixBatch
             active_time: time_while(has_started, &previous.condition.active_time),
             completion_time: time_while(!is_unfinished, &previous.condition.completion_time),
         },
-        conditions: conditions(observed, decision, &counts),
+        conditions: conditions(observed, decision, &counts, dropped_results),
         counts: Some(counts),
         job_statuses: entries,
-        reopen_time: if observed.was_completed() && is_unfinished {
+        array: array.map(|array| array.status.clone()),
+        completed_predecessors: observed.predecessors.completed.clone(),
+        trial_passed: decision.has_passed_trial,
+        memory: decision.memory.clone(),
+        dropped_results,
+        reopen_time: if (observed.was_completed() && is_unfinished)
+            || (observed.was_suspended() && !observed.batch.spec.suspend)
+        {
             Some(now.clone())
         } else {
             previous.reopen_time.clone()
@@ -146,14 +179,19 @@ fn counts(entries: &[JobStatus]) -> JobCounts {
     }
 }
 
-fn conditions(observed: &Observed, decision: &Decision<'_>, counts: &JobCounts) -> Vec<Condition> {
+fn conditions(
+    observed: &Observed,
+    decision: &Decision<'_>,
+    counts: &JobCounts,
+    dropped_results: i32,
+) -> Vec<Condition> {
     let (succeeded, failed, stopped) = (counts.succeeded, counts.failed, counts.stopped);
-    let unfinished = decision.unfinished;
+    let (unfinished, is_finished) = (decision.unfinished, decision.is_finished);
     let results = format!("{succeeded} succeeded, {failed} failed, {stopped} stopped");
-    let progress = match (unfinished, failed, stopped) {
-        (0, 0, 0) => Readiness::done(reasons::JOBS_DONE, results),
-        (0, 0, _) => Readiness::Stalled(Cause::new(reasons::JOBS_STOPPED, results)),
-        (0, ..) => Readiness::Stalled(Cause::new(reasons::JOBS_FAILED, results)),
+    let progress = match (is_finished, failed, stopped) {
+        (true, 0, 0) => Readiness::done(reasons::JOBS_DONE, results),
+        (true, 0, _) => Readiness::Stalled(Cause::new(reasons::JOBS_STOPPED, results)),
+        (true, ..) => Readiness::Stalled(Cause::new(reasons::JOBS_FAILED, results)),
         _ => {
             let message = format!("{results}, {unfinished} unfinished");
             Readiness::working(reasons::JOBS_UNFINISHED, message)
@@ -164,10 +202,36 @@ fn conditions(observed: &Observed, decision: &Decision<'_>, counts: &JobCounts) 
     let mut editor = Editor::standard(&mut conditions, generation, decision.now);
     let is_complete = matches!(progress, Readiness::Done(_));
     editor.set("Complete", is_complete, progress.cause());
-    editor.set("Failed", unfinished == 0 && failed > 0, progress.cause());
-    editor.set("Finished", unfinished == 0, progress.cause());
-    editor.readiness(decision.problem.as_ref().unwrap_or(&progress));
+    // The batch has also failed if its own failures hold all jobs that are left.
+    let is_own_failure = |hold: &&Readiness| matches!(hold, Readiness::Stalled(_)) && failed > 0;
+    match decision.hold.as_ref().filter(is_own_failure) {
+        Some(hold) => editor.set("Failed", true, hold.cause()),
+        None => editor.set("Failed", is_finished && failed > 0, progress.cause()),
+    };
+    editor.set("Finished", is_finished, progress.cause());
+    let suspended = Cause::new(reasons::SUSPENDED, "spec.suspend is true");
+    editor.set_while(
+        "Paused",
+        (observed.batch.spec.suspend && !is_finished).then_some(&suspended),
+    );
+    editor.set_while(
+        reasons::RESULTS_DROPPED,
+        dropped_cause(dropped_results).as_ref(),
+    );
+    editor.readiness(
+        decision
+            .problem
+            .as_ref()
+            .or(decision.hold.as_ref())
+            .unwrap_or(&progress),
+    );
     conditions
+}
+
+fn dropped_cause(count: i32) -> Option<Cause> {
+    let message =
+        format!("{count} results were not stored, because they were over a limit of spec.results");
+    (count > 0).then(|| Cause::new(reasons::RESULTS_DROPPED, message))
 }
 
 fn entry(JobDecision { item, state, .. }: &JobDecision<'_>, now: &Time) -> JobStatus {
@@ -215,6 +279,7 @@ fn new_entry(item: &Item<'_>, run: &str) -> JobStatus {
         end_time: None,
         failed: 0,
         restart: run.to_owned(),
+        memory: String::new(),
         pod_statuses: Vec::new(),
     }
 }
@@ -231,4 +296,7 @@ fn copy_from_job(entry: &mut JobStatus, job: &JobView, attempts: &Attempts<'_>, 
     entry.start_time = entry.start_time.take().max(job.status.start_time.clone());
     entry.creation_time = job.metadata.creation_timestamp.clone();
     entry.failed = attempts.failures(job);
+    if let Some(memory) = &attempts.raised_memory {
+        entry.memory.clone_from(memory);
+    }
 }

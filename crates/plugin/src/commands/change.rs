@@ -45,6 +45,12 @@ async fn apply(cluster: &Cluster, verb: &Verb, target: &Target) -> Result<(Objec
             Edit::Request(patch, message) => (patch, Some(message)),
         };
         object = match (cluster.patch(target, patch).await, message) {
+            // A change of the spec raises the generation, unless the API server has dropped the field.
+            (Ok(patched), Some(_))
+                if patched.at("/metadata/generation") == object.at("/metadata/generation") =>
+            {
+                return Err(edit_error(verb, target, EditError::FieldPruned));
+            }
             (Ok(patched), Some(message)) => return Ok((patched, message)),
             // The patch has only cleared a failed request, so the next attempt makes the new
             // request.

@@ -134,7 +134,7 @@ fn flag_names(flag: &Arg) -> Vec<String> {
 fn supported_kinds(command: &str) -> &'static [Kind] {
     match command {
         "pause" | "resume" => Verb::Pause.kinds(),
-        "stop" | "restart" => Verb::Stop { jobs: Vec::new() }.kinds(),
+        "stop" | "restart" | "results" | "logs" => Verb::Stop { jobs: Vec::new() }.kinds(),
         _ => &Kind::CUSTOM,
     }
 }

@@ -27,10 +27,24 @@ pub(super) async fn show(
     target: &Target,
     output: Option<Format>,
 ) -> Result<(), Error> {
-    let tree = tree(cluster, &cluster.get(target).await?).await;
+    print_tree(&tree(cluster, &cluster.get(target).await?).await, output)
+}
+
+/// Shows a batch with only its failed jobs.
+pub(super) async fn show_failed(
+    cluster: &Cluster,
+    target: &Target,
+    output: Option<Format>,
+) -> Result<(), Error> {
+    let mut tree = tree(cluster, &cluster.get(target).await?).await;
+    tree.children.retain(|job| job.status == Code::Degraded);
+    print_tree(&tree, output)
+}
+
+fn print_tree(tree: &TreeNode, output: Option<Format>) -> Result<(), Error> {
     match output {
-        Some(format) => terminal::print_as(format, &tree),
-        None => terminal::print(&render::tree(&tree)?),
+        Some(format) => terminal::print_as(format, tree),
+        None => terminal::print(&render::tree(tree)?),
     }
 }
 

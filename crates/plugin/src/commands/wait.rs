@@ -1,7 +1,10 @@
 //! The `wait` command, which watches an object until it is done or has failed. [`report::outcome`]
 //! defines those two states.
 
-use std::{pin::pin, time::Duration};
+use std::{
+    pin::pin,
+    time::{Duration, Instant},
+};
 
 use drover_core::text::error_chain;
 use futures::StreamExt;
@@ -12,7 +15,9 @@ use crate::{
     cli::Format,
     cluster::{Cluster, with_timeout},
     error::Error,
-    object::Object,
+    kind::Kind,
+    object::{Fields, Object},
+    rate::Rate,
     report::{self, ChildIndex, Progress, TreeNode, WaitResult},
     target::Target,
     terminal,
@@ -22,9 +27,18 @@ use crate::{
 /// used.
 const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The state that ends a wait with a success.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(super) enum Until {
+    Done,
+    /// All jobs of a batch have finished, whatever their results.
+    Finished,
+}
+
 pub(super) async fn run(
     cluster: &Cluster,
     target: &Target,
+    until: Until,
     timeout: Duration,
     output: Option<Format>,
 ) -> Result<(), Error> {
@@ -32,7 +46,7 @@ pub(super) async fn run(
     let mut display = ProgressDisplay::new();
     let outcome = with_timeout(
         timeout,
-        watch_until_done(cluster, target, &mut latest, &mut display),
+        watch_until_done(cluster, target, until, &mut latest, &mut display),
     )
     .await;
     display.bar.finish_and_clear();
@@ -74,12 +88,18 @@ pub(super) async fn run(
 async fn watch_until_done(
     cluster: &Cluster,
     target: &Target,
+    until: Until,
     latest: &mut Option<Object>,
     display: &mut ProgressDisplay,
 ) -> Result<WaitResult, Error> {
     let object = latest.insert(cluster.get(target).await?);
     let mut versions = pin!(cluster.watch(target));
     loop {
+        let is_finished =
+            object.text("/status/condition/type") == "Completed" && !object.has_stale_status();
+        if until == Until::Finished && is_finished {
+            return Ok(WaitResult::Done);
+        }
         if let Some(outcome) = report::outcome(object) {
             return Ok(outcome);
         }
@@ -121,6 +141,7 @@ fn summary(node: &TreeNode) -> String {
 struct ProgressDisplay {
     bar: ProgressBar,
     last_line: String,
+    rate: Rate,
     /// The last watch error that was reported. It is cleared when the watch recovers.
     last_error: Option<String>,
 }
@@ -134,6 +155,7 @@ impl ProgressDisplay {
         Self {
             bar: ProgressBar::new(1).with_style(style),
             last_line: String::new(),
+            rate: Rate::default(),
             last_error: None,
         }
     }
@@ -148,16 +170,22 @@ impl ProgressDisplay {
 
     fn show(&mut self, node: &TreeNode) {
         let line = summary(node);
+        let of_batch = node.progress.filter(|_| node.kind == Kind::RadixBatch);
+        let with_rate =
+            match of_batch.and_then(|progress| self.rate.update(progress, Instant::now())) {
+                Some(rate) => format!("{rate}; {line}"),
+                None => line.clone(),
+            };
         if !self.bar.is_hidden() {
             let (done, total) = node
                 .progress
                 .map_or((0, 1), |progress| (progress.done, progress.total));
             self.bar.set_length(total);
             self.bar.set_position(done);
-            self.bar.set_message(terminal::sanitize(&line));
+            self.bar.set_message(terminal::sanitize(&with_rate));
             self.bar.enable_steady_tick(Duration::from_millis(500));
         } else if line != self.last_line {
-            terminal::note(&format!("waiting: {line}"));
+            terminal::note(&format!("waiting: {with_rate}"));
         }
         self.last_line = line;
     }

@@ -4,10 +4,13 @@
 //! |---|---|---|
 //! | `pause`, `resume` | CollaSet (pods that are updated in place) | `spec.paused` |
 //! | `pause`, `resume` | BatchSandbox (isolated pods, whose files a pause saves) | `spec.pause` |
-//! | `stop`, `restart` | RadixBatch (a list of jobs) | `stop` and `restart` in `spec.jobs` |
+//! | `pause`, `resume` | RadixBatch (a list of jobs) | `spec.suspend` |
+//! | `stop`, `restart` | RadixBatch | `stop` and `restart` in `spec.jobs`, or `spec.array.requests` |
+
+mod array;
 
 use drover_api::{
-    collaset::CollaSet,
+    batch::FinalPhase,
     sandbox::{BatchSandbox, SandboxPhase},
 };
 use json_patch::{
@@ -33,7 +36,8 @@ pub(crate) enum Verb {
     /// restart a job twice.
     Restart {
         jobs: Vec<String>,
-        only_failed: bool,
+        /// Selects only the jobs with one of these results, unless it is empty.
+        phases: Vec<FinalPhase>,
         run_id: String,
     },
 }
@@ -48,6 +52,8 @@ pub(crate) enum EditError {
     Replicas(u64),
     #[error("it has no job {0:?}")]
     NoSuchJob(String),
+    #[error("its CRD lacks the field, and is older than this plugin or is another project's")]
+    FieldPruned,
     #[error("it was deleted and recreated during the change")]
     Recreated,
     #[error("its spec keeps being changed by another client")]
@@ -78,7 +84,7 @@ impl Verb {
 
     pub(crate) fn kinds(&self) -> &'static [Kind] {
         match self {
-            Self::Pause | Self::Resume => &[Kind::BatchSandbox, Kind::CollaSet],
+            Self::Pause | Self::Resume => &[Kind::BatchSandbox, Kind::CollaSet, Kind::RadixBatch],
             Self::Stop { .. } | Self::Restart { .. } => &[Kind::RadixBatch],
         }
     }
@@ -89,30 +95,36 @@ impl Verb {
         match self {
             _ if object.is_terminating() => Err(EditError::Terminating),
             Self::Pause | Self::Resume if object.kind == Kind::CollaSet => {
-                Ok(set_collaset_paused(object, pause))
+                Ok(set_paused(object, "paused", pause))
+            }
+            Self::Pause | Self::Resume if object.kind == Kind::RadixBatch => {
+                Ok(set_paused(object, "suspend", pause))
             }
             Self::Pause => pause_sandbox(object),
             Self::Resume => Ok(resume_sandbox(object)),
-            Self::Stop { jobs } => Ok(stop(object, select_jobs(object, jobs)?)),
+            Self::Stop { jobs } => match object.array() {
+                Some(array) => array::stop(object, &array, jobs),
+                None => Ok(stop(object, select_jobs(object, jobs)?)),
+            },
             Self::Restart {
                 jobs,
-                only_failed,
+                phases,
                 run_id,
-            } => {
-                let mut jobs = select_jobs(object, jobs)?;
-                jobs.retain(|job| !only_failed || job.phase() == "Failed");
-                Ok(restart(object, &jobs, run_id))
-            }
+            } => match object.array() {
+                Some(array) => array::restart(object, &array, jobs, phases),
+                None => Ok(restart(object, select_jobs(object, jobs)?, phases, run_id)),
+            },
         }
     }
 }
 
-fn set_collaset_paused(set: &Object, pause: bool) -> Edit {
-    match (set.spec::<CollaSet>().paused, pause) {
+/// Sets a boolean `field` of the spec.
+fn set_paused(object: &Object, field: &str, pause: bool) -> Edit {
+    match (object.json["spec"][field] == true, pause) {
         (true, true) => Edit::Unchanged("it is already paused"),
         (false, false) => Edit::Unchanged("it is not paused"),
         _ => Edit::Request(
-            with_preconditions(set, [add(["spec", "paused"], pause)]),
+            with_preconditions(object, [add(["spec", field], pause)]),
             if pause { "paused" } else { "resumed" }.into(),
         ),
     }
@@ -200,12 +212,26 @@ fn stop(batch: &Object, mut jobs: Vec<BatchJob<'_>>) -> Edit {
     )
 }
 
-fn restart(batch: &Object, jobs: &[BatchJob<'_>], run_id: &str) -> Edit {
+fn nothing_to_restart(phases: &[FinalPhase]) -> &'static str {
+    match phases {
+        [FinalPhase::Stopped] => "no job was stopped",
+        [_, _] => "no job has failed or was stopped",
+        _ => "no job has failed",
+    }
+}
+
+fn restart(
+    batch: &Object,
+    mut jobs: Vec<BatchJob<'_>>,
+    phases: &[FinalPhase],
+    run_id: &str,
+) -> Edit {
+    jobs.retain(|job| phases.is_empty() || phases.iter().any(|phase| json!(phase) == job.phase()));
     if jobs.is_empty() {
-        return Edit::Unchanged("no job has failed");
+        return Edit::Unchanged(nothing_to_restart(phases));
     }
     let mut changes = Vec::new();
-    for job in jobs {
+    for job in &jobs {
         let index = job.index.to_string();
         // Remove `stop`, because a job does not restart while it is true.
         if job.is_stop_requested() {
@@ -215,7 +241,7 @@ fn restart(batch: &Object, jobs: &[BatchJob<'_>], run_id: &str) -> Edit {
     }
     Edit::Request(
         with_preconditions(batch, changes),
-        format!("restart requested for {}", describe_jobs(jobs)),
+        format!("restart requested for {}", describe_jobs(&jobs)),
     )
 }
 

@@ -52,7 +52,7 @@ fn batch() -> Object {
 fn restart(jobs: &[&str]) -> Verb {
     Verb::Restart {
         jobs: names(jobs),
-        only_failed: false,
+        phases: Vec::new(),
         run_id: "now".into(),
     }
 }
@@ -60,7 +60,7 @@ fn restart(jobs: &[&str]) -> Verb {
 fn restart_failed(jobs: &[&str]) -> Verb {
     Verb::Restart {
         jobs: names(jobs),
-        only_failed: true,
+        phases: vec![FinalPhase::Failed],
         run_id: "now".into(),
     }
 }
@@ -208,6 +208,58 @@ fn a_patch_survives_a_new_status_but_not_a_new_spec_or_object() {
             json_patch::patch(&mut changed, &patch).is_ok(),
             applies,
             "{field}"
+        );
+    }
+}
+
+fn restart_stopped() -> Verb {
+    Verb::Restart {
+        jobs: Vec::new(),
+        phases: vec![FinalPhase::Stopped],
+        run_id: "now".into(),
+    }
+}
+
+#[test]
+fn a_batch_is_paused_and_its_stopped_jobs_are_restarted() {
+    assert_eq!(spec_after(&Verb::Pause, &batch())["suspend"], true);
+    let spec = spec_after(&restart_stopped(), &batch());
+    assert_eq!(jobs_with(&spec, "restart", json!("now")), ["halted"]);
+}
+
+#[test]
+fn an_array_gets_requests_with_new_ids_and_loses_the_applied_ones() {
+    let array = |requests: Value| {
+        let status = json!({"array": {"items": 30, "next": 30, "failed": "7", "lastRequest": 4}});
+        Object::fake(
+            Kind::RadixBatch,
+            "b",
+            json!({"spec": {"array": {"count": 30, "requests": requests}}, "status": status}),
+        )
+    };
+    let requests =
+        |verb: Verb, earlier| spec_after(&verb, &array(earlier))["array"]["requests"].clone();
+    assert_eq!(
+        requests(restart_failed(&[]), json!([{"id": 4, "action": "Stop"}])),
+        json!([{"id": 5, "action": "Rerun", "phases": ["Failed"]}])
+    );
+    assert_eq!(
+        requests(
+            restart(&["17-20", "b-3"]),
+            json!([{"id": 9, "action": "Stop"}])
+        ),
+        json!([
+            {"id": 9, "action": "Stop"},
+            {"id": 10, "action": "Stop", "indexes": "3,17-20"},
+            {"id": 11, "action": "Rerun", "indexes": "3,17-20"},
+        ])
+    );
+    assert_eq!(requests(restart_stopped(), json!([])), Value::Null);
+    assert_eq!(requests(restart_failed(&["8"]), json!([])), Value::Null);
+    for wrong in ["30", "x", "", "5-3"] {
+        assert_eq!(
+            restart(&[wrong]).edit(&array(json!([]))).unwrap_err(),
+            EditError::NoSuchJob(wrong.into())
         );
     }
 }

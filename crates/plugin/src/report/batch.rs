@@ -6,14 +6,33 @@
 
 use std::collections::HashMap;
 
-use drover_api::batch::JOB_LABEL;
+use drover_api::batch::{FailureCount, JOB_LABEL};
 use drover_core::health::{Code, Health, Lifetime};
+use serde::Serialize;
 
 use super::{ChildIndex, Severity, TreeNode, pod};
 use crate::{
     kind::Kind,
     object::{BatchJob, Fields, Object},
 };
+
+/// All failed items of an array. Only the latest of them have a tree node.
+#[derive(Debug, Serialize)]
+pub(crate) struct FailedItems {
+    /// A list such as `3,17-20`.
+    pub(crate) indexes: String,
+    pub(crate) causes: Vec<FailureCount>,
+}
+
+impl FailedItems {
+    pub(super) fn of(batch: &Object) -> Option<Self> {
+        let status = batch.array()?.status;
+        (!status.failed.is_empty()).then(|| Self {
+            indexes: status.failed.to_string(),
+            causes: status.failures,
+        })
+    }
+}
 
 pub(super) fn jobs(batch: &Object, index: &ChildIndex<'_>) -> Vec<TreeNode> {
     let owned = index
@@ -62,8 +81,13 @@ fn job_node(batch: &Object, job: BatchJob<'_>, pods: Vec<TreeNode>) -> TreeNode 
         if message.is_empty() { reason } else { message },
     );
     // The listed reasons are the normal steps before a job starts.
-    let is_blocked =
-        phase == "Waiting" && !matches!(reason, "" | "Queued" | "PreviousRunEnding" | "Starting");
+    let is_held = matches!(
+        reason,
+        "WaitingForPredecessor" | "WaitingForTrial" | "TrialFailed" | "MaxFailedExceeded"
+    );
+    let is_blocked = phase == "Waiting"
+        && !is_held
+        && !matches!(reason, "" | "Queued" | "PreviousRunEnding" | "Starting");
     let mut node = TreeNode::new(
         Kind::Job,
         batch.namespace(),

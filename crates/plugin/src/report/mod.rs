@@ -13,6 +13,7 @@ mod progress;
 mod tests;
 
 pub(crate) use assess::{WaitResult, health, outcome};
+pub(crate) use batch::FailedItems;
 pub(crate) use children::ChildIndex;
 use drover_core::{
     conditions::{RECONCILING, STALLED},
@@ -40,6 +41,8 @@ pub(crate) struct TreeNode {
     /// The root cause, which is set unless the object is healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) cause: Option<RootCause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) failed: Option<FailedItems>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) children: Vec<TreeNode>,
     #[serde(skip)]
@@ -137,6 +140,7 @@ impl TreeNode {
             message,
             progress: None,
             cause: (status != Code::Healthy).then_some(cause),
+            failed: None,
             children: Vec::new(),
             created: None,
         }
@@ -149,6 +153,7 @@ impl TreeNode {
         let reason = condition.as_ref().map_or("", |condition| &condition.reason);
         let node = Self {
             progress: Progress::of(object),
+            failed: FailedItems::of(object),
             created: object.text("/metadata/creationTimestamp").parse().ok(),
             ..Self::new(
                 object.kind,
@@ -209,7 +214,13 @@ fn explains(of_child: &RootCause, own: &RootCause, object: &Object) -> bool {
         (Severity::Blocked, _) | (Severity::Failure, Severity::Normal) => false,
         (Severity::Failure, _) => {
             own.reason == of_child.reason
-                || matches!(&*own.reason, "" | "JobsFailed" | "ProgressDeadlineExceeded")
+                || matches!(
+                    &*own.reason,
+                    "" | "JobsFailed"
+                        | "MaxFailedExceeded"
+                        | "TrialFailed"
+                        | "ProgressDeadlineExceeded"
+                )
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::{
 pub(crate) struct Progress {
     pub(crate) done: u64,
     pub(crate) total: u64,
-    unit: &'static str,
+    pub(crate) unit: &'static str,
 }
 
 impl Progress {
@@ -40,6 +40,14 @@ impl Progress {
             Kind::Pool => {
                 let available = object.status::<Pool>().available;
                 (unsigned(available), desired_idle_pods(object), "pods")
+            }
+            Kind::RadixBatch if let Some(array) = object.array() => {
+                let count = |phase| object.count(&format!("/status/counts/{phase}"));
+                let done = ["succeeded", "failed", "stopped"]
+                    .map(count)
+                    .into_iter()
+                    .fold(0, u64::saturating_add);
+                (done, array.items().into(), "items")
             }
             Kind::RadixBatch => {
                 let done = object.jobs().filter(|job| job.is_done());

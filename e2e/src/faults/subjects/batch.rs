@@ -320,7 +320,7 @@ fn earlier_jobs_of_run<'a>(
         .filter(move |earlier| !(may_run_again && was_disrupted(earlier)))
 }
 
-fn has_exited(pod: &Value) -> bool {
+pub(super) fn has_exited(pod: &Value) -> bool {
     ["Succeeded", "Failed"].contains(&pod.text("/status/phase"))
 }
 
@@ -422,7 +422,7 @@ fn edit_jobs(
     .changing_only_the_spec()
 }
 
-fn entry<'a>(batch: &'a Value, job: &str) -> &'a Value {
+pub(super) fn entry<'a>(batch: &'a Value, job: &str) -> &'a Value {
     batch
         .list("/status/jobStatuses")
         .iter()
@@ -430,11 +430,11 @@ fn entry<'a>(batch: &'a Value, job: &str) -> &'a Value {
         .unwrap_or(&Value::Null)
 }
 
-fn is_final(entry: &Value) -> bool {
+pub(super) fn is_final(entry: &Value) -> bool {
     matches!(entry.text("/phase"), "Succeeded" | "Failed" | "Stopped")
 }
 
-fn has_ended(job: &Value) -> bool {
+pub(super) fn has_ended(job: &Value) -> bool {
     job.is("Complete") || job.is("Failed")
 }
 

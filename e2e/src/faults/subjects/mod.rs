@@ -1,6 +1,7 @@
 //! The invariants and scenarios of each controller. A [`Subject`] is a controller, or a part of
 //! one, as the system under test.
 
+mod array;
 mod batch;
 mod claimset;
 mod collaset;
@@ -14,12 +15,13 @@ use super::{Edit, NamespaceState, Step, Subject};
 use crate::{Binary, Json, kinds::POD};
 
 /// Every subject.
-pub const ALL: [Subject; 7] = [
+pub const ALL: [Subject; 8] = [
     sandbox::SUBJECT,
     POOLS,
     PAUSES,
     pause::FAILING_COMMITS,
     batch::SUBJECT,
+    ARRAYS,
     collaset::SUBJECT,
     claimset::SUBJECT,
 ];
@@ -29,6 +31,9 @@ pub const POOLS: Subject = pool::SUBJECT;
 
 /// The sandbox controller's pause and resume.
 pub const PAUSES: Subject = pause::SUBJECT;
+
+/// The batch controller's arrays, retries and stages.
+pub const ARRAYS: Subject = array::SUBJECT;
 
 /// Returns the subject that covers a controller's main resource.
 pub fn of(binary: Binary) -> Subject {

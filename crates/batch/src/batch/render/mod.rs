@@ -7,15 +7,15 @@ pub(super) mod payload;
 use std::collections::BTreeMap;
 
 use drover_api::batch::{
-    BATCH_LABEL, BATCH_UID_ANNOTATION, EARLIER_FAILURES_ANNOTATION, JOB_LABEL, POD_FINALIZER,
-    RUN_ANNOTATION,
+    BATCH_LABEL, BATCH_UID_ANNOTATION, BatchJob, EARLIER_FAILURES_ANNOTATION, JOB_LABEL,
+    MemoryStatus, POD_FINALIZER, RUN_ANNOTATION,
 };
 use drover_core::{job::JobView, meta::MetaExt, pod::DISRUPTION_TARGET};
 use drover_runtime::template::PodTemplate;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use super::item::Item;
+use super::{array::items::JobInput, item::Item, memory};
 use crate::{model::template::JobTemplate, radix};
 
 const SAFE_TO_EVICT_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
@@ -37,8 +37,14 @@ pub(super) fn pod_labels(job: &JobView) -> BTreeMap<String, String> {
     labels
 }
 
-/// The Job for `item`. An annotation holds the value of `restart` for which the Job is created.
-pub(super) fn job(template: &JobTemplate, item: &Item<'_>) -> Value {
+/// The Job for `item`. An annotation holds the value of `restart` for which the Job is created. A job of
+/// an array has an `input`.
+pub(super) fn job(
+    template: &JobTemplate,
+    item: &Item<'_>,
+    input: Option<&JobInput>,
+    memory: &MemoryStatus,
+) -> Value {
     let added = &item.observed.batch.spec.job_metadata;
     let mut job_labels = added.labels.clone();
     // A Service takes its selector from these labels of the Job.
@@ -54,7 +60,8 @@ pub(super) fn job(template: &JobTemplate, item: &Item<'_>) -> Value {
         let count = earlier_failures.to_string();
         annotations.insert(EARLIER_FAILURES_ANNOTATION.into(), count);
     }
-    let pod = pod(template, item);
+    let pod = pod(template, item, input, memory);
+    let retries_left = item.backoff_limit().saturating_sub(earlier_failures).max(0);
     json!({
         "metadata": {
             "labels": job_labels,
@@ -62,7 +69,7 @@ pub(super) fn job(template: &JobTemplate, item: &Item<'_>) -> Value {
             "ownerReferences": [item.observed.batch.controller_owner_ref(&())],
         },
         "spec": {
-            "backoffLimit": item.backoff_limit().saturating_sub(earlier_failures).max(0),
+            "backoffLimit": if item.retries_with_new_jobs() { 0 } else { retries_left },
             "podFailurePolicy": pod_failure_policy(item, &pod),
             // With the default policy, a retry would start while a deleted pod is still terminating.
             "podReplacementPolicy": "Failed",
@@ -71,8 +78,21 @@ pub(super) fn job(template: &JobTemplate, item: &Item<'_>) -> Value {
     })
 }
 
-fn pod(template: &JobTemplate, item: &Item<'_>) -> PodTemplate {
-    let (job, options) = (item.spec, &*item.observed.options);
+fn pod(
+    template: &JobTemplate,
+    item: &Item<'_>,
+    input: Option<&JobInput>,
+    memory: &MemoryStatus,
+) -> PodTemplate {
+    let with_input = input.map(|input| BatchJob {
+        variables: input.variables.clone(),
+        payload: input.payload.clone(),
+        ..item.spec.clone()
+    });
+    let (job, options) = (
+        with_input.as_ref().unwrap_or(item.spec),
+        &*item.observed.options,
+    );
     let mut pod = template.pod.clone();
     pod.labels.extend(labels(template, item));
     pod.finalizers.push(POD_FINALIZER.into());
@@ -85,6 +105,7 @@ fn pod(template: &JobTemplate, item: &Item<'_>) -> PodTemplate {
         radix::raise_memory_limit(&mut pod, options);
         safe_to_evict.get_or_insert_with(|| component.is_safe_to_evict(&pod, options));
     }
+    memory::apply(&mut pod, item, memory);
     let mut annotate = |key: &str, value: &str| pod.annotations.insert(key.into(), value.into());
     annotate(BATCH_UID_ANNOTATION, item.observed.batch.uid_str());
     annotate(RUN_ANNOTATION, item.run());

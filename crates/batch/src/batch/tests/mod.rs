@@ -3,12 +3,15 @@
 //!
 //! The tests run the controller against an in-memory API server, through [`World`].
 
+mod arrays;
 mod attempts;
 mod disruptions;
 mod failures;
 mod finalizer;
 mod inputs;
 mod lifecycle;
+mod pods;
+mod policies;
 mod refusals;
 mod rendering;
 mod reruns;

@@ -87,15 +87,7 @@ fn a_job_is_blamed_only_for_its_own_name_variables_and_container() {
 /// The field validation of the create that is planned for `batch` once its children are gone. This
 /// asks the plan, because the in-memory API server does not record the parameters of a request.
 fn planned_validation(batch: Value) -> FieldValidation {
-    let related = RelatedObjects {
-        jobs: Vec::new(),
-        services: Vec::new(),
-        pods: Vec::new(),
-        foreign_job_uids: Default::default(),
-        undisrupted_pods: Default::default(),
-        deployment: None,
-        reads: Default::default(),
-    };
+    let related = RelatedObjects::default();
     let batch = Arc::new(serde_json::from_value(batch).unwrap());
     let observed = Observed::new(batch, related, Arc::new(world::options(&[])));
     let plan = Batches::plan(&observed, &Batches::decide(&observed, &[], START));

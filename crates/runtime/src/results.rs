@@ -1,0 +1,185 @@
+//! Stores the results of an object's jobs or tasks in ConfigMaps that the object controls.
+//!
+//! New results are appended to the last ConfigMap until that is full. The cache holds only a hash of each
+//! result, which is enough to tell whether it is stored.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use drover_core::meta::MetaExt;
+use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::Resource;
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
+
+use crate::{Write, names};
+
+/// Each write sends a whole ConfigMap to its watchers, so they stay well below the limit of 1 MiB.
+const PAGE_BYTES: usize = 128 << 10;
+/// The bytes that a result takes beside its text, for its key and the key's entry in `managedFields`.
+const OVERHEAD_BYTES: usize = 64;
+
+/// One ConfigMap of results, as it is cached.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = ConfigMap)]
+pub struct Page {
+    #[serde(deserialize_with = "drover_core::meta::slim")]
+    metadata: ObjectMeta,
+    #[serde(default, deserialize_with = "summarize")]
+    data: Summary,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Summary {
+    /// The hashes of each key and its result, sorted.
+    hashes: Vec<(u64, u64)>,
+    bytes: usize,
+}
+
+fn summarize<'de, D: Deserializer<'de>>(json: D) -> Result<Summary, D::Error> {
+    let data = Option::<BTreeMap<String, String>>::deserialize(json)?.unwrap_or_default();
+    let mut hashes: Vec<_> = data
+        .iter()
+        .map(|(key, text)| (hash(key), hash(text)))
+        .collect();
+    hashes.sort_unstable();
+    let bytes = data.values().map(|text| size(text)).sum();
+    Ok(Summary { hashes, bytes })
+}
+
+fn hash(text: &str) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    text.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn size(result: &str) -> usize {
+    result.len() + OVERHEAD_BYTES
+}
+
+impl Page {
+    fn number(&self) -> usize {
+        let number = self
+            .name()
+            .rsplit_once('-')
+            .and_then(|(_, it)| it.parse().ok());
+        number.unwrap_or(0)
+    }
+
+    fn hash_of_result(&self, key_hash: u64) -> Option<u64> {
+        let hashes = &self.data.hashes;
+        let position = hashes
+            .binary_search_by_key(&key_hash, |(key, _)| *key)
+            .ok()?;
+        Some(hashes[position].1)
+    }
+}
+
+/// The stored results of one object, and the limits on them.
+pub struct Store {
+    /// The ConfigMaps that the object controls.
+    pub pages: Vec<Arc<Page>>,
+    /// The label that a new ConfigMap gets. Its value is the owner's UID.
+    pub label: &'static str,
+    /// The most bytes in one result.
+    pub max_bytes: usize,
+    /// The most bytes in all results together.
+    pub max_total_bytes: usize,
+}
+
+/// What is left to do before a [`Store`] holds the wanted results.
+#[derive(Default)]
+pub struct Changes {
+    /// The next writes. Further writes may follow once these are stored.
+    pub writes: Vec<Write>,
+    /// The keys that do not have the wanted result yet. The result's source must be kept until they do.
+    pub pending: HashSet<String>,
+    /// The keys whose result is over a limit, and is not stored.
+    pub dropped: HashSet<String>,
+}
+
+impl Store {
+    /// Compares the store with `wanted`: a result for each key, or `None` if the key must have none. Other
+    /// keys are left alone.
+    pub fn changes<'a>(
+        &self,
+        owner: &impl Resource<DynamicType = ()>,
+        wanted: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
+    ) -> Changes {
+        let (mut changes, mut additions) = (Changes::default(), Vec::new());
+        let mut patches = BTreeMap::<usize, Value>::new();
+        let mut total: usize = self.pages.iter().map(|page| page.data.bytes).sum();
+        for (key, result) in wanted {
+            let key_hash = hash(key);
+            let mut pages = self.pages.iter().enumerate();
+            let stored = pages.find_map(|(at, page)| Some((at, page.hash_of_result(key_hash)?)));
+            match (stored, result) {
+                (None, None) => continue,
+                (Some((_, stored)), Some(text)) if stored == hash(text) => continue,
+                // A new result may not fit the page of the old one, so the old one is removed first.
+                (Some((at, _)), _) => patches.entry(at).or_default()[key] = Value::Null,
+                (None, Some(text))
+                    if text.len() > self.max_bytes || total + size(text) > self.max_total_bytes =>
+                {
+                    changes.dropped.insert(key.to_owned());
+                    continue;
+                }
+                (None, Some(text)) => {
+                    total += size(text);
+                    additions.push((key, text));
+                }
+            }
+            changes.pending.insert(key.to_owned());
+        }
+        changes
+            .writes
+            .extend(self.append(owner, &additions, &mut patches));
+        let patch =
+            |(at, data): (usize, Value)| Write::patch(&*self.pages[at], json!({"data": data}));
+        changes.writes.extend(patches.into_iter().map(patch));
+        changes
+    }
+
+    /// Adds as many of `additions` as fit to the patch of the last page. If none fits, returns the write that
+    /// creates a new page with them.
+    fn append(
+        &self,
+        owner: &impl Resource<DynamicType = ()>,
+        additions: &[(&str, &str)],
+        patches: &mut BTreeMap<usize, Value>,
+    ) -> Option<Write> {
+        let fill = |data: &mut Value, mut bytes: usize| {
+            for (key, text) in additions {
+                bytes += size(text);
+                if bytes <= PAGE_BYTES {
+                    data[*key] = json!(text);
+                }
+            }
+        };
+        let (_, first) = additions.first()?;
+        let last = self
+            .pages
+            .iter()
+            .enumerate()
+            .max_by_key(|(_, page)| page.number());
+        if let Some((at, page)) =
+            last.filter(|(_, page)| page.data.bytes + size(first) <= PAGE_BYTES)
+        {
+            fill(patches.entry(at).or_default(), page.data.bytes);
+            return None;
+        }
+        // The UID keeps the name apart from the pages of a deleted object of the same name.
+        let (suffix, number) = (
+            names::suffix([owner.uid_str()]),
+            last.map_or(0, |(_, page)| page.number() + 1),
+        );
+        let name = names::join(owner.name(), &format!("results-{suffix}-{number}"));
+        let metadata = json!({"labels": {self.label: owner.uid_str()}, "ownerReferences": [owner.controller_owner_ref(&())]});
+        let mut page = json!({"metadata": metadata});
+        fill(&mut page["data"], 0);
+        Some(Write::create::<Page>(&name, page))
+    }
+}
