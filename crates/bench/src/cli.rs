@@ -156,7 +156,7 @@ impl Run {
             "a peer serves one API, so name its workloads, such as `sandbox`"
         );
 
-        let mut names = vec![Contender::DROVER, Contender::FLOOR];
+        let mut names = vec![Contender::DROVER, Contender::FLOOR, Contender::BUILT_IN];
         for (name, _) in &self.peer {
             ensure!(!names.contains(&&**name), "the name {name} is taken");
             names.push(name);
@@ -164,7 +164,7 @@ impl Run {
         if let Some((name, _)) = self
             .before
             .iter()
-            .find(|(name, _)| !names[2..].contains(&&**name))
+            .find(|(name, _)| !names[3..].contains(&&**name))
         {
             bail!("--before names {name}, which is no --peer");
         }
@@ -207,6 +207,7 @@ impl Run {
             let contenders: Vec<_> = [Contender::Drover]
                 .into_iter()
                 .chain(peers.to_vec())
+                .chain(workload.built_in())
                 .chain(floor)
                 .collect();
             for size in &self.size {

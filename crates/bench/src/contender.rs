@@ -14,6 +14,9 @@ pub enum Contender {
     /// The lower bound for any controller: a client that sends only the minimum writes, with this
     /// many in flight.
     Floor(usize),
+    /// Kubernetes' own controller for the kind that is nearest to the workload's. Only its time is measured,
+    /// because it shares a process with other controllers.
+    BuiltIn,
     /// Another controller of the same API.
     Peer {
         /// The controller's name in the results.
@@ -28,6 +31,7 @@ pub enum Contender {
 impl Contender {
     pub(crate) const DROVER: &str = "drover";
     pub(crate) const FLOOR: &str = "floor";
+    pub(crate) const BUILT_IN: &str = "built-in";
 
     /// Returns the name of Drover's run at the smaller `size`, against which its growth is
     /// measured. The name contains a space, which no peer's name does.
@@ -36,13 +40,14 @@ impl Contender {
     }
 
     pub(crate) fn is_peer(name: &str) -> bool {
-        ![Self::DROVER, Self::FLOOR].contains(&name) && !name.contains(' ')
+        ![Self::DROVER, Self::FLOOR, Self::BUILT_IN].contains(&name) && !name.contains(' ')
     }
 
     pub(crate) fn name(&self) -> &str {
         match self {
             Self::Drover => Self::DROVER,
             Self::Floor(_) => Self::FLOOR,
+            Self::BuiltIn => Self::BUILT_IN,
             Self::Peer { name, .. } => name,
         }
     }
@@ -65,11 +70,11 @@ impl Contender {
         Ok(())
     }
 
-    /// Starts the controller. Returns `None` for the floor, which has no process.
+    /// Starts the controller. Returns `None` for a contender that has no process of its own.
     pub(crate) fn start(&self, env: &TestEnv, binary: Binary) -> Result<Option<ControllerProcess>> {
         let kubeconfig = env.cluster.controller_kubeconfig();
         let command = match self {
-            Self::Floor(_) => return Ok(None),
+            Self::Floor(_) | Self::BuiltIn => return Ok(None),
             // With `exec`, the process that is measured is the controller and not its shell.
             Self::Peer { command, .. } => shell(env, &format!("exec {command}"), kubeconfig),
             Self::Drover => {

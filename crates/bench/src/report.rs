@@ -15,7 +15,8 @@ pub(crate) type Measure = fn(&Sample) -> Option<f64>;
 pub(crate) const TIME: Measure = |sample| Some(sample.seconds);
 pub(crate) const CPU: Measure = |sample| sample.cpu_seconds;
 pub(crate) const MEMORY: Measure = |sample| sample.peak_mib;
-pub(crate) const REQUESTS: Measure = |sample| Some(sample.request_count().into());
+pub(crate) const REQUESTS: Measure =
+    |sample| (!sample.requests.is_empty()).then(|| sample.request_count().into());
 pub(crate) const LATENCY: Measure = |sample| sample.latency_ms;
 
 const MEASURES: [(&str, Measure); 5] = [
@@ -221,7 +222,7 @@ mod tests {
         let rows: Vec<_> = table.lines().collect();
         assert_eq!(
             rows[2],
-            "| batch/complete | 5 | drover | 3 | 2 (0.123–1234) |  |  | 0 |  |"
+            "| batch/complete | 5 | drover | 3 | 2 (0.123–1234) |  |  |  |  |"
         );
         assert_eq!(
             rows[6],

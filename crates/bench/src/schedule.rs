@@ -164,6 +164,7 @@ mod tests {
             runs("batch/complete", 5000),
             ["floor: floor 5000", "drover at 500: drover 500"]
         );
+        assert_eq!(runs("batch/array", 20_000).len(), 2);
         assert_eq!(
             runs("sandbox/start-up", 10_000),
             [

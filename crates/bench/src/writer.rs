@@ -70,7 +70,9 @@ impl Writer {
     }
 
     pub(crate) async fn delete(&self, kind: Kind, name: &str) -> Result<()> {
-        self.send(Method::DELETE, kind, &format!("/{name}"), "json", json!({}))
+        // By default, the pods of a Job would be orphaned.
+        let options = json!({"propagationPolicy": "Background"});
+        self.send(Method::DELETE, kind, &format!("/{name}"), "json", options)
             .await
             .map(drop)
     }

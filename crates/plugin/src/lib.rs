@@ -15,6 +15,7 @@ mod commands;
 mod connection;
 mod edit;
 mod error;
+mod input;
 mod items;
 mod kind;
 mod manifests;

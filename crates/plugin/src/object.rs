@@ -2,7 +2,7 @@
 //! type reads as its default value, and does not affect the other fields.
 
 use drover_api::{
-    batch::{Array, ArrayRequest, ArrayStatus, FinalPhase, MAX_ITEMS},
+    batch::{Array, ArrayRequest, ArrayStatus, FinalPhase, Layout},
     sandbox::BatchSandboxSpec,
 };
 use drover_core::conditions::Condition;
@@ -212,14 +212,13 @@ pub(crate) struct ArrayView {
 }
 
 impl ArrayView {
-    /// Returns the number of items, which is 0 until the controller has counted them.
-    pub(crate) fn items(&self) -> u32 {
-        let items = self.status.items.or(self.spec.count).unwrap_or(0);
-        u32::try_from(items).unwrap_or(0).min(MAX_ITEMS)
-    }
-
-    pub(crate) fn items_per_job(&self) -> u32 {
-        self.spec.items_per_job.unwrap_or(1).max(1).cast_unsigned()
+    /// An array of a `count` has its items before the controller has seen it.
+    pub(crate) fn layout(&self) -> Layout {
+        let counted = ArrayStatus {
+            items: self.status.items.or(self.spec.count),
+            ..ArrayStatus::default()
+        };
+        Layout::of(&self.spec, &counted)
     }
 
     /// Returns the requests that the controller has yet to apply.

@@ -64,22 +64,23 @@ pub(crate) fn rows<'a>(
     };
     let listed: HashMap<_, _> = listed.collect();
     let mut items = items(&array, sources);
-    let indexes = (0..array.items()).step_by(array.items_per_job() as usize);
+    let layout = array.layout();
+    let all = IndexSet::from(0..layout.items);
     let of_index = |index: u32| {
         let phase = listed
             .get(&*index.to_string())
             .copied()
             .unwrap_or_else(|| array.phase_without_entry(index));
-        let item = match array.items_per_job() {
+        let item = match layout.items_per_job {
             1 => items.next().unwrap_or_default(),
-            size => vec![(
+            _ => vec![(
                 "indexes".into(),
-                IndexSet::from(index..index.saturating_add(size).min(array.items())).to_string(),
+                IndexSet::from(layout.whole_jobs(index..index + 1)).to_string(),
             )],
         };
         row(index.to_string(), phase, item)
     };
-    indexes.map(of_index).collect()
+    layout.jobs_in(&all).map(of_index).collect()
 }
 
 /// The fields of each item. The items of a source whose text is empty have none.
@@ -88,7 +89,7 @@ fn items<'a>(
     sources: &'a [String],
 ) -> impl Iterator<Item = Vec<(String, String)>> {
     let owned = |(name, value): (&str, &str)| (name.to_owned(), value.to_owned());
-    let of_matrix = (0..array.items()).filter(|_| !array.spec.matrix.is_empty());
+    let of_matrix = (0..array.layout().items).filter(|_| !array.spec.matrix.is_empty());
     let of_matrix = of_matrix.map(move |index| {
         matrix_item(&array.spec.matrix, index)
             .into_iter()

@@ -1,6 +1,6 @@
 //! The status that a controller asks the runtime to store.
 
-use drover_core::status::{self, StatusWriter};
+use drover_core::status::{self, StatusWriter, Summarize, Summary};
 use futures::{FutureExt, future::BoxFuture};
 use kube::core::object::HasStatus;
 use serde::Serialize;
@@ -14,16 +14,19 @@ use crate::{Cache, View};
 #[must_use]
 pub struct StatusUpdate<K> {
     pub(crate) status: Option<Box<dyn NewStatus<K>>>,
-    pub(crate) is_immediate: bool,
+    /// The summary of a status that may be debounced, and the function that takes the stored one.
+    pub(crate) debounce: Option<(Summary, StoredSummary<K>)>,
     pub(crate) ignored_field: Option<&'static str>,
 }
+
+type StoredSummary<K> = fn(&K) -> Option<Summary>;
 
 impl<K> StatusUpdate<K> {
     /// Leaves the stored status as it is.
     pub fn skip() -> Self {
         Self {
             status: None,
-            is_immediate: false,
+            debounce: None,
             ignored_field: None,
         }
     }
@@ -40,26 +43,33 @@ impl<K> StatusUpdate<K> {
 impl<K: View + HasStatus<Status: Clone + PartialEq + Serialize + Send + Sync>> StatusUpdate<K> {
     /// Stores `status` at once if its `phase`, its `observedGeneration` or the status of a condition has
     /// changed. Other changes, such as counters and messages, are debounced.
-    pub fn debounced(status: K::Status) -> Self {
+    pub fn debounced(status: K::Status) -> Self
+    where
+        K::Status: Summarize,
+    {
         Self {
-            status: Some(Box::new(Typed(status))),
-            ..Self::skip()
+            debounce: Some((status.summary(), |object| {
+                object.status().map(Summarize::summary)
+            })),
+            ..Self::immediate(status)
         }
     }
 
     /// Stores any change in `status` at once. Use it when a later step waits for the stored status.
     pub fn immediate(status: K::Status) -> Self {
         Self {
-            is_immediate: true,
-            ..Self::debounced(status)
+            status: Some(Box::new(Typed(status))),
+            ..Self::skip()
         }
     }
 }
 
 /// Erases the type of a status, so that a kind without a status can have a controller too.
 pub(crate) trait NewStatus<K>: Send + Sync {
-    /// The JSON of the stored status and of the new one, or `None` if they are equal.
-    fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[String; 2]>>;
+    fn is_stored_in(&self, object: &K) -> bool;
+
+    /// The JSON of the stored status and of the new one.
+    fn old_and_new(&self, object: &K) -> serde_json::Result<[String; 2]>;
 
     fn write<'a>(
         &'a self,
@@ -76,14 +86,15 @@ where
     K: View + HasStatus<Status = S>,
     S: Clone + PartialEq + Serialize + Send + Sync,
 {
-    fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[String; 2]>> {
-        if object.status() == Some(&self.0) {
-            return Ok(None);
-        }
-        Ok(Some([
+    fn is_stored_in(&self, object: &K) -> bool {
+        object.status() == Some(&self.0)
+    }
+
+    fn old_and_new(&self, object: &K) -> serde_json::Result<[String; 2]> {
+        Ok([
             serde_json::to_string(&object.status())?,
             serde_json::to_string(&self.0)?,
-        ]))
+        ])
     }
 
     fn write<'a>(

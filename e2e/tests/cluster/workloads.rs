@@ -43,6 +43,23 @@ fn expected_requests(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
             vec![("list pods", 2), ("patch batchsandboxes/status", 1)],
         ),
         "batch/complete" => (SIZE + 1, vec![("create jobs", SIZE), ("patch jobs", SIZE)]),
+        "batch/array" => (
+            2 * SIZE + 1,
+            vec![
+                ("create jobs", SIZE),
+                ("delete jobs", SIZE),
+                ("patch pods", SIZE),
+                ("refused patch pods", 0),
+            ],
+        ),
+        "batch/chunks" => (
+            3,
+            vec![
+                ("create jobs", 1),
+                ("delete jobs", 1),
+                ("get configmaps", 1),
+            ],
+        ),
         // One patch of each pod is a dry run, and every create of a pod is a dry run.
         "collaset/rollout" => (
             3 * SIZE + 1,
@@ -85,6 +102,9 @@ async fn each_workload_stays_within_its_request_limits(first: TestEnv) -> Result
             "{}",
             workload.name
         );
+        if let Some(built_in) = workload.built_in() {
+            run(built_in).await?;
+        }
         let ours = run(Contender::Drover).await?;
         assert!(
             ours.request_count() >= floor_requests,

@@ -4,7 +4,7 @@ use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::MAX_SOURCES;
+use super::{MAX_ITEMS, MAX_SOURCES};
 use crate::{index_set::IndexSet, schema::is_default};
 
 /// Up to a million items, numbered from 0, which are run in order.
@@ -180,7 +180,8 @@ impl ArrayStatus {
 
     /// The items that wait, and whose jobs have no entry.
     pub fn waiting(&self) -> IndexSet {
-        let [next, end] = [self.next, self.items.unwrap_or(0)].map(|it| it.max(0).cast_unsigned());
+        let [next, end] =
+            [self.next, self.items.unwrap_or(0)].map(|it| it.max(0).cast_unsigned().min(MAX_ITEMS));
         self.queued.union(&(next..end).into())
     }
 }

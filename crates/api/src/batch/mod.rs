@@ -3,6 +3,7 @@
 
 mod array;
 mod item;
+mod layout;
 mod policy;
 mod spec;
 mod status;
@@ -12,6 +13,7 @@ pub use item::*;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, ValidationRule,
 };
+pub use layout::*;
 pub use policy::*;
 pub use spec::*;
 pub use status::*;

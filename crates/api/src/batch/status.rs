@@ -3,7 +3,10 @@
 
 use super::{ArrayStatus, MemoryStatus};
 use crate::schema::{is_default, keyed_by_type};
-use drover_core::conditions::Condition;
+use drover_core::{
+    conditions::Condition,
+    status::{Summarize, Summary},
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -69,6 +72,12 @@ pub struct RadixBatchStatus {
     /// The error, if reconcileStatus is Failed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
+}
+
+impl Summarize for RadixBatchStatus {
+    fn summary(&self) -> Summary {
+        Summary::new(self.observed_generation, &self.conditions)
+    }
 }
 
 /// The state of a batch as a whole.

@@ -6,7 +6,10 @@ use crate::{
     cel::one_of_in_list,
     schema::{RawObject, is_default, keyed_by_type, not_negative},
 };
-use drover_core::conditions::Condition;
+use drover_core::{
+    conditions::Condition,
+    status::{Summarize, Summary},
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema, json_schema};
@@ -239,6 +242,12 @@ pub struct PodDecorationStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
+}
+
+impl Summarize for PodDecorationStatus {
+    fn summary(&self) -> Summary {
+        Summary::new(self.observed_generation, &self.conditions)
+    }
 }
 
 /// A CollaSet that a decoration affects.

@@ -6,7 +6,11 @@ use crate::{
     cel::{self, one_of},
     schema::{RawObject, is_default, not_negative, preserve_unknown_fields},
 };
-use drover_core::{conditions::Condition, meta::MetaExt};
+use drover_core::{
+    conditions::Condition,
+    meta::MetaExt,
+    status::{Summarize, Summary},
+};
 use k8s_openapi::apimachinery::pkg::{
     apis::meta::v1::{LabelSelector, Time},
     util::intstr::IntOrString,
@@ -422,4 +426,10 @@ pub struct CollaSetStatus {
     /// to update had an error.
     #[serde(default, skip_serializing_if = "is_default")]
     pub conditions: Vec<Condition>,
+}
+
+impl Summarize for CollaSetStatus {
+    fn summary(&self) -> Summary {
+        Summary::new(self.observed_generation, &self.conditions)
+    }
 }

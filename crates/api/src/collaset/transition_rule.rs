@@ -4,7 +4,10 @@ use crate::{
     cel::one_of_in_list,
     schema::{is_default, keyed_by_type},
 };
-use drover_core::conditions::Condition;
+use drover_core::{
+    conditions::Condition,
+    status::{Summarize, Summary},
+};
 use k8s_openapi::{
     api::core::v1::ObjectFieldSelector,
     apimachinery::pkg::{
@@ -224,6 +227,12 @@ pub struct PodTransitionRuleStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
+}
+
+impl Summarize for PodTransitionRuleStatus {
+    fn summary(&self) -> Summary {
+        Summary::new(self.observed_generation, &self.conditions)
+    }
 }
 
 /// The result of the rules for one pod.

@@ -4,7 +4,11 @@ use crate::{
     cel,
     schema::{RawObject, is_default, keyed_by_type, preserve_unknown_fields},
 };
-use drover_core::{conditions::Condition, meta::MetaExt};
+use drover_core::{
+    conditions::Condition,
+    meta::MetaExt,
+    status::{Summarize, Summary},
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
@@ -200,6 +204,13 @@ pub struct BatchSandboxStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
+}
+
+impl Summarize for BatchSandboxStatus {
+    fn summary(&self) -> Summary {
+        Summary::new(self.observed_generation, &self.conditions)
+            .with_phase(serde_json::json!(self.phase))
+    }
 }
 
 impl BatchSandboxStatus {

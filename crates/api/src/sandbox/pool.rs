@@ -4,7 +4,10 @@ use crate::{
     cel,
     schema::{RawObject, is_default, keyed_by_type, preserve_unknown_fields},
 };
-use drover_core::conditions::Condition;
+use drover_core::{
+    conditions::Condition,
+    status::{Summarize, Summary},
+};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
@@ -153,4 +156,10 @@ pub struct PoolStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
+}
+
+impl Summarize for PoolStatus {
+    fn summary(&self) -> Summary {
+        Summary::new(self.observed_generation, &self.conditions)
+    }
 }

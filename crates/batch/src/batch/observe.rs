@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use drover_api::batch::{BatchJob, BatchPhase, JOB_LABEL, RadixBatch, RadixBatchStatus};
+use drover_api::batch::{BatchJob, BatchPhase, JOB_LABEL, Layout, RadixBatch, RadixBatchStatus};
 use drover_core::{
     conditions::{self, Cause},
     job::JobView,
@@ -21,7 +21,7 @@ use serde_json::Value;
 
 use super::{
     array::{
-        self, Layout,
+        self,
         sources::{SourceReader, SourceReads},
     },
     budget::StatusBudget,

@@ -37,11 +37,12 @@ pub(super) fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
         .run_tasks::<Reader>(decision.reads.clone())
         .run_tasks::<SourceReader>(decision.source_reads.clone())
         .write(decision.result_writes.iter().cloned())
+        // The garbage collector updates a pod as soon as its Job is deleted, and a later patch would conflict.
+        .write(finalizers.filter_map(|change| change_finalizer(observed, change)))
         .write(jobs().filter_map(deletion).chain(removals))
         .write(jobs().filter(|job| !job.is_backing_off).filter_map(create))
         .write(services.map(|service| Write::delete(*service)))
-        .write(jobs().filter_map(set_ttl))
-        .write(finalizers.filter_map(|change| change_finalizer(observed, change)));
+        .write(jobs().filter_map(set_ttl));
     // Every failed create must stay in the plan, or the runtime forgets its back-off. One call to `write` takes
     // a limited number of writes, so these creates get calls of their own.
     let backing_off: Vec<_> = jobs().filter(|job| job.is_backing_off).collect();

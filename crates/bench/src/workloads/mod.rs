@@ -4,6 +4,7 @@
 //! workload has the code that sends those writes. A peer is another controller of the same API.
 
 mod agent_sandbox;
+mod arrays;
 mod batches;
 mod claims;
 mod rollout;
@@ -12,7 +13,7 @@ mod start_up;
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use drover_e2e::{Binary, TestEnv, fixtures};
 use futures::future::{LocalBoxFuture, try_join_all};
 use serde_json::{Value, json};
@@ -32,8 +33,12 @@ pub struct Workload {
     pub sizes: [usize; 2],
     /// The target for Drover's request count, as a fraction of the peer's.
     pub(crate) max_requests_to_peer: f64,
-    body: for<'a> fn(&'a Trial, usize) -> LocalBoxFuture<'a, Result<Sample>>,
+    body: Body,
+    /// The same work for a kind that is built into Kubernetes.
+    built_in: Option<Body>,
 }
+
+type Body = for<'a> fn(&'a Trial, usize) -> LocalBoxFuture<'a, Result<Sample>>;
 
 macro_rules! workload {
     ($name:literal, $binary:ident, $usual:literal, $requests:literal, $body:path) => {
@@ -43,12 +48,13 @@ macro_rules! workload {
             sizes: [$usual, 10 * $usual],
             max_requests_to_peer: $requests,
             body: |trial, size| Box::pin($body(trial, size)),
+            built_in: None,
         }
     };
 }
 
 /// All workloads.
-pub const WORKLOADS: [Workload; 8] = [
+pub const WORKLOADS: [Workload; 10] = [
     workload!(
         "sandbox/one-pooled",
         Sandbox,
@@ -66,6 +72,11 @@ pub const WORKLOADS: [Workload; 8] = [
     workload!("sandbox/burst", Sandbox, 200, 1.0, sandboxes::burst),
     workload!("sandbox/start-up", Sandbox, 1000, 1.0, start_up::sandboxes),
     workload!("batch/complete", Batch, 500, 0.5, batches::complete),
+    Workload {
+        built_in: Some(|trial, size| Box::pin(arrays::indexed_job(trial, size))),
+        ..workload!("batch/array", Batch, 2000, 1.0, arrays::indexes)
+    },
+    workload!("batch/chunks", Batch, 100_000, 1.0, arrays::chunks),
     workload!("collaset/rollout", CollaSet, 500, 0.5, rollout::in_place),
     workload!(
         "collaset/start-up",
@@ -89,9 +100,14 @@ impl Workload {
         let [usual, ten_times] = self.sizes;
         match size {
             _ if size != ten_times => vec![],
-            MANY_PODS.. => vec![usual, 0],
+            _ if self.name.ends_with("/start-up") => vec![usual, 0],
             _ => vec![usual],
         }
+    }
+
+    /// Returns the contender that does the same work with a built-in kind, if there is one.
+    pub fn built_in(&self) -> Option<Contender> {
+        self.built_in.map(|_| Contender::BuiltIn)
     }
 
     /// Runs the workload in `env`, whose local cluster must have the CRDs and no other controller.
@@ -106,8 +122,12 @@ impl Workload {
         let run = async {
             let trial = Trial::new(env.clone(), contender, self.binary).await?;
             trial.start_controller()?;
+            let body = match contender {
+                Contender::BuiltIn => self.built_in.context("no built-in kind does this work")?,
+                _ => self.body,
+            };
             tokio::select! {
-                sample = tokio::time::timeout(limit, (self.body)(&trial, size)) => sample.ok().transpose(),
+                sample = tokio::time::timeout(limit, body(&trial, size)) => sample.ok().transpose(),
                 error = trial.until_controller_exits() => Err(error),
             }
         };

@@ -2,7 +2,8 @@
 //!
 //! A container's behaviour is inferred from its command. A container with no command, or with
 //! `sleep inf`, runs until its pod is deleted. Any other container exits at once, with the number
-//! after the last `exit` in its command, or else with 0.
+//! after the last `exit` in its command, or else with 0. If its command names `/dev/termination-log`,
+//! its termination message is the name of its pod.
 //!
 //! Three image tags are special: `missing` cannot be pulled, `failing` exits with 1, and `waiting`
 //! runs until a test ends its pod.
@@ -167,6 +168,9 @@ impl Kubelet<'_> {
         };
         let reason = if code == 0 { "Completed" } else { "Error" };
         status["state"] = json!({"terminated": {"exitCode": code, "reason": reason, "startedAt": self.now, "finishedAt": self.now}});
+        if spec["command"].to_string().contains("/dev/termination-log") {
+            status["state"]["terminated"]["message"] = json!(self.pod.name_any());
+        }
         if !stopping && (policy == "Always" || (policy == "OnFailure" && code != 0)) {
             status["lastState"] =
                 std::mem::replace(&mut status["state"], waiting("CrashLoopBackOff"));

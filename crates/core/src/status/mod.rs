@@ -1,6 +1,7 @@
 //! Stores a status without overwriting a concurrent change.
 
 mod limits;
+mod summary;
 
 use std::{borrow::Cow, fmt::Debug, time::Duration};
 
@@ -13,6 +14,7 @@ use limits::SchemaLimits;
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+pub use summary::{Summarize, Summary};
 
 use crate::meta::MetaExt;
 

@@ -1,10 +1,6 @@
 //! The `health` command, which assesses the objects in YAML or JSON files without a cluster.
 
-use std::{
-    fs,
-    io::{self, Read},
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use drover_core::health::{self, Code};
 use serde::Serialize;
@@ -13,7 +9,7 @@ use serde_json::Value;
 use crate::{
     cli::Format,
     error::Error,
-    manifests,
+    input, manifests,
     object::Fields,
     render::{Cell, Table},
     terminal,
@@ -61,19 +57,7 @@ pub(super) fn run(files: &[PathBuf], output: Option<Format>) -> Result<(), Error
 }
 
 fn read(path: &Path) -> Result<Vec<Value>, Error> {
-    let (file, bytes) = if path == "-" {
-        let mut bytes = Vec::new();
-        (
-            "standard input".to_owned(),
-            io::stdin().read_to_end(&mut bytes).map(|_| bytes),
-        )
-    } else {
-        (path.display().to_string(), fs::read(path))
-    };
-    let bytes = bytes.map_err(|source| Error::Input {
-        file: file.clone(),
-        source,
-    })?;
+    let (file, bytes) = (input::name(path), input::read(path)?);
     let (objects, duplicate_key) = manifests::parse(&bytes).map_err(|source| Error::Manifest {
         file: file.clone(),
         source,

@@ -22,11 +22,11 @@ pub(super) async fn run(cluster: &Cluster, target: &Target, args: &LogsArgs) -> 
     let batch = cluster.get(target).await?;
     // Any index of an array stands for the job that has it.
     let index = args.job.as_ref().and_then(|name| name.parse::<u32>().ok());
-    let first_index = index
+    let items = index
         .zip(batch.array())
-        .map(|(index, array)| index - index % array.items_per_job());
+        .map(|(index, array)| array.layout().whole_jobs(index..index.saturating_add(1)));
     let is_selected = |job: &BatchJob<'_>| match &args.job {
-        _ if let Some(index) = first_index => job.name() == index.to_string(),
+        _ if let Some(items) = &items => !items.is_empty() && job.name() == items.start.to_string(),
         Some(name) => job.name() == name || job.kubernetes_job_name() == *name,
         None => job.phase() == "Failed",
     };
@@ -57,7 +57,8 @@ pub(super) async fn run(cluster: &Cluster, target: &Target, args: &LogsArgs) -> 
     match batch.array() {
         _ if !args.failed => {}
         Some(array)
-            if array.status.failed.len() as usize > jobs.len() * array.items_per_job() as usize =>
+            if array.status.failed.len() as usize
+                > jobs.len() * array.layout().items_per_job as usize =>
         {
             terminal::note(&format!(
                 "Only the latest failed jobs keep their logs. For all of them, run: kubectl drover results {target} --failed"

@@ -1,11 +1,6 @@
 //! The `run` command, which creates a batch from the items of a file.
 
-use std::{
-    fs::File,
-    io::{self, Read},
-    path::Path,
-    time::Duration,
-};
+use std::{path::Path, time::Duration};
 
 use drover_api::batch::{ITEM_VARIABLE, ItemFormat, field_variable, item_fields};
 use drover_core::text::{error_chain, shorten};
@@ -18,6 +13,7 @@ use crate::{
     cluster::Cluster,
     connection::Connection,
     error::Error,
+    input,
     items::{self, CsvOptions, FileFormat},
     kind::Kind,
     new_batch::NewBatch,
@@ -25,7 +21,6 @@ use crate::{
     target, terminal,
 };
 
-const MAX_FILE_MIB: u64 = 128;
 /// How much of the first item is shown.
 const SHOWN_BYTES: usize = 200;
 
@@ -88,33 +83,12 @@ pub(super) async fn run(
 }
 
 fn read_items(path: &Path, args: &RunArgs) -> Result<(Vec<String>, Option<ItemFormat>), Error> {
-    let file = || path.display().to_string();
+    let file = || input::name(path);
     let format = args
         .format
         .or(FileFormat::of_name(path))
         .ok_or_else(|| Error::UnknownFormat(file()))?;
-    let read = || {
-        let input: Box<dyn Read> = if path == "-" {
-            Box::new(io::stdin())
-        } else {
-            Box::new(File::open(path)?)
-        };
-        let mut bytes = Vec::new();
-        if input
-            .take((MAX_FILE_MIB << 20) + 1)
-            .read_to_end(&mut bytes)? as u64
-            > MAX_FILE_MIB << 20
-        {
-            return Err(io::Error::other(format!(
-                "it is larger than {MAX_FILE_MIB} MiB"
-            )));
-        }
-        Ok(bytes)
-    };
-    let bytes = read().map_err(|source| Error::Input {
-        file: file(),
-        source,
-    })?;
+    let bytes = input::read(path)?;
     if format != FileFormat::Csv
         && (args.delimiter.is_some() || args.header || !args.columns.is_empty())
     {
@@ -158,10 +132,10 @@ fn describe_items(args: &RunArgs, items: &[String], format: Option<ItemFormat>) 
             )
         }
     };
-    format!(
-        "{} items; each job gets {input}",
-        args.count.map_or(items.len(), |count| count as usize)
-    )
+    match args.count.map_or(items.len(), |count| count as usize) {
+        1 => format!("1 item; its job gets {input}"),
+        count => format!("{count} items; each job gets {input}"),
+    }
 }
 
 /// Creates the batch first, so that it owns each ConfigMap from the start. No job starts until all of them exist.

@@ -85,11 +85,7 @@ fn selection(batch: &Object, array: &ArrayView, jobs: &[String]) -> Result<Index
             .parse::<IndexSet>()
             .ok()
             .or_else(|| of_job?.parse().ok());
-        let exist = |set: &IndexSet| {
-            set.ranges()
-                .last()
-                .is_some_and(|last| last.end <= array.items())
-        };
+        let exist = |set: &IndexSet| set.last().is_some_and(|last| last < array.layout().items);
         selected = selected.union(
             &indexes
                 .filter(exist)

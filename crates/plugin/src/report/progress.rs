@@ -47,7 +47,7 @@ impl Progress {
                     .map(count)
                     .into_iter()
                     .fold(0, u64::saturating_add);
-                (done, array.items().into(), "items")
+                (done, array.layout().items.into(), "items")
             }
             Kind::RadixBatch => {
                 let done = object.jobs().filter(|job| job.is_done());

@@ -5,11 +5,10 @@ use std::{collections::HashMap, time::Duration};
 use drover_core::{
     conditions::Cause,
     meta::MetaExt,
-    status::{self, StatusWriter},
+    status::{self, StatusWriter, Summary},
     text::error_chain,
 };
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -116,22 +115,26 @@ impl<K: View> StatusStore<K> {
         state: &mut StatusState,
         outcome: &mut ReconcileResult,
     ) -> Result<(), status::Error> {
-        let Some(status) = update.status else {
+        let Some(status) = update.status.filter(|it| !it.is_stored_in(object)) else {
             return Ok(());
         };
-        let Some([old, new]) = status.old_and_new(object)? else {
+        let start = self.clock.instant();
+        let is_debounced = self.is_rate_limited
+            && state.debounce_until.is_some_and(|until| until > start)
+            && update
+                .debounce
+                .is_some_and(|(new, stored)| self.pruned(stored(object)) == self.pruned(Some(new)));
+        // A status is serialized only when its write is due, so that its size does not add to each reconcile. If the
+        // CRD prunes fields, only the JSON shows whether there is anything to write.
+        if is_debounced && !self.writer.has_schema_limits() {
+            outcome.requeue_by(state.debounce_until);
             return Ok(());
-        };
+        }
+        let [old, new] = status.old_and_new(object)?;
         if !self.differ(&old, &new, update.ignored_field)? {
             return Ok(());
         }
-        let start = self.clock.instant();
-        let is_debouncing = state.debounce_until.is_some_and(|until| until > start);
-        if is_debouncing
-            && self.is_rate_limited
-            && !update.is_immediate
-            && self.summary(&old)? == self.summary(&new)?
-        {
+        if is_debounced {
             outcome.requeue_by(state.debounce_until);
             return Ok(());
         }
@@ -158,11 +161,11 @@ impl<K: View> StatusStore<K> {
         Ok(comparable(old)? != comparable(new)?)
     }
 
-    /// The parts of a status that clients wait for, as far as the installed CRD stores them.
-    fn summary(&self, status: &str) -> serde_json::Result<Value> {
-        let mut summary = json!(serde_json::from_str::<Option<Summary>>(status)?);
+    /// The parts of `summary` that the installed CRD stores.
+    fn pruned(&self, summary: Option<Summary>) -> Value {
+        let mut summary = json!(summary);
         self.writer.prune(&mut summary);
-        Ok(summary)
+        summary
     }
 
     /// The end of the debounce interval after a write of `bytes` that began at `start`.
@@ -209,22 +212,4 @@ impl<K: View> StatusStore<K> {
         state.retry_at = Some(self.clock.instant() + RETRY.delay(state.failures));
         state.failures = state.failures.saturating_add(1);
     }
-}
-
-#[derive(Deserialize, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Summary {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    phase: Option<String>,
-    observed_generation: Option<i64>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    conditions: Vec<ConditionSummary>,
-}
-
-#[derive(Deserialize, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct ConditionSummary {
-    r#type: Option<String>,
-    status: Option<String>,
-    observed_generation: Option<i64>,
 }

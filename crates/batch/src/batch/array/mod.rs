@@ -14,73 +14,23 @@ pub(super) mod sources;
 
 use std::{
     collections::{BTreeMap, HashSet},
-    ops::Range,
     sync::LazyLock,
 };
 
-use drover_api::{
-    batch::{
-        Array, ArrayStatus, BATCH_UID_ANNOTATION, BatchJob, JOB_LABEL, RUN_ANNOTATION, RadixBatch,
-        RadixBatchStatus,
-    },
-    index_set::IndexSet,
+use drover_api::batch::{
+    Array, ArrayStatus, BATCH_UID_ANNOTATION, BatchJob, JOB_LABEL, Layout, RUN_ANNOTATION,
+    RadixBatch, RadixBatchStatus,
 };
 use drover_core::meta::MetaExt;
 
 use super::{holds, observe::RelatedObjects};
-
-/// How an array's items are grouped into jobs.
-#[derive(Clone, Copy)]
-pub(super) struct Layout {
-    pub(super) items: u32,
-    pub(super) items_per_job: u32,
-}
-
-impl Layout {
-    /// An array has no items until its status has their number.
-    pub(super) fn of(array: &Array, status: &ArrayStatus) -> Self {
-        Self {
-            items: status.items.unwrap_or(0).max(0).cast_unsigned(),
-            items_per_job: array.items_per_job.unwrap_or(1).max(1).cast_unsigned(),
-        }
-    }
-
-    /// The items of the job called `name`. The range is empty if the array has no such job.
-    pub(super) fn items_of(self, name: &str) -> Range<u32> {
-        let first = name
-            .parse::<u32>()
-            .ok()
-            .filter(|first| first % self.items_per_job == 0);
-        first.map_or(0..0, |first| {
-            self.whole_jobs(first..first.saturating_add(1))
-        })
-    }
-
-    /// Widens `range` to whole jobs, and cuts it at the end of the array.
-    pub(super) fn whole_jobs(self, range: Range<u32>) -> Range<u32> {
-        let [start, end] = [range.start, range.end].map(|index| index.min(self.items));
-        if start == end {
-            return 0..0;
-        }
-        let end = end.next_multiple_of(self.items_per_job).min(self.items);
-        start - start % self.items_per_job..end
-    }
-
-    /// The first index of each job in `set`, which holds whole jobs.
-    fn jobs_in(self, set: &IndexSet) -> impl Iterator<Item = u32> {
-        let step = self.items_per_job as usize;
-        set.ranges()
-            .iter()
-            .flat_map(move |range| range.clone().step_by(step))
-    }
-}
 
 pub(super) fn status_of(status: &RadixBatchStatus) -> &ArrayStatus {
     static EMPTY: LazyLock<ArrayStatus> = LazyLock::new(ArrayStatus::default);
     status.array.as_ref().unwrap_or(&EMPTY)
 }
 
-/// The open jobs of `array`, in order. Up to `max_parallel` of them have no finished Job.
+/// The open jobs of `array`, in order. Up to `max_parallel` of them have no finished Job, beside those of a trial.
 pub(super) fn open_jobs(
     batch: &RadixBatch,
     array: &Array,
@@ -129,7 +79,8 @@ pub(super) fn open_jobs(
         open.extend(index.map(|index| (index, &*run)));
     }
 
-    // The second limit keeps the status small while the results of finished Jobs cannot be stored.
+    // This function only chooses the jobs that may start next, and `Starts` decides whether they do. The second
+    // limit keeps the status small while the results of finished Jobs cannot be stored.
     let free_slots = max_parallel.saturating_sub(open.len() - finished.len());
     let room = (2 * max_parallel).saturating_sub(open.len() - with_result);
     let is_next = |index: &u32| !open.contains_key(index) && !has_earlier_job.contains(index);

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::HashSet};
 
 use drover_api::{
     batch::{
-        Array, ArrayRequest, ArrayStatus, FailureCount, FinalPhase, JobCounts, JobPhase,
+        Array, ArrayRequest, ArrayStatus, FailureCount, FinalPhase, JobCounts, JobPhase, Layout,
         RequestAction,
     },
     index_set::IndexSet,
@@ -12,7 +12,6 @@ use drover_api::{
 use drover_core::conditions::Cause;
 use drover_runtime::spec;
 
-use super::Layout;
 use crate::{
     batch::{decide::JobDecision, job_state::JobState},
     reasons::{self, BACKOFF_LIMIT_EXCEEDED, POD_FAILURE_POLICY},
@@ -96,12 +95,8 @@ impl Progress {
             items_in(JobPhase::Running),
         );
         let listed = listed_jobs(array, layout, jobs, &sets.failed);
-        let tail = sets
-            .waiting
-            .ranges()
-            .last()
-            .filter(|last| last.end == layout.items);
-        let next = tail.map_or(layout.items, |tail| tail.start);
+        let last_not_waiting = sets.waiting.last_missing(layout.items);
+        let next = last_not_waiting.map_or(0, |index| index + 1);
         status.next = next.cast_signed();
         status.queued = sets.waiting.difference(&(next..layout.items).into());
         (status.failed, status.stopped) = (sets.failed, sets.stopped);
@@ -209,8 +204,7 @@ fn selection(request: &ArrayRequest, layout: Layout) -> Result<IndexSet, Cause> 
     }
     Ok(indexes
         .ranges()
-        .iter()
-        .map(|range| layout.whole_jobs(range.clone()))
+        .map(|range| layout.whole_jobs(range))
         .collect())
 }
 

@@ -79,6 +79,16 @@ fn a_job_is_kept_until_the_status_has_its_success() {
 }
 
 #[test]
+fn a_failure_is_added_to_a_set_that_is_stored_as_a_bitmap() {
+    let failed: IndexSet = (0..400_000).map(|half| 2 * half..2 * half + 1).collect();
+    let status = json!({"array": {"items": 1_000_000, "next": 900_000, "failed": failed}});
+    let world = counted(1_000_000, 1).with_status(status).settle();
+    let world = world.exit("900000", 1, "").settle();
+    assert_eq!(world.created_jobs(), ["b-900001"]);
+    assert_eq!(world.status().counts.unwrap().failed, 400_001);
+}
+
+#[test]
 fn a_matrix_gives_each_job_one_combination() {
     let matrix =
         json!([{"name": "A", "values": ["x", "y"]}, {"name": "B", "values": ["1", "2", "3"]}]);
