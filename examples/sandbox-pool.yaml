@@ -1,11 +1,12 @@
-# A warm pool, and a sandbox that takes three of its pods and runs a task in each.
+# A warm pool of four pods, and a sandbox that runs 20 tasks over it, each in a new pod.
+# `kubectl drover results batchsandbox/evaluation` prints their output.
 # The pods pass the restricted level of Pod Security.
 apiVersion: sandbox.opensandbox.io/v1alpha1
 kind: Pool
 metadata:
   name: warm
 spec:
-  capacitySpec: {bufferMin: 2, bufferMax: 4, poolMin: 0, poolMax: 10}
+  capacitySpec: {bufferMin: 2, bufferMax: 4, poolMin: 0, poolMax: 4}
   template:
     spec:
       securityContext:
@@ -50,13 +51,12 @@ metadata:
   name: evaluation
 spec:
   poolRef: warm
-  replicas: 3
+  replicas: 20
+  maxParallel: 4
+  taskResourcePolicyWhenCompleted: Release
   taskTemplate:
     spec:
       timeoutSeconds: 60
       process:
-        command: [sh, -c, 'echo $((N * N)) >/tmp/result']
-  shardTaskPatches:
-    - spec: {process: {env: [{name: "N", value: "1"}]}}
-    - spec: {process: {env: [{name: "N", value: "2"}]}}
-    - spec: {process: {env: [{name: "N", value: "3"}]}}
+        # Each task has its index as its input. shardTaskPatches can give each its own command or variables.
+        command: [sh, -c, 'echo "squaring $DROVER_INDEX"; echo $((DROVER_INDEX * DROVER_INDEX)) >"$DROVER_RESULT_FILE"']

@@ -1,6 +1,6 @@
 {{- $series := include "drover-sandbox.series" . }}
 {{- /* With --reuse-values, Helm leaves out the values that the installed chart did not have. */}}
-{{- $defaults := dict "allowPublic" false "jobInSandboxNamespace" false "jobPodPatch" dict }}
+{{- $defaults := dict "allowPublic" false "keepImages" false "jobInSandboxNamespace" false "jobPodPatch" dict }}
 {{- $snapshots := deepCopy .Values.snapshots }}
 {{- range $name, $default := $defaults }}
 {{- $_ := set $snapshots $name (get $snapshots $name | default $default) }}
@@ -27,7 +27,9 @@ owners: *kinds
 flags:
   executor-key-namespace: {{ quote $keyNamespace }}
   profiles-namespace: {{ .Values.profilesNamespace | quote }}
+  watch-nodes: {{ .Values.watchNodes | default false }}
   {{- if $snapshots.registry }}
+  snapshot-keep-images: {{ $snapshots.keepImages }}
   snapshot-registry: {{ $snapshots.registry | quote }}
   snapshot-registry-insecure: {{ $snapshots.insecure }}
   snapshot-registry-allow-public: {{ $snapshots.allowPublic }}
@@ -49,6 +51,15 @@ rules:
   - {apiGroups: [*group], resources: [batchsandboxes], verbs: [delete]}
   - {apiGroups: [*group], resources: [sandboxsnapshots], verbs: [create, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
+  # An idle sandbox's requests are lowered in place.
+  - {apiGroups: [""], resources: [pods/resize], verbs: [patch]}
+  # The results of tasks.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch]}
+  - {apiGroups: [""], resources: [services, persistentvolumeclaims], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create, patch, delete]}
+  {{- if .Values.watchNodes }}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch, delete]}
+  {{- end }}
   {{- if .Values.allowExec }}
   - {apiGroups: [""], resources: [pods/exec], verbs: [get, create]}
   {{- end }}
@@ -69,6 +80,15 @@ roles:
       - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create]}
       # Only events say why a Job's pod cannot start, as when the node has no such socket.
       - {apiGroups: [""], resources: [events], verbs: [list, watch]}
+      # The images that are yet to be deleted from the registry are listed in ConfigMaps.
+      - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch, delete]}
+      - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  {{- end }}
+  {{- if .Values.watchNodes }}
+  - suffix: ":nodes"
+    namespace: ""
+    rules:
+      - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   {{- end }}
   {{- with .Values.profilesNamespace }}
   - suffix: ":profiles"
@@ -77,10 +97,14 @@ roles:
       - {apiGroups: [""], resources: [configmaps], resourceNames: [pool-assign-profiles], verbs: [list, watch]}
   {{- end }}
 
-# The task executors.
+# The task executors, and the idle probes, which can be on any port of a sandbox's pod.
 egress:
   - to: [{namespaceSelector: {}}]
     ports: [{protocol: TCP, port: 5758}]
+  {{- range $label := list "batch-sandbox.sandbox.opensandbox.io/name" "sandbox.opensandbox.io/pool-name" }}
+  - to: [{namespaceSelector: {}, podSelector: {matchExpressions: [{key: {{ $label }}, operator: Exists}]}}]
+    ports: [{protocol: TCP}]
+  {{- end }}
 
 # Prometheus calls a series' own namespace exported_namespace.
 alerts:

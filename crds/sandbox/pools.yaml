@@ -79,6 +79,370 @@ spec:
                 - poolMax
                 - poolMin
                 type: object
+              network:
+                description: Limits on the connections of the pods, idle or in use.
+                properties:
+                  allowEgress:
+                    description: >-
+                      Further destinations, as the egress rules of a NetworkPolicy. Each rule needs
+                      `to`.
+                    items:
+                      description: >-
+                        NetworkPolicyEgressRule describes a particular set of traffic that is allowed
+                        out of pods matched by a NetworkPolicySpec's podSelector. The traffic must match
+                        both ports and to. This type is beta-level in 1.8
+                      properties:
+                        ports:
+                          description: >-
+                            ports is a list of destination ports for outgoing traffic. Each item in this
+                            list is combined using a logical OR. If this field is empty or missing, this rule
+                            matches all ports (traffic not restricted by port). If this field is present and
+                            contains at least one item, then this rule allows traffic only if the traffic
+                            matches at least one port in the list.
+                          items:
+                            description: NetworkPolicyPort describes a port to allow traffic on
+                            properties:
+                              endPort:
+                                description: >-
+                                  endPort indicates that the range of ports from port to endPort if set,
+                                  inclusive, should be allowed by the policy. This field cannot be defined if the port
+                                  field is not defined or if the port field is defined as a named (string) port. The
+                                  endPort must be equal or greater than port.
+                                format: int32
+                                type: integer
+                              port:
+                                description: >-
+                                  port represents the port on the given protocol. This can either be a numerical
+                                  or named port on a pod. If this field is not provided, this matches all port
+                                  names and numbers. If present, only traffic on the specified protocol AND port will
+                                  be matched.
+                                x-kubernetes-int-or-string: true
+                              protocol:
+                                description: >-
+                                  protocol represents the protocol (TCP, UDP, or SCTP) which traffic must match.
+                                  If not specified, this field defaults to TCP.
+                                type: string
+                            type: object
+                          type: array
+                        to:
+                          description: >-
+                            to is a list of destinations for outgoing traffic of pods selected for this
+                            rule. Items in this list are combined using a logical OR operation. If this field is
+                            empty or missing, this rule matches all destinations (traffic not restricted by
+                            destination). If this field is present and contains at least one item, this rule
+                            allows traffic only if the traffic matches at least one item in the to list.
+                          items:
+                            description: >-
+                              NetworkPolicyPeer describes a peer to allow traffic to/from. Only certain
+                              combinations of fields are allowed
+                            properties:
+                              ipBlock:
+                                description: >-
+                                  ipBlock defines policy on a particular IPBlock. If this field is set then
+                                  neither of the other fields can be.
+                                properties:
+                                  cidr:
+                                    description: >-
+                                      cidr is a string representing the IPBlock Valid examples are "192.168.1.0/24"
+                                      or "2001:db8::/64"
+                                    type: string
+                                  except:
+                                    description: >-
+                                      except is a slice of CIDRs that should not be included within an IPBlock Valid
+                                      examples are "192.168.1.0/24" or "2001:db8::/64" Except values will be rejected
+                                      if they are outside the cidr range
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - cidr
+                                type: object
+                              namespaceSelector:
+                                description: |-
+                                  namespaceSelector selects namespaces using cluster-scoped labels. This field follows standard label selector semantics; if present but empty, it selects all namespaces.
+
+                                  If podSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the namespaces selected by namespaceSelector. Otherwise it selects all pods in the namespaces selected by namespaceSelector.
+                                properties:
+                                  matchExpressions:
+                                    description: >-
+                                      matchExpressions is a list of label selector requirements. The requirements are
+                                      ANDed.
+                                    items:
+                                      description: >-
+                                        A label selector requirement is a selector that contains values, a key, and an
+                                        operator that relates the key and values.
+                                      properties:
+                                        key:
+                                          description: key is the label key that the selector applies to.
+                                          type: string
+                                        operator:
+                                          description: >-
+                                            operator represents a key's relationship to a set of values. Valid operators
+                                            are In, NotIn, Exists and DoesNotExist.
+                                          type: string
+                                        values:
+                                          description: >-
+                                            values is an array of string values. If the operator is In or NotIn, the values
+                                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                            array must be empty. This array is replaced during a strategic merge patch.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    description: >-
+                                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                      "key", the operator is "In", and the values array contains only "value". The
+                                      requirements are ANDed.
+                                    type: object
+                                type: object
+                              podSelector:
+                                description: |-
+                                  podSelector is a label selector which selects pods. This field follows standard label selector semantics; if present but empty, it selects all pods.
+
+                                  If namespaceSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the Namespaces selected by NamespaceSelector. Otherwise it selects the pods matching podSelector in the policy's own namespace.
+                                properties:
+                                  matchExpressions:
+                                    description: >-
+                                      matchExpressions is a list of label selector requirements. The requirements are
+                                      ANDed.
+                                    items:
+                                      description: >-
+                                        A label selector requirement is a selector that contains values, a key, and an
+                                        operator that relates the key and values.
+                                      properties:
+                                        key:
+                                          description: key is the label key that the selector applies to.
+                                          type: string
+                                        operator:
+                                          description: >-
+                                            operator represents a key's relationship to a set of values. Valid operators
+                                            are In, NotIn, Exists and DoesNotExist.
+                                          type: string
+                                        values:
+                                          description: >-
+                                            values is an array of string values. If the operator is In or NotIn, the values
+                                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                            array must be empty. This array is replaced during a strategic merge patch.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    description: >-
+                                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                      "key", the operator is "In", and the values array contains only "value". The
+                                      requirements are ANDed.
+                                    type: object
+                                type: object
+                            type: object
+                          type: array
+                      type: object
+                    maxItems: 64
+                    type: array
+                  allowIngress:
+                    description: >-
+                      The clients that may connect, as the ingress rules of a NetworkPolicy. Each
+                      rule needs `from`.
+                    items:
+                      description: >-
+                        NetworkPolicyIngressRule describes a particular set of traffic that is allowed
+                        to the pods matched by a NetworkPolicySpec's podSelector. The traffic must match
+                        both ports and from.
+                      properties:
+                        from:
+                          description: >-
+                            from is a list of sources which should be able to access the pods selected for
+                            this rule. Items in this list are combined using a logical OR operation. If this
+                            field is empty or missing, this rule matches all sources (traffic not restricted
+                            by source). If this field is present and contains at least one item, this rule
+                            allows traffic only if the traffic matches at least one item in the from list.
+                          items:
+                            description: >-
+                              NetworkPolicyPeer describes a peer to allow traffic to/from. Only certain
+                              combinations of fields are allowed
+                            properties:
+                              ipBlock:
+                                description: >-
+                                  ipBlock defines policy on a particular IPBlock. If this field is set then
+                                  neither of the other fields can be.
+                                properties:
+                                  cidr:
+                                    description: >-
+                                      cidr is a string representing the IPBlock Valid examples are "192.168.1.0/24"
+                                      or "2001:db8::/64"
+                                    type: string
+                                  except:
+                                    description: >-
+                                      except is a slice of CIDRs that should not be included within an IPBlock Valid
+                                      examples are "192.168.1.0/24" or "2001:db8::/64" Except values will be rejected
+                                      if they are outside the cidr range
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - cidr
+                                type: object
+                              namespaceSelector:
+                                description: |-
+                                  namespaceSelector selects namespaces using cluster-scoped labels. This field follows standard label selector semantics; if present but empty, it selects all namespaces.
+
+                                  If podSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the namespaces selected by namespaceSelector. Otherwise it selects all pods in the namespaces selected by namespaceSelector.
+                                properties:
+                                  matchExpressions:
+                                    description: >-
+                                      matchExpressions is a list of label selector requirements. The requirements are
+                                      ANDed.
+                                    items:
+                                      description: >-
+                                        A label selector requirement is a selector that contains values, a key, and an
+                                        operator that relates the key and values.
+                                      properties:
+                                        key:
+                                          description: key is the label key that the selector applies to.
+                                          type: string
+                                        operator:
+                                          description: >-
+                                            operator represents a key's relationship to a set of values. Valid operators
+                                            are In, NotIn, Exists and DoesNotExist.
+                                          type: string
+                                        values:
+                                          description: >-
+                                            values is an array of string values. If the operator is In or NotIn, the values
+                                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                            array must be empty. This array is replaced during a strategic merge patch.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    description: >-
+                                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                      "key", the operator is "In", and the values array contains only "value". The
+                                      requirements are ANDed.
+                                    type: object
+                                type: object
+                              podSelector:
+                                description: |-
+                                  podSelector is a label selector which selects pods. This field follows standard label selector semantics; if present but empty, it selects all pods.
+
+                                  If namespaceSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the Namespaces selected by NamespaceSelector. Otherwise it selects the pods matching podSelector in the policy's own namespace.
+                                properties:
+                                  matchExpressions:
+                                    description: >-
+                                      matchExpressions is a list of label selector requirements. The requirements are
+                                      ANDed.
+                                    items:
+                                      description: >-
+                                        A label selector requirement is a selector that contains values, a key, and an
+                                        operator that relates the key and values.
+                                      properties:
+                                        key:
+                                          description: key is the label key that the selector applies to.
+                                          type: string
+                                        operator:
+                                          description: >-
+                                            operator represents a key's relationship to a set of values. Valid operators
+                                            are In, NotIn, Exists and DoesNotExist.
+                                          type: string
+                                        values:
+                                          description: >-
+                                            values is an array of string values. If the operator is In or NotIn, the values
+                                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                            array must be empty. This array is replaced during a strategic merge patch.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    description: >-
+                                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                      "key", the operator is "In", and the values array contains only "value". The
+                                      requirements are ANDed.
+                                    type: object
+                                type: object
+                            type: object
+                          type: array
+                        ports:
+                          description: >-
+                            ports is a list of ports which should be made accessible on the pods selected
+                            for this rule. Each item in this list is combined using a logical OR. If this
+                            field is empty or missing, this rule matches all ports (traffic not restricted by
+                            port). If this field is present and contains at least one item, then this rule
+                            allows traffic only if the traffic matches at least one port in the list.
+                          items:
+                            description: NetworkPolicyPort describes a port to allow traffic on
+                            properties:
+                              endPort:
+                                description: >-
+                                  endPort indicates that the range of ports from port to endPort if set,
+                                  inclusive, should be allowed by the policy. This field cannot be defined if the port
+                                  field is not defined or if the port field is defined as a named (string) port. The
+                                  endPort must be equal or greater than port.
+                                format: int32
+                                type: integer
+                              port:
+                                description: >-
+                                  port represents the port on the given protocol. This can either be a numerical
+                                  or named port on a pod. If this field is not provided, this matches all port
+                                  names and numbers. If present, only traffic on the specified protocol AND port will
+                                  be matched.
+                                x-kubernetes-int-or-string: true
+                              protocol:
+                                description: >-
+                                  protocol represents the protocol (TCP, UDP, or SCTP) which traffic must match.
+                                  If not specified, this field defaults to TCP.
+                                type: string
+                            type: object
+                          type: array
+                      type: object
+                    maxItems: 64
+                    type: array
+                  egress:
+                    default: Internet
+                    description: >-
+                      Where the pods may connect to. Internet allows public addresses and the
+                      cluster's DNS. None allows nothing. Open leaves egress to the namespace's other
+                      policies. Defaults to Internet.
+                    enum:
+                    - Internet
+                    - None
+                    - Open
+                    type: string
+                  extendOtherPolicies:
+                    description: >-
+                      If another NetworkPolicy already limits the egress of the pods, Internet allows
+                      nothing beyond that policy, unless this is true.
+                    type: boolean
+                type: object
               recycleStrategy:
                 description: >-
                   What happens to a pod after a sandbox has released it. By default the pod is
@@ -111,6 +475,20 @@ spec:
                       optionalOldSelf: true
                       rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                 type: object
+              snapshotRef:
+                description: >-
+                  The SandboxSnapshot from whose files the pods start. The snapshot also supplies
+                  the template, the volumeClaimTemplates and the network of its source, unless
+                  they are set here. Changing it replaces the idle pods.
+                properties:
+                  name:
+                    description: The name of the snapshot.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
               template:
                 description: >-
                   The template for the pods. Changing it replaces the idle pods, and leaves those
@@ -132,6 +510,16 @@ spec:
                       optionalOldSelf: true
                       rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                 type: object
+              volumeClaimTemplates:
+                description: >-
+                  Each pod gets a PersistentVolumeClaim from each of these templates, as the
+                  volume of the template's name. The claims go to the sandbox that gets the pod, and
+                  such a pod is never reused.
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                maxItems: 8
+                type: array
             required:
             - capacitySpec
             type: object

@@ -30,8 +30,9 @@ use crate::{
 pub const NAMESPACE: &str = "drover-system";
 
 /// The flags that are set through chart values, because some permissions depend on those values.
-const FLAG_TO_VALUE: [(&str, &str); 16] = [
+const FLAG_TO_VALUE: [(&str, &str); 17] = [
     ("watch-label-selector", "watchLabelSelector"),
+    ("watch-nodes", "watchNodes"),
     ("profiles-namespace", "profilesNamespace"),
     ("snapshot-registry", "snapshots.registry"),
     ("snapshot-registry-insecure", "snapshots.insecure"),

@@ -37,6 +37,8 @@ pub const REPLICA_SET: Kind = kind("apps/v1", "ReplicaSet", "replicasets");
 pub const PVC: Kind = kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 pub const PERSISTENT_VOLUME: Kind = kind("v1", "PersistentVolume", "persistentvolumes");
 pub const STORAGE_CLASS: Kind = kind("storage.k8s.io/v1", "StorageClass", "storageclasses");
+pub const NODE: Kind = kind("v1", "Node", "nodes");
+pub const NETWORK_POLICY: Kind = kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies");
 const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 pub const ADMISSION_POLICY: Kind = kind(
     ADMISSION,

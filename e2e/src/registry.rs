@@ -71,6 +71,26 @@ impl Registry {
         json!({"auths": {self.address(): {"username": USER, "password": PASSWORD}}}).to_string()
     }
 
+    /// Returns the number of manifests that the registry has in `repository`.
+    pub fn manifest_count(&self, repository: &str) -> usize {
+        let repositories = self
+            .env
+            .cluster
+            .directory()
+            .join("registry/docker/registry/v2/repositories");
+        let manifests = fs::read_dir(
+            repositories
+                .join(repository)
+                .join("_manifests/revisions/sha256"),
+        );
+        manifests
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|it| it.path().join("link").exists())
+            .count()
+    }
+
     /// Kills the registry, so that its port refuses connections.
     pub async fn stop(&mut self) -> Result<()> {
         Ok(self
@@ -113,7 +133,7 @@ impl Registry {
         fs::write(self.file("htpasswd"), format!("{USER}:{HASH}\n"))?;
         let config = json!({
             "version": "0.1",
-            "storage": {"filesystem": {"rootdirectory": self.env.cluster.directory().join("registry")}},
+            "storage": {"filesystem": {"rootdirectory": self.env.cluster.directory().join("registry")}, "delete": {"enabled": true}},
             "auth": {"htpasswd": {"realm": "drover", "path": self.file("htpasswd")}},
             "http": {"addr": format!(":{}", self.port), "tls": tls},
         });

@@ -1,6 +1,6 @@
 //! The image committer, which the sandbox controller runs in a Job to save a pod's containers as
 //! images. The containers are frozen (their processes are suspended) while they are saved. The
-//! program can also thaw containers that were left frozen, and restore a saved volume. The result
+//! program can also thaw containers that were left frozen, restore a saved volume, and delete images. The result
 //! goes to the termination log.
 
 use std::{
@@ -62,10 +62,20 @@ fn run(args: &[String], log: &Path) -> Result<()> {
         return drover_committer::restore(volume)
             .with_context(|| format!("cannot restore volume {volume:?}"));
     }
-    let options = Options::parse(args, |name| env::var(name).ok())?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
+    let variable = |name: &str| env::var(name).ok();
+    // A pod may be called "delete". Its namespace follows then, which has no slash.
+    if let [verb, images @ ..] = args
+        && verb == "delete"
+        && images.first().is_some_and(|image| image.contains('/'))
+    {
+        let result = runtime.block_on(drover_committer::delete_images(images, variable));
+        runtime.shutdown_background();
+        return Ok(result?);
+    }
+    let options = Options::parse(args, variable)?;
     let result = runtime.block_on(async {
         anyhow::Ok(drover_committer::run(&options, termination_signal()?).await?)
     });

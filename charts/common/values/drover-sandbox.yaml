@@ -1,6 +1,9 @@
 # Lets the controller run commands in pods, which pools that recycle by Restart need.
 allowExec: false
 
+# Lets the controller read Nodes and manage PodDisruptionBudgets, which sandboxes with onNodeDrain: Move need.
+watchNodes: false
+
 # The namespace of the ConfigMap pool-assign-profiles. None is read if empty.
 profilesNamespace: ""
 
@@ -16,6 +19,8 @@ snapshots:
   insecure: false
   # Allows a repository that needs credentials for a push, and lets anyone pull.
   allowPublic: false
+  # Keeps the images of deleted snapshots and finished pauses in the registry.
+  keepImages: false
   # The Secret for pushing, in the commit Jobs' namespace.
   pushSecret: ""
   # The Secret for pulling at a resume, in each sandbox's namespace.

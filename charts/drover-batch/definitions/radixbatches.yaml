@@ -576,8 +576,8 @@ spec:
                 properties:
                   maxBytes:
                     description: >-
-                      A longer result is dropped. Defaults to 4096, which is all that Kubernetes
-                      keeps of a termination message.
+                      A longer result is dropped. Of a task's standard output and standard error,
+                      this many last bytes are kept. Defaults to 4096.
                     format: int32
                     maximum: 4096.0
                     minimum: 0.0

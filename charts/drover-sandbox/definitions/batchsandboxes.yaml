@@ -66,12 +66,471 @@ spec:
                   It can be changed or removed until then. If unset, the sandbox does not expire.
                 format: date-time
                 type: string
+              idlePolicy:
+                description: What happens to the sandbox while it is not in use.
+                properties:
+                  deleteAfterSeconds:
+                    description: Deletes the sandbox with its files and its volumes.
+                    format: int32
+                    minimum: 1.0
+                    type: integer
+                  ignoreTasks:
+                    description: >-
+                      Set it to true if the tasks are servers that never end, so that they do not
+                      count as activity.
+                    type: boolean
+                  pauseAfterSeconds:
+                    description: Pauses the sandbox as pauseMode says, until the annotation changes.
+                    format: int32
+                    minimum: 1.0
+                    type: integer
+                  probe:
+                    description: Asks each pod whether it is idle.
+                    properties:
+                      path:
+                        description: The path, such as /idle.
+                        maxLength: 256
+                        pattern: ^/[-A-Za-z0-9._~/?=&%]*$
+                        type: string
+                      periodSeconds:
+                        description: The time between two probes. Defaults to 10.
+                        format: int32
+                        minimum: 1.0
+                        type: integer
+                      port:
+                        description: The pod's port.
+                        format: int32
+                        maximum: 65535.0
+                        minimum: 1.0
+                        type: integer
+                    required:
+                    - path
+                    - port
+                    type: object
+                  shrink:
+                    description: >-
+                      Lowers the requests of the containers in place, until the next activity. It
+                      needs Kubernetes 1.33.
+                    properties:
+                      afterSeconds:
+                        description: The time without activity after which the requests are lowered.
+                        format: int32
+                        minimum: 1.0
+                        type: integer
+                      requests:
+                        description: >-
+                          The requests of each container. A request that is unset here, or is already
+                          lower, stays as it is.
+                        properties:
+                          cpu:
+                            description: The CPU, such as 10m.
+                            x-kubernetes-int-or-string: true
+                          memory:
+                            description: The memory, such as 64Mi.
+                            x-kubernetes-int-or-string: true
+                        type: object
+                    required:
+                    - afterSeconds
+                    - requests
+                    type: object
+                type: object
+              maxParallel:
+                description: >-
+                  The most pods at once, for a sandbox with tasks. The tasks start in order, each
+                  in a new pod. When a task has ended, its result is stored and its pod is
+                  released, whatever taskResourcePolicyWhenCompleted says.
+                format: int32
+                minimum: 1.0
+                type: integer
+              network:
+                description: Limits on the connections of the pods.
+                properties:
+                  allowEgress:
+                    description: >-
+                      Further destinations, as the egress rules of a NetworkPolicy. Each rule needs
+                      `to`.
+                    items:
+                      description: >-
+                        NetworkPolicyEgressRule describes a particular set of traffic that is allowed
+                        out of pods matched by a NetworkPolicySpec's podSelector. The traffic must match
+                        both ports and to. This type is beta-level in 1.8
+                      properties:
+                        ports:
+                          description: >-
+                            ports is a list of destination ports for outgoing traffic. Each item in this
+                            list is combined using a logical OR. If this field is empty or missing, this rule
+                            matches all ports (traffic not restricted by port). If this field is present and
+                            contains at least one item, then this rule allows traffic only if the traffic
+                            matches at least one port in the list.
+                          items:
+                            description: NetworkPolicyPort describes a port to allow traffic on
+                            properties:
+                              endPort:
+                                description: >-
+                                  endPort indicates that the range of ports from port to endPort if set,
+                                  inclusive, should be allowed by the policy. This field cannot be defined if the port
+                                  field is not defined or if the port field is defined as a named (string) port. The
+                                  endPort must be equal or greater than port.
+                                format: int32
+                                type: integer
+                              port:
+                                description: >-
+                                  port represents the port on the given protocol. This can either be a numerical
+                                  or named port on a pod. If this field is not provided, this matches all port
+                                  names and numbers. If present, only traffic on the specified protocol AND port will
+                                  be matched.
+                                x-kubernetes-int-or-string: true
+                              protocol:
+                                description: >-
+                                  protocol represents the protocol (TCP, UDP, or SCTP) which traffic must match.
+                                  If not specified, this field defaults to TCP.
+                                type: string
+                            type: object
+                          type: array
+                        to:
+                          description: >-
+                            to is a list of destinations for outgoing traffic of pods selected for this
+                            rule. Items in this list are combined using a logical OR operation. If this field is
+                            empty or missing, this rule matches all destinations (traffic not restricted by
+                            destination). If this field is present and contains at least one item, this rule
+                            allows traffic only if the traffic matches at least one item in the to list.
+                          items:
+                            description: >-
+                              NetworkPolicyPeer describes a peer to allow traffic to/from. Only certain
+                              combinations of fields are allowed
+                            properties:
+                              ipBlock:
+                                description: >-
+                                  ipBlock defines policy on a particular IPBlock. If this field is set then
+                                  neither of the other fields can be.
+                                properties:
+                                  cidr:
+                                    description: >-
+                                      cidr is a string representing the IPBlock Valid examples are "192.168.1.0/24"
+                                      or "2001:db8::/64"
+                                    type: string
+                                  except:
+                                    description: >-
+                                      except is a slice of CIDRs that should not be included within an IPBlock Valid
+                                      examples are "192.168.1.0/24" or "2001:db8::/64" Except values will be rejected
+                                      if they are outside the cidr range
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - cidr
+                                type: object
+                              namespaceSelector:
+                                description: |-
+                                  namespaceSelector selects namespaces using cluster-scoped labels. This field follows standard label selector semantics; if present but empty, it selects all namespaces.
+
+                                  If podSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the namespaces selected by namespaceSelector. Otherwise it selects all pods in the namespaces selected by namespaceSelector.
+                                properties:
+                                  matchExpressions:
+                                    description: >-
+                                      matchExpressions is a list of label selector requirements. The requirements are
+                                      ANDed.
+                                    items:
+                                      description: >-
+                                        A label selector requirement is a selector that contains values, a key, and an
+                                        operator that relates the key and values.
+                                      properties:
+                                        key:
+                                          description: key is the label key that the selector applies to.
+                                          type: string
+                                        operator:
+                                          description: >-
+                                            operator represents a key's relationship to a set of values. Valid operators
+                                            are In, NotIn, Exists and DoesNotExist.
+                                          type: string
+                                        values:
+                                          description: >-
+                                            values is an array of string values. If the operator is In or NotIn, the values
+                                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                            array must be empty. This array is replaced during a strategic merge patch.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    description: >-
+                                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                      "key", the operator is "In", and the values array contains only "value". The
+                                      requirements are ANDed.
+                                    type: object
+                                type: object
+                              podSelector:
+                                description: |-
+                                  podSelector is a label selector which selects pods. This field follows standard label selector semantics; if present but empty, it selects all pods.
+
+                                  If namespaceSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the Namespaces selected by NamespaceSelector. Otherwise it selects the pods matching podSelector in the policy's own namespace.
+                                properties:
+                                  matchExpressions:
+                                    description: >-
+                                      matchExpressions is a list of label selector requirements. The requirements are
+                                      ANDed.
+                                    items:
+                                      description: >-
+                                        A label selector requirement is a selector that contains values, a key, and an
+                                        operator that relates the key and values.
+                                      properties:
+                                        key:
+                                          description: key is the label key that the selector applies to.
+                                          type: string
+                                        operator:
+                                          description: >-
+                                            operator represents a key's relationship to a set of values. Valid operators
+                                            are In, NotIn, Exists and DoesNotExist.
+                                          type: string
+                                        values:
+                                          description: >-
+                                            values is an array of string values. If the operator is In or NotIn, the values
+                                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                            array must be empty. This array is replaced during a strategic merge patch.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    description: >-
+                                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                      "key", the operator is "In", and the values array contains only "value". The
+                                      requirements are ANDed.
+                                    type: object
+                                type: object
+                            type: object
+                          type: array
+                      type: object
+                    maxItems: 64
+                    type: array
+                  allowIngress:
+                    description: >-
+                      The clients that may connect, as the ingress rules of a NetworkPolicy. Each
+                      rule needs `from`.
+                    items:
+                      description: >-
+                        NetworkPolicyIngressRule describes a particular set of traffic that is allowed
+                        to the pods matched by a NetworkPolicySpec's podSelector. The traffic must match
+                        both ports and from.
+                      properties:
+                        from:
+                          description: >-
+                            from is a list of sources which should be able to access the pods selected for
+                            this rule. Items in this list are combined using a logical OR operation. If this
+                            field is empty or missing, this rule matches all sources (traffic not restricted
+                            by source). If this field is present and contains at least one item, this rule
+                            allows traffic only if the traffic matches at least one item in the from list.
+                          items:
+                            description: >-
+                              NetworkPolicyPeer describes a peer to allow traffic to/from. Only certain
+                              combinations of fields are allowed
+                            properties:
+                              ipBlock:
+                                description: >-
+                                  ipBlock defines policy on a particular IPBlock. If this field is set then
+                                  neither of the other fields can be.
+                                properties:
+                                  cidr:
+                                    description: >-
+                                      cidr is a string representing the IPBlock Valid examples are "192.168.1.0/24"
+                                      or "2001:db8::/64"
+                                    type: string
+                                  except:
+                                    description: >-
+                                      except is a slice of CIDRs that should not be included within an IPBlock Valid
+                                      examples are "192.168.1.0/24" or "2001:db8::/64" Except values will be rejected
+                                      if they are outside the cidr range
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - cidr
+                                type: object
+                              namespaceSelector:
+                                description: |-
+                                  namespaceSelector selects namespaces using cluster-scoped labels. This field follows standard label selector semantics; if present but empty, it selects all namespaces.
+
+                                  If podSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the namespaces selected by namespaceSelector. Otherwise it selects all pods in the namespaces selected by namespaceSelector.
+                                properties:
+                                  matchExpressions:
+                                    description: >-
+                                      matchExpressions is a list of label selector requirements. The requirements are
+                                      ANDed.
+                                    items:
+                                      description: >-
+                                        A label selector requirement is a selector that contains values, a key, and an
+                                        operator that relates the key and values.
+                                      properties:
+                                        key:
+                                          description: key is the label key that the selector applies to.
+                                          type: string
+                                        operator:
+                                          description: >-
+                                            operator represents a key's relationship to a set of values. Valid operators
+                                            are In, NotIn, Exists and DoesNotExist.
+                                          type: string
+                                        values:
+                                          description: >-
+                                            values is an array of string values. If the operator is In or NotIn, the values
+                                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                            array must be empty. This array is replaced during a strategic merge patch.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    description: >-
+                                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                      "key", the operator is "In", and the values array contains only "value". The
+                                      requirements are ANDed.
+                                    type: object
+                                type: object
+                              podSelector:
+                                description: |-
+                                  podSelector is a label selector which selects pods. This field follows standard label selector semantics; if present but empty, it selects all pods.
+
+                                  If namespaceSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the Namespaces selected by NamespaceSelector. Otherwise it selects the pods matching podSelector in the policy's own namespace.
+                                properties:
+                                  matchExpressions:
+                                    description: >-
+                                      matchExpressions is a list of label selector requirements. The requirements are
+                                      ANDed.
+                                    items:
+                                      description: >-
+                                        A label selector requirement is a selector that contains values, a key, and an
+                                        operator that relates the key and values.
+                                      properties:
+                                        key:
+                                          description: key is the label key that the selector applies to.
+                                          type: string
+                                        operator:
+                                          description: >-
+                                            operator represents a key's relationship to a set of values. Valid operators
+                                            are In, NotIn, Exists and DoesNotExist.
+                                          type: string
+                                        values:
+                                          description: >-
+                                            values is an array of string values. If the operator is In or NotIn, the values
+                                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                            array must be empty. This array is replaced during a strategic merge patch.
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    description: >-
+                                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                      "key", the operator is "In", and the values array contains only "value". The
+                                      requirements are ANDed.
+                                    type: object
+                                type: object
+                            type: object
+                          type: array
+                        ports:
+                          description: >-
+                            ports is a list of ports which should be made accessible on the pods selected
+                            for this rule. Each item in this list is combined using a logical OR. If this
+                            field is empty or missing, this rule matches all ports (traffic not restricted by
+                            port). If this field is present and contains at least one item, then this rule
+                            allows traffic only if the traffic matches at least one port in the list.
+                          items:
+                            description: NetworkPolicyPort describes a port to allow traffic on
+                            properties:
+                              endPort:
+                                description: >-
+                                  endPort indicates that the range of ports from port to endPort if set,
+                                  inclusive, should be allowed by the policy. This field cannot be defined if the port
+                                  field is not defined or if the port field is defined as a named (string) port. The
+                                  endPort must be equal or greater than port.
+                                format: int32
+                                type: integer
+                              port:
+                                description: >-
+                                  port represents the port on the given protocol. This can either be a numerical
+                                  or named port on a pod. If this field is not provided, this matches all port
+                                  names and numbers. If present, only traffic on the specified protocol AND port will
+                                  be matched.
+                                x-kubernetes-int-or-string: true
+                              protocol:
+                                description: >-
+                                  protocol represents the protocol (TCP, UDP, or SCTP) which traffic must match.
+                                  If not specified, this field defaults to TCP.
+                                type: string
+                            type: object
+                          type: array
+                      type: object
+                    maxItems: 64
+                    type: array
+                  egress:
+                    default: Internet
+                    description: >-
+                      Where the pods may connect to. Internet allows public addresses and the
+                      cluster's DNS. None allows nothing. Open leaves egress to the namespace's other
+                      policies. Defaults to Internet.
+                    enum:
+                    - Internet
+                    - None
+                    - Open
+                    type: string
+                  extendOtherPolicies:
+                    description: >-
+                      If another NetworkPolicy already limits the egress of the pods, Internet allows
+                      nothing beyond that policy, unless this is true.
+                    type: boolean
+                type: object
+              nodeDrainTimeoutSeconds:
+                description: >-
+                  How long a move may hold up a drain. After that, the pod can be evicted.
+                  Defaults to 600.
+                format: int32
+                minimum: 1.0
+                type: integer
+              onNodeDrain:
+                description: What happens to a sandbox when the node of one of its pods is drained.
+                enum:
+                - Evict
+                - Move
+                type: string
               pause:
                 description: >-
-                  Set it to true to save the pod's files as images and then delete the pod. Set
-                  it to false to start a new pod from those images. Memory and processes are not
-                  saved. Requires replicas to be 1.
+                  Set it to true to pause the sandbox as pauseMode says, which deletes its pods.
+                  Set it to false to start new pods with the files that were kept. Memory and
+                  processes are not saved.
                 type: boolean
+              pauseMode:
+                description: What a pause keeps.
+                enum:
+                - RootFilesystem
+                - Volumes
+                type: string
               podNamePrefix:
                 description: >-
                   A prefix for the names of the pods, which are then `<prefix>-<sandbox>-<index>`
@@ -102,6 +561,77 @@ spec:
                 format: int32
                 minimum: 0.0
                 type: integer
+              rerunFailed:
+                description: >-
+                  Each time that this number is raised, the tasks that have failed run once more,
+                  each in a new pod.
+                format: int32
+                minimum: 0.0
+                type: integer
+              results:
+                description: >-
+                  Stores each task's exit code, its duration, the end of its output and the file
+                  $DROVER_RESULT_FILE in ConfigMaps, before its pod is released. It may be {},
+                  which is the default with maxParallel.
+                properties:
+                  maxBytes:
+                    description: >-
+                      A longer result is dropped. Of a task's standard output and standard error,
+                      this many last bytes are kept. Defaults to 4096.
+                    format: int32
+                    maximum: 4096.0
+                    minimum: 0.0
+                    type: integer
+                  maxTotalBytes:
+                    description: >-
+                      A result is dropped if all results together would take more than this, with 64
+                      bytes added for each. Defaults to 16 MiB. With 0, none is stored.
+                    format: int32
+                    maximum: 67108864.0
+                    minimum: 0.0
+                    type: integer
+                type: object
+              service:
+                description: A Service for the pods.
+                properties:
+                  ports:
+                    description: The ports of the Service.
+                    items:
+                      description: One port of a Service.
+                      properties:
+                        name:
+                          description: The name of the port. Defaults to the protocol and the number, such as tcp-8080.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        port:
+                          description: The port that clients connect to.
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 1.0
+                          type: integer
+                        protocol:
+                          description: The protocol of a port.
+                          enum:
+                          - TCP
+                          - UDP
+                          - SCTP
+                          type: string
+                        targetPort:
+                          description: The port on which the pod listens. Defaults to port.
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 1.0
+                          type: integer
+                      required:
+                      - port
+                      type: object
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                required:
+                - ports
+                type: object
               shardPatches:
                 description: >-
                   A list of strategic merge patches of template, one for each pod. The first
@@ -112,6 +642,20 @@ spec:
                   A list of strategic merge patches of taskTemplate, one for each pod. The first
                   patch applies to the task in the pod with index 0, and so on.
                 x-kubernetes-preserve-unknown-fields: true
+              snapshotRef:
+                description: >-
+                  The SandboxSnapshot from whose files the pods start. The snapshot also supplies
+                  the template, the volumeClaimTemplates and the network of its source, unless
+                  they are set here. It cannot be changed.
+                properties:
+                  name:
+                    description: The name of the snapshot.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
               taskResourcePolicyWhenCompleted:
                 default: Retain
                 description: >-
@@ -135,12 +679,32 @@ spec:
                   The template for the pods. Changing it does not affect existing pods. With
                   poolRef "*", it is used only to choose the Pool.
                 x-kubernetes-preserve-unknown-fields: true
+              volumeClaimTemplates:
+                description: >-
+                  Each pod gets a PersistentVolumeClaim from each of these templates, as the
+                  volume of the template's name. A claim outlives its pod, and the next pod of that
+                  index mounts it. It is deleted with the sandbox, or when its pod is released.
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                maxItems: 8
+                type: array
             type: object
             x-kubernetes-validations:
             - message: podNamePrefix cannot be added or removed
               rule: has(self.podNamePrefix) == has(oldSelf.podNamePrefix)
             - message: podNamePrefix cannot be used with poolRef, since a pool names its own pods
               rule: self.?podNamePrefix.orValue('') == '' || self.?poolRef.orValue('') == ''
+            - message: snapshotRef cannot be added, changed or removed
+              rule: >-
+                has(self.snapshotRef) == has(oldSelf.snapshotRef) && (!has(self.snapshotRef) ||
+                self.snapshotRef.name == oldSelf.snapshotRef.name)
+            - message: >-
+                with poolRef, set snapshotRef, volumeClaimTemplates and network on the Pool,
+                which creates the pods
+              rule: >-
+                self.?poolRef.orValue('') == '' || !(has(self.snapshotRef) ||
+                has(self.volumeClaimTemplates) || has(self.network))
           status:
             default:
               allocated: 0
@@ -154,6 +718,9 @@ spec:
               taskUnknown: 0
             description: The most recently observed state of the sandbox.
             properties:
+              address:
+                description: The DNS name of the Service of spec.service.
+                type: string
               allocated:
                 description: The number of pods that have a node or an IP.
                 format: int32
@@ -164,9 +731,10 @@ spec:
                   has Ready=False. Ready means that at least one pod is ready, and AllReady that all
                   are. If not all pods are ready and the sandbox is not paused, Reconciling or
                   Stalled gives the reason. The other types are Progressing, Paused, PodFailed,
-                  PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed,
-                  ResumeFailed, ExecutorUnprotected (a pod's task executor accepts unsigned calls) and
-                  ExecutorKeyMissing (the controller lacks the key that signs calls to it).
+                  PodReplaced, TaskFailed, TaskPatchesIgnored, ResultsDropped, PoolAllocationPending,
+                  Shrunk, ShrinkFailed, OtherNetworkPolicies, PauseFailed, ResumeFailed,
+                  ExecutorUnprotected (a pod's task executor accepts unsigned calls) and ExecutorKeyMissing (the
+                  controller lacks the key that signs calls to it).
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -198,12 +766,63 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              idle:
+                description: The activity that spec.idlePolicy acts on.
+                properties:
+                  activeAt:
+                    description: >-
+                      The last value of the annotation drover.dev/active-at that the controller has
+                      seen.
+                    type: string
+                  since:
+                    description: The time of the last activity. It is unset while the sandbox is active.
+                    format: date-time
+                    type: string
+                type: object
+              nodeDrain:
+                description: "The drain that the sandbox is moved for, with onNodeDrain: Move."
+                properties:
+                  nodes:
+                    description: The names of the nodes.
+                    items:
+                      type: string
+                    type: array
+                  startTime:
+                    description: When the controller saw that the latest of the nodes is being drained.
+                    format: date-time
+                    type: string
+                required:
+                - nodes
+                - startTime
+                type: object
               observedGeneration:
                 description: >-
                   The generation of the spec that this status describes. It is -1 before the
                   first reconcile.
                 format: int64
                 type: integer
+              pause:
+                description: >-
+                  The pause that is in progress. It is unset for one that spec.pause has
+                  requested in the default mode.
+                properties:
+                  mode:
+                    description: The pauseMode with which the pause began.
+                    enum:
+                    - RootFilesystem
+                    - Volumes
+                    type: string
+                  reason:
+                    description: What has started the pause.
+                    enum:
+                    - Requested
+                    - Idle
+                    - NodeDrain
+                    type: string
+                required:
+                - mode
+                - reason
+                type: object
               pauseObservedGeneration:
                 description: The most recent generation for which the controller has handled spec.pause.
                 format: int64

@@ -10,3 +10,4 @@ pub mod index_set;
 pub mod results;
 pub mod sandbox;
 pub mod schema;
+pub mod service;

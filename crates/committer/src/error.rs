@@ -32,6 +32,11 @@ pub(crate) enum Cause {
         host: String,
         cause: registry::Error,
     },
+    #[error("cannot delete an image from {host}: {cause}")]
+    Deletion {
+        host: String,
+        cause: registry::Error,
+    },
     #[error(
         "the registry has no repository {0}, and does not create one at a push; create it and try again"
     )]

@@ -176,7 +176,7 @@ pub(crate) async fn unpause(
                 warn!("Container {name:?} is not running in pod {}", options.pod);
             }
             let is_selected =
-                |container: &&Container| options.is_for_pause || names.contains(&container.name);
+                |container: &&Container| options.freezes_all() || names.contains(&container.name);
             thaw_all(
                 containerd,
                 options,

@@ -34,7 +34,10 @@ pub use report::Report;
 #[cfg(target_os = "linux")]
 pub use restore::{RestoreError, restore};
 
-use crate::{cancellation::Cancellation, containerd::Containerd, options::Action};
+use crate::{
+    cancellation::Cancellation, containerd::Containerd, error::Cause, options::Action,
+    registry::Reference,
+};
 
 /// Runs the action that `options` selects. For a commit, the function returns a report of the
 /// pushed images.
@@ -55,4 +58,20 @@ pub async fn run(
             .await
             .map(|()| None),
     }
+}
+
+/// Deletes `images` from their registries. `variable` looks up an environment variable.
+pub async fn delete_images(
+    images: &[String],
+    variable: impl Fn(&str) -> Option<String>,
+) -> Result<(), Error> {
+    let access = options::registry_settings(variable)
+        .load()
+        .map_err(Cause::from)?;
+    for image in images {
+        let invalid = Cause::Usage("an image is not of the form host[:port]/repository[:tag]");
+        registry::delete_image(&Reference::parse(image).ok_or(invalid)?, &access).await?;
+        tracing::info!("Deleted {image}");
+    }
+    Ok(())
 }

@@ -18,7 +18,8 @@ use crate::{
 
 /// The usage message.
 pub const USAGE: &str = "usage: image-committer <pod> <namespace> <container>:<image>... \
-    or image-committer unpause <pod> <namespace> <container>... or image-committer restore <volume>";
+    or image-committer unpause <pod> <namespace> <container>... or image-committer restore <volume> \
+    or image-committer delete <image>...";
 
 /// The options for one run of the committer: the action, the pod, and the settings for containerd
 /// and the registry.
@@ -113,11 +114,6 @@ impl Options {
         let liveness_seconds = parse_by_container(&variable_or("SOURCE_LIVENESS_SECONDS", ""));
         let volumes = variable_or("SNAPSHOT_VOLUMES", "");
         let is_for_pause = variable_or("SNAPSHOT_FOR_PAUSE", "") == "true";
-        // Volumes are safe to read only in a pause, which freezes every container that can write to
-        // them.
-        if !is_for_pause && !volumes.trim().is_empty() {
-            return Err(Cause::Usage("SNAPSHOT_VOLUMES needs SNAPSHOT_FOR_PAUSE=true").into());
-        }
         Ok(Self {
             container_ids: container_ids.ok_or(Cause::Usage(
                 "SOURCE_CONTAINER_IDS must list <container>:<id>",
@@ -140,21 +136,19 @@ impl Options {
             action,
             socket: variable_or("CONTAINERD_SOCKET", "/run/containerd/containerd.sock"),
             containerd_namespace: variable_or("CONTAINERD_NAMESPACE", "k8s.io"),
-            registry: registry::Settings {
-                directory: PathBuf::from(variable_or(
-                    "SNAPSHOT_REGISTRY_CONFIG_DIR",
-                    "/var/run/opensandbox/registry",
-                )),
-                insecure: variable_or("SNAPSHOT_REGISTRY_INSECURE", "")
-                    .eq_ignore_ascii_case("true"),
-                needs_credentials: variable_or("SNAPSHOT_REGISTRY_AUTH", "") == "required",
-            },
+            registry: registry_settings(variable),
         })
     }
 
     /// Whether a successful commit leaves the pod frozen.
     pub fn leaves_frozen(&self) -> bool {
         self.is_for_pause
+    }
+
+    /// Whether the containers that are not saved are frozen too. A volume is safe to read only while every container
+    /// that can write to it is frozen.
+    pub(crate) fn freezes_all(&self) -> bool {
+        self.is_for_pause || !self.volumes.is_empty()
     }
 
     /// Whether processes get SIGSTOP before the freeze, and SIGCONT after the thaw.
@@ -164,6 +158,23 @@ impl Options {
     /// all.
     pub(crate) fn needs_sigstop(&self) -> bool {
         self.is_for_pause && !Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
+    }
+}
+
+/// Reads the settings for the registry. `variable` looks up an environment variable.
+pub(crate) fn registry_settings(
+    variable: impl Fn(&'static str) -> Option<String>,
+) -> registry::Settings {
+    let directory = variable("SNAPSHOT_REGISTRY_CONFIG_DIR").filter(|it| !it.is_empty());
+    registry::Settings {
+        directory: PathBuf::from(
+            directory
+                .as_deref()
+                .unwrap_or("/var/run/opensandbox/registry"),
+        ),
+        insecure: variable("SNAPSHOT_REGISTRY_INSECURE")
+            .is_some_and(|it| it.eq_ignore_ascii_case("true")),
+        needs_credentials: variable("SNAPSHOT_REGISTRY_AUTH").is_some_and(|it| it == "required"),
     }
 }
 

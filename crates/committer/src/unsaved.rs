@@ -1,5 +1,5 @@
 //! The containers that are frozen but not saved as images, such as sidecars. They are frozen only
-//! for a [pause](Options::is_for_pause), which also saves the pod's `emptyDir` volumes. Freezing a
+//! for a pause, and if `emptyDir` volumes are saved. Freezing a
 //! container suspends all of its processes.
 //!
 //! containerd reads a volume as root and by path. A process that changed the volume during the read
@@ -23,14 +23,13 @@ pub(crate) struct UnsavedContainers {
 }
 
 impl UnsavedContainers {
-    /// Lists the containers just before the freeze. The list is empty unless this run is for a
-    /// pause.
+    /// Lists the containers just before the freeze. The list is empty unless [all are frozen](Options::freezes_all).
     pub(crate) async fn list(
         containerd: &Containerd,
         options: &Options,
         saved: &[&Container],
     ) -> Result<Self, Error> {
-        if !options.is_for_pause {
+        if !options.freezes_all() {
             return Ok(Self::default());
         }
         let mut all = containerd.containers(&options.pod).await?;

@@ -74,6 +74,10 @@ pub struct Process {
     /// The maximum running time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<i64>,
+    /// Asks for the task's [`Output`], with at most this many bytes in each text. OpenSandbox's executor
+    /// ignores it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_bytes: Option<u16>,
 }
 
 /// Deserializes null as the type's zero value, as Go does.
@@ -172,7 +176,31 @@ pub struct Terminated {
     pub started_at: Option<String>,
     /// The end time in RFC 3339, in whole seconds.
     pub finished_at: Option<String>,
+    /// Set if the process has asked for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<Box<Output>>,
 }
+
+/// What a task has left, as it was when the task ended.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Output {
+    /// How long the task ran.
+    pub milliseconds: u64,
+    /// The end of the standard output.
+    pub stdout: String,
+    /// The end of the standard error.
+    pub stderr: String,
+    /// The file that [`RESULT_FILE_VARIABLE`] names, if the task has written it and it is within the limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<String>,
+    /// Whether that file is over the limit.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub result_too_large: bool,
+}
+
+/// The variable with the path of the file in which a task can leave a result.
+pub const RESULT_FILE_VARIABLE: &str = "DROVER_RESULT_FILE";
 
 /// The reason of a task that could not start.
 pub const START_ERROR: &str = "StartError";

@@ -161,6 +161,7 @@ pub(crate) fn without_secrets(process: &Process) -> Process {
             .collect(),
         working_dir: excerpt(&process.working_dir),
         timeout_seconds: process.timeout_seconds,
+        output_bytes: process.output_bytes,
         ..Process::default()
     }
 }

@@ -15,6 +15,7 @@ mod group;
 mod http;
 mod launch;
 mod listen;
+mod output;
 mod procfs;
 mod request_checks;
 mod server;

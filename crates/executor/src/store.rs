@@ -3,14 +3,15 @@
 //! | File | Content |
 //! |---|---|
 //! | `task.json` | The record: the state from which a restarted executor continues |
-//! | `stdout.log`, `stderr.log` | The task's output |
+//! | `stdout.log`, `stderr.log` | The task's output. An earlier part may be in `<name>.1` |
+//! | `result` | The result that the task has written, if any |
 //! | `exit` | The exit code, written by the [wrapper](crate::wrapper) that waits for the task |
 //! | `pid` | The wrapper's PID |
 //! | `steps` | How far a start in [sidecar mode](crate::sidecar) has got |
 
 use std::{
     env,
-    fs::{self, DirBuilder, File},
+    fs::{self, DirBuilder, File, OpenOptions},
     io::{self, ErrorKind, Read, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::{self, Path, PathBuf},
@@ -145,21 +146,17 @@ impl TaskDirectory {
         self.write_atomically("pid", pid.to_string().as_bytes(), 0o644)
     }
 
-    /// Returns the first KiB of a file and its modification time. The task may have replaced the
-    /// file, for example with a pipe that never ends.
-    pub(crate) fn read_untrusted(&self, name: &str) -> Option<(String, SystemTime)> {
+    /// Opens a regular file. The task may have replaced the file, for example with a pipe that never ends.
+    pub(crate) fn open_untrusted(&self, name: &str, options: &mut OpenOptions) -> Option<File> {
         let flags = (OFlags::NONBLOCK | OFlags::NOFOLLOW).bits().cast_signed();
-        let file = File::options()
-            .read(true)
-            .custom_flags(flags)
-            .open(self.0.join(name))
-            .ok()?;
-        let modified = file
-            .metadata()
-            .ok()
-            .filter(fs::Metadata::is_file)?
-            .modified()
-            .ok()?;
+        let file = options.custom_flags(flags).open(self.0.join(name)).ok()?;
+        file.metadata().ok()?.is_file().then_some(file)
+    }
+
+    /// Returns the first KiB of a file and its modification time.
+    pub(crate) fn read_untrusted(&self, name: &str) -> Option<(String, SystemTime)> {
+        let file = self.open_untrusted(name, File::options().read(true))?;
+        let modified = file.metadata().ok()?.modified().ok()?;
         Some((io::read_to_string(file.take(1024)).ok()?, modified))
     }
 

@@ -5,6 +5,7 @@
 //! state is stored on disk too, so that a restarted executor can adopt the task.
 
 use std::{
+    env,
     io::{self, ErrorKind},
     time::{Duration, SystemTime},
 };
@@ -19,7 +20,8 @@ use crate::{
     error::StartError,
     group::ProcessGroup,
     launch::{self, Launch},
-    sidecar,
+    output, sidecar,
+    signature::POD_UID_VARIABLE,
     store::TaskDirectory,
     wrapper,
 };
@@ -37,6 +39,9 @@ const SIGKILL_EXIT_CODE: i32 = 137;
 struct Record {
     /// The fields of the process that [`launch::without_secrets`] keeps.
     process: Option<Process>,
+    /// The UID of the pod in which the task was started.
+    #[serde(default)]
+    pod: Option<String>,
     started: SystemTime,
     /// The wrapper's process group. It is cleared once the group is gone, because its ID may then
     /// be reused.
@@ -76,6 +81,7 @@ impl Task {
     pub(crate) fn new(task: api::Task, directory: TaskDirectory) -> Self {
         let record = Record {
             process: task.process.as_ref().map(launch::without_secrets),
+            pod: env::var(POD_UID_VARIABLE).ok(),
             started: SystemTime::now(),
             group: None,
             descendant_groups: Vec::new(),
@@ -188,6 +194,9 @@ impl Task {
         }
         if let Some(stopping_since) = self.record.stopping_since {
             self.stop(stopping_since);
+        }
+        if let Err(error) = output::rotate_logs(&self.directory) {
+            warn!(task = ?self.name, %error, "cannot rotate the task's log");
         }
     }
 
@@ -339,7 +348,10 @@ impl Task {
 
     fn finish(&mut self, exit_code: i32, reason: &str, message: String, at: SystemTime) {
         info!(task = ?self.name, exit_code, reason, "ended");
+        let duration = at.duration_since(self.record.started).unwrap_or_default();
+        let limit = self.process().and_then(|process| process.output_bytes);
         self.record.outcome = Some(Terminated {
+            output: limit.map(|limit| Box::new(output::collect(&self.directory, limit, duration))),
             exit_code,
             reason: reason.to_owned(),
             message,
@@ -367,18 +379,18 @@ impl Task {
     /// Returns the time until [`sync`](Self::sync) is next needed, unless a child exits
     /// earlier.
     pub(crate) fn next_sync_in(&self) -> Option<Duration> {
-        match self.record {
+        let next = match self.record {
             Record {
                 stopping_since: Some(_),
                 ..
             } if self.has_groups() => Some(STOP_POLL_INTERVAL),
-            Record { outcome: None, .. } => Some(
-                self.deadline()?
-                    .duration_since(SystemTime::now())
-                    .unwrap_or_default(),
-            ),
+            Record { outcome: None, .. } => self
+                .deadline()
+                .map(|at| at.duration_since(SystemTime::now()).unwrap_or_default()),
             _ => None,
-        }
+        };
+        let log_check = self.has_groups().then_some(output::CHECK_INTERVAL);
+        next.into_iter().chain(log_check).min()
     }
 
     fn timeout(&self) -> Option<Duration> {
@@ -422,6 +434,11 @@ impl Task {
                 ..
             }
         ) && self.stored_exit().is_none()
+    }
+
+    /// Whether the task's files have come with a snapshot of another pod.
+    pub(crate) fn is_of_another_pod(&self) -> bool {
+        self.record.pod.is_some() && self.record.pod != env::var(POD_UID_VARIABLE).ok()
     }
 
     pub(crate) fn to_api(&self) -> api::Task {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
+    ffi::OsString,
     io,
     time::Duration,
 };
@@ -13,8 +14,8 @@ use crate::{
     Flags, api,
     error::{CreateError, StartError},
     launch::{self, Launch},
-    sidecar,
-    store::Store,
+    output, sidecar,
+    store::{Store, TaskDirectory},
     task::Task,
 };
 
@@ -48,6 +49,8 @@ impl Tasks {
                     info!(task = ?name, "forgetting a task whose processes are gone, so that it is sent again");
                     task.remove_files();
                 }
+                // The outcome must not pass for that of this pod's task, which may have the same name.
+                Ok(task) if task.is_of_another_pod() => {}
                 Ok(task) => {
                     by_name.insert(name, task);
                 }
@@ -149,7 +152,18 @@ impl Tasks {
         if self.by_name.len() >= MAX_TASKS {
             return Err(CreateError::Full(MAX_TASKS));
         }
-        let launch = self.prepare_launch(&task);
+        let mut launch = self.prepare_launch(&task);
+        if let Ok(launch) = &mut launch
+            && task
+                .process
+                .as_ref()
+                .is_some_and(|it| it.output_bytes.is_some())
+        {
+            launch.env.insert(
+                api::RESULT_FILE_VARIABLE.into(),
+                self.result_file(&directory),
+            );
+        }
         let mut task = Task::new(task, directory);
         let started = launch.and_then(|launch| task.start(launch));
         let on_start_error = match started {
@@ -170,6 +184,16 @@ impl Tasks {
             self.by_name.insert(name, task);
         }
         started.map(|()| created).map_err(CreateError::Start)
+    }
+
+    /// The path of a task's result file, as the task sees it.
+    fn result_file(&self, directory: &TaskDirectory) -> OsString {
+        let mut path = OsString::new();
+        if self.main_container.is_some() {
+            path.push(format!("/proc/{}/root", std::process::id()));
+        }
+        path.push(directory.path().join(output::RESULT_FILE));
+        path
     }
 
     fn prepare_launch(&self, task: &api::Task) -> Result<Launch, StartError> {

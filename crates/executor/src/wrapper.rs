@@ -10,7 +10,9 @@ use std::{
 
 use rustix::process::Signal;
 
-use crate::{error::StartError, group::ProcessGroup, launch::Launch, store::TaskDirectory};
+use crate::{
+    error::StartError, group::ProcessGroup, launch::Launch, output::LOGS, store::TaskDirectory,
+};
 
 /// Returns the wrapper's script. `$1` is the task's directory, and the other arguments are the
 /// command.
@@ -69,8 +71,8 @@ pub(crate) fn spawn(
         .env_clear()
         .envs(launch.env)
         .current_dir(launch.working_dir);
-    shell.stdout(directory.log("stdout.log").map_err(StartError::Files)?);
-    shell.stderr(directory.log("stderr.log").map_err(StartError::Files)?);
+    let [stdout, stderr] = LOGS.map(|name| directory.log(name).map_err(StartError::Files));
+    shell.stdout(stdout?).stderr(stderr?);
     let mut child = shell
         .stdin(Stdio::piped())
         .process_group(0)

@@ -12,7 +12,7 @@ use drover_api::batch::MAX_ITEMS;
 use crate::{connection::Connection, items::FileFormat};
 
 /// Shows why Drover's objects are not ready, waits for them, and pauses, resumes, stops or restarts
-/// them. Runs batches, and prints their results and logs.
+/// them. Runs batches, prints results and logs, and forks or enters sandboxes.
 #[derive(Parser)]
 #[command(
     name = "kubectl-drover",
@@ -67,7 +67,7 @@ pub(crate) enum Command {
         kind: Option<String>,
         /// The name, if it was not given with the kind
         name: Option<String>,
-        /// Show only the failed jobs of a RadixBatch
+        /// Show only the failed jobs of a RadixBatch, or the failed tasks of a BatchSandbox
         #[arg(long)]
         failed: bool,
     },
@@ -78,22 +78,30 @@ pub(crate) enum Command {
         /// Give up after this long, such as 90s or 5m; 0 means no timeout
         #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration)]
         timeout: Duration,
-        /// Succeed once all jobs of a RadixBatch have finished, even if some failed or were stopped
+        /// Succeed once all jobs or tasks have finished, even if some failed or were stopped
         #[arg(long)]
         allow_failures: bool,
     },
     /// Create a RadixBatch with a job for each row or line of a file
     Run(Box<RunArgs>),
-    /// Print the item and the result of each job of a RadixBatch
+    /// Print the item and the result of each job of a RadixBatch, or the output of each task of a BatchSandbox
     Results {
         #[command(flatten)]
-        batch: ObjectArgs,
-        /// Only the jobs that have failed
+        object: ObjectArgs,
+        /// Only the jobs or tasks that have failed
         #[arg(long)]
         failed: bool,
     },
-    /// Print the logs of a RadixBatch's jobs, the latest attempt first
+    /// Print the logs of a RadixBatch's jobs, the latest attempt first, or of a BatchSandbox's task or pod
     Logs(LogsArgs),
+    /// Run a command in a pod of a BatchSandbox
+    Exec(ExecArgs),
+    /// Copy files to or from a pod of a BatchSandbox
+    Cp(CpArgs),
+    /// Forward local ports to a pod of a BatchSandbox
+    PortForward(PortForwardArgs),
+    /// Create a BatchSandbox whose pods start with the files of another
+    Fork(ForkArgs),
     /// Assess the health of manifests, without a cluster
     Health {
         /// A YAML or JSON file, or - for standard input; can be repeated
@@ -107,11 +115,11 @@ pub(crate) enum Command {
     Resume(ObjectArgs),
     /// Stop the unfinished jobs of a RadixBatch
     Stop(JobArgs),
-    /// Run the jobs of a RadixBatch again
+    /// Run the jobs of a RadixBatch again, or the failed tasks of a BatchSandbox
     Restart {
         #[command(flatten)]
         jobs: JobArgs,
-        /// Only the jobs that have failed
+        /// Only the jobs or tasks that have failed
         #[arg(long)]
         failed: bool,
         /// Only the jobs that were stopped; with --failed, both kinds
@@ -146,16 +154,101 @@ pub(crate) struct JobArgs {
 #[derive(Args)]
 pub(crate) struct LogsArgs {
     #[command(flatten)]
-    pub(crate) batch: ObjectArgs,
+    pub(crate) object: ObjectArgs,
     /// This job, or in an array this index
-    #[arg(long, value_name = "NAME", required_unless_present = "failed")]
+    #[arg(long, value_name = "NAME")]
     pub(crate) job: Option<String>,
-    /// Each job that has failed
-    #[arg(long, conflicts_with = "job")]
+    /// The sandbox's task or pod with this index [default: 0]
+    #[arg(long, value_name = "N")]
+    pub(crate) index: Option<usize>,
+    /// Each job or task that has failed
+    #[arg(long, conflicts_with_all = ["job", "index", "container", "follow"])]
     pub(crate) failed: bool,
-    /// Only the last lines of each attempt [default: all, or 20 with --failed]
+    /// The log of this container of the sandbox's pod
+    #[arg(short, long, value_name = "NAME")]
+    pub(crate) container: Option<String>,
+    /// Keep printing the log of the sandbox's pod
+    #[arg(short, long)]
+    pub(crate) follow: bool,
+    /// Only the last lines of each attempt [default: all, or 20 for the failed jobs of a batch]
     #[arg(long, value_name = "LINES")]
     pub(crate) tail: Option<u32>,
+}
+
+/// The choice of a sandbox's pod.
+#[derive(Args)]
+pub(crate) struct PodArgs {
+    /// The pod with this index
+    #[arg(long, value_name = "N", default_value = "0")]
+    pub(crate) index: usize,
+    /// How long to wait for the pod to start; 0 means no timeout
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    pub(crate) pod_running_timeout: Duration,
+}
+
+#[derive(Args)]
+pub(crate) struct ExecArgs {
+    /// The sandbox's name
+    #[arg(id = "kind", value_name = "SANDBOX")]
+    pub(crate) sandbox: String,
+    #[command(flatten)]
+    pub(crate) pod: PodArgs,
+    /// The container [default: the pod's first]
+    #[arg(short, long, value_name = "NAME")]
+    pub(crate) container: Option<String>,
+    /// Pass standard input to the command
+    #[arg(short = 'i', long)]
+    pub(crate) stdin: bool,
+    /// Standard input is a terminal
+    #[arg(short, long)]
+    pub(crate) tty: bool,
+    /// The command and its arguments
+    #[arg(last = true, required = true)]
+    pub(crate) command: Vec<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct CpArgs {
+    /// A local path, or SANDBOX:PATH
+    pub(crate) source: String,
+    /// A local path, or SANDBOX:PATH
+    pub(crate) destination: String,
+    #[command(flatten)]
+    pub(crate) pod: PodArgs,
+    /// The container, which needs tar [default: the pod's first]
+    #[arg(short, long, value_name = "NAME")]
+    pub(crate) container: Option<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct PortForwardArgs {
+    /// The sandbox's name
+    #[arg(id = "kind", value_name = "SANDBOX")]
+    pub(crate) sandbox: String,
+    /// The ports
+    #[arg(value_name = "[LOCAL:]REMOTE", required = true)]
+    pub(crate) ports: Vec<String>,
+    #[command(flatten)]
+    pub(crate) pod: PodArgs,
+    /// The local addresses to listen on [default: localhost]
+    #[arg(long)]
+    pub(crate) address: Vec<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct ForkArgs {
+    /// The sandbox whose files are copied
+    #[arg(id = "kind", value_name = "SANDBOX")]
+    pub(crate) sandbox: String,
+    /// The name of the new sandbox
+    #[arg(value_name = "NEW_NAME")]
+    pub(crate) name: String,
+    /// The number of its pods, each with its own copy of the files
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(i32).range(1..))]
+    pub(crate) replicas: i32,
+    /// Also wait until the pods are ready
+    #[arg(long)]
+    pub(crate) wait: bool,
 }
 
 #[derive(Args)]

@@ -14,7 +14,7 @@ use kube::{
     core::{Request, Status},
     runtime::{WatchStreamExt, watcher},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     connection::{Connection, if_set},
@@ -249,12 +249,26 @@ impl Cluster {
         target: &Target,
         patch: json_patch::Patch,
     ) -> Result<Object, Error> {
+        self.send_patch(target, Patch::Json(patch)).await
+    }
+
+    /// Sets an annotation, unless the object has been replaced by another of its name.
+    pub(crate) async fn annotate(
+        &self,
+        object: &Object,
+        key: &str,
+        value: &str,
+    ) -> Result<Object, Error> {
+        let patch = json!({"metadata": {"uid": object.uid(), "annotations": {key: value}}});
+        self.send_patch(&object.target(), Patch::Merge(patch)).await
+    }
+
+    async fn send_patch(&self, target: &Target, patch: Patch<Value>) -> Result<Object, Error> {
         let params = PatchParams {
             field_manager: Some(FIELD_MANAGER.into()),
             ..PatchParams::default()
         };
         let api = self.api(target.kind, Some(&self.namespace));
-        let patch = Patch::Json::<()>(patch);
         let stored = self
             .send(
                 format!("change {target}"),

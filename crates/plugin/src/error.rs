@@ -24,12 +24,16 @@ pub(crate) enum Error {
     TwoNames,
     #[error("--all-namespaces is only for lists; give an object's namespace with --namespace")]
     NameInAllNamespaces,
-    #[error("{0} works only on a radixbatch")]
-    NotABatch(&'static str),
+    #[error("{0} works only on {kinds}", kinds = Kind::any_of(.1))]
+    WrongKind(&'static str, &'static [Kind]),
+    #[error("the logs of a radixbatch need --job or --failed")]
+    NoJob,
+    #[error("exactly one of the two paths must be in a sandbox, as in NAME:/path")]
+    CopyPaths,
     #[error("-o csv is only for results")]
     CsvOutput,
-    #[error("logs prints only text, and takes no -o")]
-    LogsOutput,
+    #[error("{0} prints only text, and takes no -o")]
+    TextOutput(&'static str),
 
     #[error("cannot load the kubeconfig")]
     Kubeconfig(#[source] BoxError),
@@ -58,12 +62,32 @@ pub(crate) enum Error {
     },
     #[error("{0} was deleted")]
     Deleted(Target),
-    #[error("{0} keeps no results; a batch with spec.jobs needs spec.results for that")]
+    #[error(
+        "{0} keeps no results; a batch with spec.jobs, or a sandbox with tasks, needs spec.results for that"
+    )]
     NoResults(Target),
     #[error(
         "{target} lists no job {job:?}; an array lists only its unfinished and its latest failed jobs"
     )]
     NoLogs { target: Target, job: String },
+
+    #[error("{target} has no pod with index {index}: {cause}")]
+    NoPod {
+        target: Target,
+        index: usize,
+        cause: String,
+    },
+    #[error("the pod of {target} is not running after {timeout:?}: {cause}")]
+    PodTimedOut {
+        target: Target,
+        timeout: Duration,
+        cause: String,
+    },
+    #[error("cannot run kubectl")]
+    NoKubectl(#[source] io::Error),
+    /// kubectl has printed its own message.
+    #[error("kubectl has exited with code {0}")]
+    KubectlFailed(u8),
 
     #[error("cannot read {file}")]
     Input { file: String, source: io::Error },

@@ -57,6 +57,14 @@ impl Kind {
         Self::CNClaim,
     ];
 
+    /// The kinds that run jobs or tasks.
+    pub(crate) const RUNNERS: &[Self] = &[Self::BatchSandbox, Self::RadixBatch];
+
+    /// Joins the names of `kinds` for a message.
+    pub(crate) fn any_of(kinds: &[Self]) -> String {
+        Vec::from_iter(kinds.iter().map(|kind| format!("a {kind}"))).join(" or ")
+    }
+
     /// Returns the kind's API resource and its short names.
     fn discovery(self) -> (ApiResource, &'static [&'static str]) {
         fn custom<K: CustomResourceExt>() -> (ApiResource, &'static [&'static str]) {

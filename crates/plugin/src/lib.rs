@@ -1,6 +1,6 @@
 //! The commands of `kubectl drover`, a kubectl plugin for Drover's custom resources. It shows why
 //! an object is not ready, waits for an object, and pauses, resumes, stops or restarts it. It also
-//! runs a batch from a file, and prints its results and logs.
+//! runs a batch from a file, prints results and logs, and forks or enters a sandbox.
 //!
 //! ```text
 //! cluster → objects as JSON → report or edit (pure) → terminal or patch
@@ -18,6 +18,7 @@ mod error;
 mod input;
 mod items;
 mod kind;
+mod kubectl;
 mod manifests;
 mod new_batch;
 mod object;
@@ -25,15 +26,17 @@ mod rate;
 mod render;
 mod report;
 mod results;
+mod sandbox;
 mod target;
+mod task_results;
 mod terminal;
 
 use std::{env, io, path::Path, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches};
 use drover_core::text::error_chain;
 
-use crate::{cli::Cli, error::Error};
+use crate::{cli::Cli, error::Error, kubectl::Kubectl};
 
 /// kubectl runs a program of this name to complete the arguments of `kubectl drover`.
 const COMPLETER: &str = "kubectl_complete-drover";
@@ -44,6 +47,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         // A reader such as `head` closes the pipe once it has read enough, which is not an error.
         Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(Error::KubectlFailed(code)) => code.into(),
         Err(error) => {
             terminal::note(&format!("error: {}", error_chain(&error)));
             ExitCode::FAILURE
@@ -66,7 +70,9 @@ fn run() -> Result<(), Error> {
             .collect();
         runtime.block_on(commands::complete::for_kubectl(&words))
     } else {
-        runtime.block_on(commands::run(Cli::parse()))
+        let arguments = Cli::command().get_matches();
+        let cli = Cli::from_arg_matches(&arguments).unwrap_or_else(|error| error.exit());
+        runtime.block_on(commands::run(cli, &Kubectl::new(&arguments)))
     };
     // A DNS lookup that has timed out may still block a thread.
     runtime.shutdown_background();

@@ -133,6 +133,11 @@ impl Object {
         }
     }
 
+    /// A reference for another object to this one, as an owner that is not its controller.
+    pub(crate) fn owner_reference(&self) -> Value {
+        json!({"apiVersion": self.at("/apiVersion"), "kind": self.at("/kind"), "name": self.name(), "uid": self.uid()})
+    }
+
     pub(crate) fn label(&self, key: &str) -> &str {
         self.at("/metadata/labels")[key]
             .as_str()

@@ -11,6 +11,7 @@ use tabwriter::TabWriter;
 use crate::{
     error::Error,
     report::{FailedItems, TreeNode},
+    sandbox::Task,
     terminal::sanitize,
 };
 
@@ -131,7 +132,27 @@ pub(crate) fn tree(root: &TreeNode) -> Result<String, Error> {
         .as_ref()
         .map(|cause| format!("{bold}{}{bold:#}\n\n", sanitize(&cause.message)));
     let failed = root.failed.as_ref().map(failed_items).unwrap_or_default();
-    Ok(headline.unwrap_or_default() + &failed + &table.finish()?)
+    Ok(headline.unwrap_or_default() + &failed + &table.finish()? + &tasks(&root.tasks)?)
+}
+
+fn tasks(tasks: &[Task]) -> Result<String, Error> {
+    if tasks.is_empty() {
+        return Ok(String::new());
+    }
+    let mut table = Table::default();
+    table.row(["TASK", "PHASE", "EXIT", "POD", "MESSAGE"].map(Cell::from));
+    for task in tasks {
+        let message = format!("{}: {}", task.reason, task.message);
+        let cells = [
+            task.index.to_string(),
+            format!("{:?}", task.phase),
+            task.exit_code.map_or("-".into(), |code| code.to_string()),
+            task.pod.clone().unwrap_or("-".into()),
+            shorten(message.trim_matches([':', ' ']), MESSAGE_LIMIT),
+        ];
+        table.row(cells.map(Cell::from));
+    }
+    Ok(format!("\n{}", table.finish()?))
 }
 
 fn failed_items(failed: &FailedItems) -> String {

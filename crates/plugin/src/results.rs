@@ -113,7 +113,7 @@ fn items<'a>(
 }
 
 /// The header, and then the cells of each row.
-fn cells<'a>(rows: &'a [Row<'_>]) -> impl Iterator<Item = Vec<&'a str>> {
+pub(crate) fn cells<'a>(rows: &'a [Row<'_>]) -> impl Iterator<Item = Vec<&'a str>> {
     let mut seen = HashSet::new();
     let fields = rows
         .iter()
@@ -140,17 +140,19 @@ fn cells<'a>(rows: &'a [Row<'_>]) -> impl Iterator<Item = Vec<&'a str>> {
     }))
 }
 
-pub(crate) fn table(rows: &[Row<'_>]) -> Result<String, Error> {
+pub(crate) fn table(rows: impl Iterator<Item = Vec<impl AsRef<str>>>) -> Result<String, Error> {
     let mut table = Table::default();
-    cells(rows).for_each(|row| table.row(row.into_iter().map(Cell::from)));
+    rows.for_each(|row| table.row(row.into_iter().map(Cell::from)));
     table.finish()
 }
 
-pub(crate) fn csv(rows: &[Row<'_>]) -> Result<String, Error> {
+pub(crate) fn csv(mut rows: impl Iterator<Item = Vec<impl AsRef<str>>>) -> Result<String, Error> {
     let mut bytes = Vec::new();
     let mut write = || -> io::Result<()> {
         let mut writer = csv::Writer::from_writer(&mut bytes);
-        cells(rows).try_for_each(|row| writer.write_record(row.into_iter().map(csv_cell)))?;
+        rows.try_for_each(|row| {
+            writer.write_record(row.iter().map(|cell| csv_cell(cell.as_ref())))
+        })?;
         writer.flush()
     };
     write().map_err(Error::Output)?;
@@ -211,12 +213,12 @@ mod tests {
         let batch = batch();
         let rows = rows(&batch, &sources, &stored);
         assert_eq!(
-            csv(&rows).unwrap(),
+            csv(cells(&rows)).unwrap(),
             "JOB,PHASE,n,m,RESULT\n0,Succeeded,,,\"x,\ny\"\n1,Succeeded,'@a,,' =1+1\n2,Failed,b,,\\u{1b}[2Jbad\n\
              3,Running,-1.5,,\n4,Waiting,,d,\n"
         );
         assert_eq!(csv_cell("x;=1;-2\n@y"), "x;'=1;-2\n'@y");
-        assert!(!table(&rows).unwrap().contains('\x1b'));
+        assert!(!table(cells(&rows)).unwrap().contains('\x1b'));
         assert_eq!(
             json!(rows[1]),
             json!({"job": "1", "phase": "Succeeded", "item": {"n": "@a"}, "result": " =1+1"})

@@ -10,6 +10,17 @@ pub(crate) struct Target {
     pub(crate) name: String,
 }
 
+impl Target {
+    /// Checks that the object is of one of the `kinds` on which a command or a flag works.
+    pub(crate) fn of_kind(self, what: &'static str, kinds: &'static [Kind]) -> Result<Self, Error> {
+        if kinds.contains(&self.kind) {
+            Ok(self)
+        } else {
+            Err(Error::WrongKind(what, kinds))
+        }
+    }
+}
+
 impl fmt::Display for Target {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.kind, self.name)
@@ -39,6 +50,16 @@ pub(crate) fn parse(first: &str, second: Option<&str>) -> Result<(Kind, Option<S
         kind.parse()?,
         name.map(|name| validate_name("name", name)).transpose()?,
     ))
+}
+
+/// Parses the argument of a `command` that works only on sandboxes, so that the kind may be left out.
+pub(crate) fn sandbox(command: &'static str, argument: &str) -> Result<Target, Error> {
+    let (kind, name) = match argument.split_once('/') {
+        Some((kind, name)) => (kind.parse()?, name),
+        None => (Kind::BatchSandbox, argument),
+    };
+    let name = validate_name("name", name)?;
+    Target { kind, name }.of_kind(command, &[Kind::BatchSandbox])
 }
 
 /// Validates a name, which errors call `what`. Names go into URLs and field selectors, where other

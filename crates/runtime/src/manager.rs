@@ -198,6 +198,11 @@ impl Manager {
         self.flags.watch_label_selector.clone().unwrap_or_default()
     }
 
+    /// The only namespace that the caches hold, if `--namespace` is given.
+    pub fn namespace(&self) -> Option<&str> {
+        self.flags.namespace.as_deref()
+    }
+
     /// The registry to which a controller adds its metrics.
     pub fn registry(&self) -> &prometheus::Registry {
         &self.metrics.registry

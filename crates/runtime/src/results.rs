@@ -1,10 +1,12 @@
 //! Stores the results of an object's jobs or tasks in ConfigMaps that the object controls.
 //!
 //! New results are appended to the last ConfigMap until that is full. The cache holds only a hash of each
-//! result, which is enough to tell whether it is stored.
+//! result, which is enough to tell whether it is stored, and an [`Excerpt`].
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, HashSet},
+    fmt::Debug,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
 };
@@ -19,35 +21,90 @@ use crate::{Write, names};
 
 /// Each write sends a whole ConfigMap to its watchers, so they stay well below the limit of 1 MiB.
 const PAGE_BYTES: usize = 128 << 10;
+/// Each write makes the API server track, and each watcher parse, all keys of the ConfigMap.
+const PAGE_RESULTS: usize = 400;
 /// The bytes that a result takes beside its text, for its key and the key's entry in `managedFields`.
 const OVERHEAD_BYTES: usize = 64;
 
-/// One ConfigMap of results, as it is cached.
-#[derive(Clone, Debug, Deserialize, Resource)]
-#[resource(inherit = ConfigMap)]
-pub struct Page {
-    #[serde(deserialize_with = "drover_core::meta::slim")]
-    metadata: ObjectMeta,
-    #[serde(default, deserialize_with = "summarize")]
-    data: Summary,
+/// The part of a result that is cached.
+pub trait Excerpt: Clone + Debug + Send + Sync + 'static {
+    /// Takes the excerpt from the text of a result.
+    fn of(result: &str) -> Self;
 }
 
-#[derive(Clone, Debug, Default)]
-struct Summary {
-    /// The hashes of each key and its result, sorted.
-    hashes: Vec<(u64, u64)>,
+impl Excerpt for () {
+    fn of(_: &str) {}
+}
+
+/// One ConfigMap of results, as it is cached.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(bound = "E: Excerpt")]
+pub struct Page<E = ()> {
+    #[serde(deserialize_with = "drover_core::meta::slim")]
+    metadata: ObjectMeta,
+    #[serde(default = "Summary::empty", deserialize_with = "summarize")]
+    data: Summary<E>,
+}
+
+// kube cannot derive this for a generic type.
+impl<E> Resource for Page<E> {
+    type DynamicType = ();
+    type Scope = <ConfigMap as Resource>::Scope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        ConfigMap::kind(&())
+    }
+    fn group((): &()) -> Cow<'_, str> {
+        ConfigMap::group(&())
+    }
+    fn version((): &()) -> Cow<'_, str> {
+        ConfigMap::version(&())
+    }
+    fn plural((): &()) -> Cow<'_, str> {
+        ConfigMap::plural(&())
+    }
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Summary<E> {
+    /// The results, sorted by the hashes of their keys.
+    entries: Vec<Entry<E>>,
     bytes: usize,
 }
 
-fn summarize<'de, D: Deserializer<'de>>(json: D) -> Result<Summary, D::Error> {
+#[derive(Clone, Debug)]
+struct Entry<E> {
+    key_hash: u64,
+    result_hash: u64,
+    excerpt: E,
+}
+
+impl<E> Summary<E> {
+    fn empty() -> Self {
+        Self {
+            entries: Vec::new(),
+            bytes: 0,
+        }
+    }
+}
+
+fn summarize<'de, D: Deserializer<'de>, E: Excerpt>(json: D) -> Result<Summary<E>, D::Error> {
     let data = Option::<BTreeMap<String, String>>::deserialize(json)?.unwrap_or_default();
-    let mut hashes: Vec<_> = data
-        .iter()
-        .map(|(key, text)| (hash(key), hash(text)))
-        .collect();
-    hashes.sort_unstable();
+    let entry = |(key, text): (&String, &String)| Entry {
+        key_hash: hash(key),
+        result_hash: hash(text),
+        excerpt: E::of(text),
+    };
+    let mut entries: Vec<_> = data.iter().map(entry).collect();
+    entries.sort_unstable_by_key(|entry| entry.key_hash);
     let bytes = data.values().map(|text| size(text)).sum();
-    Ok(Summary { hashes, bytes })
+    Ok(Summary { entries, bytes })
 }
 
 fn hash(text: &str) -> u64 {
@@ -60,7 +117,7 @@ fn size(result: &str) -> usize {
     result.len() + OVERHEAD_BYTES
 }
 
-impl Page {
+impl<E> Page<E> {
     fn number(&self) -> usize {
         let number = self
             .name()
@@ -69,19 +126,25 @@ impl Page {
         number.unwrap_or(0)
     }
 
-    fn hash_of_result(&self, key_hash: u64) -> Option<u64> {
-        let hashes = &self.data.hashes;
-        let position = hashes
-            .binary_search_by_key(&key_hash, |(key, _)| *key)
-            .ok()?;
-        Some(hashes[position].1)
+    /// The excerpt of the result for `key`, if this page has that result.
+    pub fn excerpt(&self, key: &str) -> Option<&E> {
+        Some(&self.entry(hash(key))?.excerpt)
+    }
+
+    fn entry(&self, key_hash: u64) -> Option<&Entry<E>> {
+        let entries = &self.data.entries;
+        entries.get(
+            entries
+                .binary_search_by_key(&key_hash, |entry| entry.key_hash)
+                .ok()?,
+        )
     }
 }
 
 /// The stored results of one object, and the limits on them.
-pub struct Store {
+pub struct Store<E = ()> {
     /// The ConfigMaps that the object controls.
-    pub pages: Vec<Arc<Page>>,
+    pub pages: Vec<Arc<Page<E>>>,
     /// The label that a new ConfigMap gets. Its value is the owner's UID.
     pub label: &'static str,
     /// The most bytes in one result.
@@ -101,7 +164,7 @@ pub struct Changes {
     pub dropped: HashSet<String>,
 }
 
-impl Store {
+impl<E: Excerpt> Store<E> {
     /// Compares the store with `wanted`: a result for each key, or `None` if the key must have none. Other
     /// keys are left alone.
     pub fn changes<'a>(
@@ -115,7 +178,7 @@ impl Store {
         for (key, result) in wanted {
             let key_hash = hash(key);
             let mut pages = self.pages.iter().enumerate();
-            let stored = pages.find_map(|(at, page)| Some((at, page.hash_of_result(key_hash)?)));
+            let stored = pages.find_map(|(at, page)| Some((at, page.entry(key_hash)?.result_hash)));
             match (stored, result) {
                 (None, None) => continue,
                 (Some((_, stored)), Some(text)) if stored == hash(text) => continue,
@@ -151,8 +214,9 @@ impl Store {
         additions: &[(&str, &str)],
         patches: &mut BTreeMap<usize, Value>,
     ) -> Option<Write> {
-        let fill = |data: &mut Value, mut bytes: usize| {
-            for (key, text) in additions {
+        let fill = |data: &mut Value, stored: &Summary<E>| {
+            let (mut bytes, room) = (stored.bytes, PAGE_RESULTS - stored.entries.len());
+            for (key, text) in additions.iter().take(room) {
                 bytes += size(text);
                 if bytes <= PAGE_BYTES {
                     data[*key] = json!(text);
@@ -165,10 +229,11 @@ impl Store {
             .iter()
             .enumerate()
             .max_by_key(|(_, page)| page.number());
-        if let Some((at, page)) =
-            last.filter(|(_, page)| page.data.bytes + size(first) <= PAGE_BYTES)
-        {
-            fill(patches.entry(at).or_default(), page.data.bytes);
+        let has_room = |it: &Summary<E>| {
+            it.entries.len() < PAGE_RESULTS && it.bytes + size(first) <= PAGE_BYTES
+        };
+        if let Some((at, page)) = last.filter(|(_, page)| has_room(&page.data)) {
+            fill(patches.entry(at).or_default(), &page.data);
             return None;
         }
         // The UID keeps the name apart from the pages of a deleted object of the same name.
@@ -179,7 +244,7 @@ impl Store {
         let name = names::join(owner.name(), &format!("results-{suffix}-{number}"));
         let metadata = json!({"labels": {self.label: owner.uid_str()}, "ownerReferences": [owner.controller_owner_ref(&())]});
         let mut page = json!({"metadata": metadata});
-        fill(&mut page["data"], 0);
-        Some(Write::create::<Page>(&name, page))
+        fill(&mut page["data"], &Summary::empty());
+        Some(Write::create::<Page<E>>(&name, page))
     }
 }

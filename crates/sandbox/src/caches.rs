@@ -1,10 +1,16 @@
 //! The caches that more than one reconciler reads.
 
-use drover_api::sandbox::{BatchSandbox, POOL_LABEL, Pool, SandboxSnapshot};
+use drover_api::sandbox::{BatchSandbox, NAME_LABEL, POOL_LABEL, Pool, SandboxSnapshot};
+use drover_core::{meta::MetaExt, pod::PodView};
 use drover_runtime::{Cache, Index, Manager, Watch};
 
 use crate::{
-    model::{ledger::LedgerCache, pool_pod::PoolPod},
+    model::{
+        ledger::LedgerCache,
+        network::PolicyCaches,
+        pool_pod::PoolPod,
+        workspace::{self, Workspace},
+    },
     options::Options,
     signing_keys::{self, keyring::SigningKeys},
 };
@@ -13,11 +19,20 @@ use crate::{
 pub(crate) struct Caches {
     pub(crate) sandboxes: Cache<BatchSandbox>,
     pub(crate) sandboxes_by_pool: Index<BatchSandbox>,
+    /// The sandboxes by the name in their `snapshotRef`.
+    pub(crate) sandboxes_by_snapshot: Index<BatchSandbox>,
+    /// The pods that sandboxes have created.
+    pub(crate) own_pods: Cache<PodView>,
+    pub(crate) pods_by_sandbox_name: Index<PodView>,
     pub(crate) pools: Cache<Pool>,
+    pub(crate) pools_by_snapshot: Index<Pool>,
+    pub(crate) pods_by_pool_name: Index<PoolPod>,
     pub(crate) pool_pods: Cache<PoolPod>,
     /// The marked pool pods, by the UID of their holder.
     pub(crate) pods_by_holder: Index<PoolPod>,
     pub(crate) snapshots: Cache<SandboxSnapshot>,
+    pub(crate) workspaces: Cache<Workspace>,
+    pub(crate) policies: PolicyCaches,
     /// The parsed ledger of each pool.
     pub(crate) ledgers: LedgerCache,
     /// The keys that sign calls to task executors.
@@ -32,8 +47,16 @@ impl Caches {
         if !options.snapshots.is_configured() {
             snapshots = snapshots.if_installed();
         }
-        let pools = manager.watch(Watch::all().if_installed());
+        let pools = manager.watch::<Pool>(Watch::all().if_installed());
+        let own_pods = manager.watch::<PodView>(Watch::labelled(NAME_LABEL));
         Self {
+            sandboxes_by_snapshot: sandboxes.index(|it| Some(&it.spec.snapshot_ref.as_ref()?.name)),
+            pools_by_snapshot: pools.index(|it| Some(&it.spec.snapshot_ref.as_ref()?.name)),
+            pods_by_sandbox_name: own_pods.index(|pod| pod.label(NAME_LABEL)),
+            own_pods,
+            pods_by_pool_name: pool_pods.index(|pod| pod.label(POOL_LABEL)),
+            workspaces: manager.watch(Watch::labelled(workspace::LABEL)),
+            policies: PolicyCaches::watch(manager),
             sandboxes_by_pool: sandboxes.index(|it| it.is_pooled().then(|| it.pool())),
             sandboxes,
             ledgers: LedgerCache::track(&pools),

@@ -12,6 +12,7 @@
 mod caches;
 mod compat;
 mod model;
+mod network_policy;
 mod options;
 mod pool;
 mod reasons;
@@ -42,4 +43,5 @@ pub fn register(manager: &mut Manager, options: &Options) {
     let find_source = sandbox::register(manager, &caches, options);
     snapshot::register(manager, &caches, find_source, &options.snapshots);
     pool::register(manager, &caches, options);
+    network_policy::register(manager, &caches);
 }

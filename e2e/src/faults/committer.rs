@@ -55,7 +55,7 @@ pub(super) async fn finish(env: &TestEnv, pod: &Value) -> Result<()> {
         return Ok(());
     }
     let (exit_code, message) = match committer.text("/args/0") {
-        "unpause" => (0, String::new()),
+        "unpause" | "delete" => (0, String::new()),
         source => commit(env, committer, source).await?,
     };
     let mut container = pod.at("/status/containerStatuses/0").clone();

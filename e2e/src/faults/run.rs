@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Json, Process, TestEnv,
-    kinds::{POOL, SNAPSHOT},
+    kinds::{NODE, POOL, SNAPSHOT},
     poll,
 };
 
@@ -80,6 +80,10 @@ impl Driver {
                         .patch_subresource(&name, "status", json!({"status": status}))
                         .await?,
                 ),
+                Edit::PatchNode(name, patch) => {
+                    self.env.cluster_api(NODE).patch(name, patch).await?;
+                    continue;
+                }
                 Edit::Delete(kind, name) => {
                     let uid = namespace
                         .get(kind, &name)

@@ -23,9 +23,13 @@ async fn the_sandbox_chart_grants_what_is_used_and_no_more(env: TestEnv) -> Resu
         "pool::a_wildcard_pool_ref_chooses_a_pool_by_the_configured_filters",
         "pool::a_released_pod_is_restarted_for_the_next_sandbox_or_else_deleted",
         "pause::a_sandbox_that_needs_no_privileges_resumes_with_its_files",
+        "sandbox_evaluation::a_failed_task_is_shown_and_rerun_alone",
+        "sandbox_forks::a_registry_that_does_not_delete_is_reported_and_blocks_nothing",
+        "sandbox_idle::a_client_keeps_one_address_across_a_shrink_a_pause_and_a_resume",
+        "sandbox_workspaces::a_pool_pods_workspace_stays_with_its_sandbox_and_reaches_no_other",
+        "nodes::a_sandbox_that_should_move_has_a_budget_for_its_pods",
     ];
-    let values =
-        json!({"allowExec": true, "profilesNamespace": "any", "snapshots": {"registry": "any"}});
+    let values = json!({"allowExec": true, "profilesNamespace": "any", "watchNodes": true, "snapshots": {"registry": "any"}});
     check(&env, Binary::Sandbox, values, &tests).await
 }
 
@@ -106,8 +110,9 @@ async fn check(env: &TestEnv, binary: Binary, values: Value, tests: &[&str]) -> 
             format!("{resource}/{subresource}").trim_end_matches('/')
         )
     };
+    // A request that is throttled has no decision.
     let is_refused =
-        |request: &&Value| request["annotations"]["authorization.k8s.io/decision"] != "allow";
+        |request: &&Value| request["annotations"]["authorization.k8s.io/decision"] == "forbid";
     assert_eq!(
         requests
             .iter()
@@ -118,7 +123,15 @@ async fn check(env: &TestEnv, binary: Binary, values: Value, tests: &[&str]) -> 
         "RBAC refused these requests"
     );
 
-    let used: BTreeSet<_> = requests.iter().map(permission).collect();
+    let mut used: BTreeSet<_> = requests.iter().map(permission).collect();
+    // A server-side apply that creates an object is logged as a `patch`, and also needs `create`.
+    let has_created = |request: &&Value| request["responseStatus"]["code"] == 201;
+    used.extend(
+        requests
+            .iter()
+            .filter(has_created)
+            .map(|it| permission(it).replace("patch ", "create ")),
+    );
     // The verb `get` counts as used if `list` is, because a get is sent only after a conflict and
     // reveals no more than a list. An exec is logged as a `get`, but from Kubernetes 1.35 its
     // WebSocket also needs the verb `create`.

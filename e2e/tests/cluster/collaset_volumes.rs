@@ -3,6 +3,8 @@
 //! A CollaSet is KusionStack's resource for a set of replicated pods that can be updated in place.
 //! Like a StatefulSet, it gives each replica its own PVCs.
 
+use std::{fs, os::unix::fs::PermissionsExt};
+
 use anyhow::Result;
 use drover_cluster::images::{NEW, OLD};
 use drover_e2e::{
@@ -29,13 +31,17 @@ const UID: &str = "/metadata/uid";
 
 /// The value of a StorageClass's `allowVolumeExpansion`.
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Expansion {
+pub enum Expansion {
     Allowed,
     Forbidden,
 }
 
 /// Creates a StorageClass with four PersistentVolumes, and returns its name.
-async fn create_storage_class(env: &TestEnv, suffix: &str, expansion: Expansion) -> Result<String> {
+pub async fn create_storage_class(
+    env: &TestEnv,
+    suffix: &str,
+    expansion: Expansion,
+) -> Result<String> {
     let allows_expansion = expansion == Expansion::Allowed;
     let class = format!("{}-{suffix}", env.namespace);
     let fields =
@@ -45,11 +51,15 @@ async fn create_storage_class(env: &TestEnv, suffix: &str, expansion: Expansion)
         .await?;
     for number in 0..4 {
         let name = format!("{class}-{number}");
+        // A pod may run as any user.
+        let directory = env.cluster.directory().join(&name);
+        fs::create_dir_all(&directory)?;
+        fs::set_permissions(&directory, fs::Permissions::from_mode(0o777))?;
         let volume = json!({
             "storageClassName": class,
             "capacity": {"storage": "1Gi"},
             "accessModes": ["ReadWriteOnce"],
-            "hostPath": {"path": env.cluster.directory().join(&name), "type": "DirectoryOrCreate"},
+            "hostPath": {"path": directory},
         });
         env.cluster_api(PERSISTENT_VOLUME)
             .create(&name, spec(volume))
@@ -58,7 +68,7 @@ async fn create_storage_class(env: &TestEnv, suffix: &str, expansion: Expansion)
     Ok(class)
 }
 
-fn pvc_templates_of_class(class: &str, size: &str) -> Value {
+pub fn pvc_templates_of_class(class: &str, size: &str) -> Value {
     let mut templates = pvc_templates(size);
     templates[0]["spec"]["storageClassName"] = json!(class);
     templates

@@ -22,7 +22,7 @@ cases! {
         a_pause_pushes_base_layers_before_the_freeze_and_thaws_only_after_a_failure,
         a_sidecar_that_starts_before_the_freeze_is_frozen,
         a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen,
-        only_a_pause_saves_volumes,
+        a_snapshot_with_volumes_thaws_the_sidecar_again,
         a_pause_is_refused_if_files_are_in_a_volume_of_the_image,
         a_freeze_ends_before_a_liveness_probe_could_kill_the_container,
         the_image_is_read_before_a_freeze_that_has_to_be_short,
@@ -308,10 +308,12 @@ async fn a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen(env: TestEn
     Ok(())
 }
 
-async fn only_a_pause_saves_volumes(env: TestEnv) -> Result<()> {
-    let mock = with_sidecar("rw", Some(RUNNING), None);
-    assert_refused_before_the_freeze(&env, mock, &WITH_VOLUME[..3], "needs SNAPSHOT_FOR_PAUSE")
-        .await
+async fn a_snapshot_with_volumes_thaws_the_sidecar_again(env: TestEnv) -> Result<()> {
+    let frozen = with_sidecar("rw", Some(RUNNING), None);
+    let (result, after) = frozen.commit(&env, &WITH_VOLUME[..3]).await?;
+    assert!(result.is_ok() && after.state == RUNNING, "{result:?}");
+    assert_eq!(after.sidecar.and_then(|it| it.state), Some(RUNNING));
+    Ok(())
 }
 
 async fn a_pause_is_refused_if_files_are_in_a_volume_of_the_image(env: TestEnv) -> Result<()> {

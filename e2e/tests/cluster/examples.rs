@@ -4,16 +4,23 @@
 //! The four controllers serve BatchSandboxes (sandboxes), RadixBatches (batches), CollaSets and
 //! CNClaimSets (claim sets). A task is a command that a sandbox runs in each of its pods.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use drover_e2e::{
     Binary, Json, Process, TestEnv, audit, binaries, cases, images,
     kinds::{JOB, POD, SANDBOX},
     manifests, root,
-    sandboxes::{NO_TASKS, TaskCounts, allocated_pods, task_counts},
+    sandboxes::{ALLOC_STATUS_ANNOTATION, allocated_pods, pods_in_annotation},
 };
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{Api, Patch, PatchParams};
 use serde_json::{Value, json};
+
+use crate::{
+    plugin::{run_json, run_ok},
+    pool::create_ready_sandbox,
+};
 
 cases! {
     Local: [
@@ -22,10 +29,12 @@ cases! {
         collaset_stops_writing,
         claimset_stops_writing,
     ],
-    LocalKubelet: [the_sandbox_examples_pass_restricted_pod_security],
+    LocalKubelet: [the_sandbox_examples_return_every_output_under_restricted_pod_security],
 }
 
-async fn the_sandbox_examples_pass_restricted_pod_security(env: TestEnv) -> Result<()> {
+async fn the_sandbox_examples_return_every_output_under_restricted_pod_security(
+    env: TestEnv,
+) -> Result<()> {
     let level =
         json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
     let namespaces = Api::<Namespace>::all(env.cluster.client());
@@ -50,23 +59,28 @@ async fn the_sandbox_examples_pass_restricted_pod_security(env: TestEnv) -> Resu
         .until("agents", "is ready or violates Pod Security", is_settled)
         .await?;
     assert!(agents.is("AllReady"), "{}", agents.at("/status"));
-    let done = env
-        .api(SANDBOX)
-        .until(
-            "evaluation",
-            "has three succeeded tasks, and no others",
-            |it| {
-                task_counts(it)
-                    == TaskCounts {
-                        succeeded: 3,
-                        ..NO_TASKS
-                    }
-            },
-        )
+    // The pool has four pods, and each task needs a new one.
+    run_ok(&env, "wait bsbx/evaluation").await?;
+    let evaluation = env.api(SANDBOX).get("evaluation").await?;
+    assert_eq!(allocated_pods(&evaluation), [""; 0]);
+    let used = BTreeSet::from_iter(pods_in_annotation(&evaluation, ALLOC_STATUS_ANNOTATION));
+    assert_eq!(used.len(), 20);
+    let are_gone = |pods: &[Value]| pods.iter().all(|pod| !used.contains(pod.name()));
+    env.api(POD)
+        .until_all("the used pods are gone", are_gone)
         .await?;
-    // The third task writes the square of 3.
-    let pod = &allocated_pods(&done)[2];
-    assert_eq!(env.exec(pod, "sandbox", "cat /tmp/result").await?, "9");
+    let results = run_json(&env, "results bsbx/evaluation").await?;
+    let outputs = results
+        .list("")
+        .iter()
+        .map(|row| format!("{}{}", row.text("/stdout"), row.text("/result")));
+    assert_eq!(
+        Vec::from_iter(outputs),
+        Vec::from_iter((0..20).map(|n| format!("squaring {n}\n{}\n", n * n)))
+    );
+
+    let next = create_ready_sandbox(&env, "next", json!({"spec": {"poolRef": "warm"}})).await?;
+    let pod = &next[0];
     let removal = env
         .exec(pod, "sandbox", "rm -f /opt/drover/executor")
         .await?;

@@ -585,7 +585,16 @@ async fn a_controller_without_its_keys_does_not_start(env: TestEnv) -> Result<()
 
     // This user has every permission that the controller needs, except those for Secrets.
     let (user, group) = (&env.namespace, "rbac.authorization.k8s.io");
-    let resources = ["pods", "batchsandboxes", "pools", "sandboxsnapshots"];
+    let resources = [
+        "pods",
+        "batchsandboxes",
+        "pools",
+        "sandboxsnapshots",
+        "configmaps",
+        "services",
+        "persistentvolumeclaims",
+        "networkpolicies",
+    ];
     let object = |kind: &str| json!({"apiVersion": format!("{group}/v1"), "kind": kind, "metadata": {"name": "r"}});
     let (mut role, mut binding) = (object("Role"), object("RoleBinding"));
     role["rules"] = json!([{"apiGroups": ["*"], "resources": resources, "verbs": ["*"]}]);

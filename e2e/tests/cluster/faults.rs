@@ -23,6 +23,9 @@ cases! {
         sandboxes_survive_sampled_faults,
         pools_survive_sampled_faults,
         pauses_survive_sampled_faults,
+        evaluations_survive_sampled_faults,
+        forks_survive_sampled_faults,
+        workspaces_survive_sampled_faults,
         batches_survive_sampled_faults,
         arrays_survive_sampled_faults,
         collasets_survive_sampled_faults,
@@ -47,6 +50,18 @@ async fn pools_survive_sampled_faults(env: TestEnv) -> Result<()> {
 
 async fn pauses_survive_sampled_faults(env: TestEnv) -> Result<()> {
     assert_survives_sampled_faults(&env, subjects::PAUSES).await
+}
+
+async fn evaluations_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::EVALUATIONS).await
+}
+
+async fn forks_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::FORKS).await
+}
+
+async fn workspaces_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::WORKSPACES).await
 }
 
 async fn batches_survive_sampled_faults(env: TestEnv) -> Result<()> {

@@ -58,9 +58,14 @@ mod pool_trust;
 mod process;
 mod reconcile;
 mod sandbox;
+mod sandbox_evaluation;
 mod sandbox_files;
+mod sandbox_forks;
+mod sandbox_idle;
+mod sandbox_network;
 mod sandbox_server;
 mod sandbox_templates;
+mod sandbox_workspaces;
 mod shards;
 mod silent_watch;
 mod snapshot_freeze;
@@ -119,6 +124,11 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         pause::cases(),
         pause_safety::cases(),
         pool_edits::cases(),
+        sandbox_evaluation::cases(),
+        sandbox_forks::cases(),
+        sandbox_idle::cases(),
+        sandbox_network::cases(),
+        sandbox_workspaces::cases(),
         sandbox_files::cases(),
         sandbox_server::cases(),
         sandbox_templates::cases(),

@@ -3,6 +3,8 @@
 //! All pods start on one of three simulated nodes. The scheduler, the node lifecycle controller and
 //! `kubectl drain` are Kubernetes' own.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use drover_cluster::{ZONED_NODES, images};
 use drover_e2e::{
@@ -15,6 +17,7 @@ use crate::batch::phases;
 cases! {
     OwnZones: [
         sandboxes_move_off_a_drained_node,
+        a_sandbox_is_moved_before_a_drain_evicts_it_and_no_drain_hangs,
         a_batch_reruns_the_jobs_of_a_drained_node_that_allow_it,
         a_collaset_moves_off_a_drained_node,
         a_claim_set_moves_off_a_drained_node,
@@ -23,6 +26,7 @@ cases! {
         a_collaset_waits_for_a_dead_node_only_where_a_pod_has_a_volume,
         a_claim_set_moves_off_a_dead_node,
     ],
+    Local: [a_sandbox_that_should_move_has_a_budget_for_its_pods],
 }
 
 const FIRST_NODE: &str = ZONED_NODES[0];
@@ -222,6 +226,123 @@ async fn sandboxes_move_off_a_drained_node(env: TestEnv) -> Result<()> {
     }
     scenario.uncordon_other_nodes().await?;
     scenario.until_sandboxes_have_moved().await
+}
+
+fn moving_sandbox(fields: Value) -> Value {
+    sandboxes::with_spec(
+        spec(fields),
+        json!({"onNodeDrain": "Move", "template": idle_pod()}),
+    )
+}
+
+async fn a_sandbox_is_moved_before_a_drain_evicts_it_and_no_drain_hangs(
+    env: TestEnv,
+) -> Result<()> {
+    // No commit ends on a simulated node, so the sandbox `stuck` cannot be moved.
+    let flags = [
+        "--watch-nodes",
+        "--snapshot-registry=saved.test",
+        "--image-committer-image=committer:waiting",
+        "--commit-job-in-sandbox-namespace",
+    ];
+    let _controller = env.start_with(Binary::Sandbox, &flags).await?;
+    env.kubectl(&[&["cordon"], &ZONED_NODES[1..]].concat())
+        .await?;
+    let volume = json!({"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": "/v"}});
+    env.cluster_api(PERSISTENT_VOLUME)
+        .create("v", spec(volume))
+        .await?;
+    let with_workspace =
+        json!({"pauseMode": "Volumes", "volumeClaimTemplates": collasets::pvc_templates("1Gi")});
+    for (name, fields) in [
+        ("s", with_workspace),
+        ("stuck", json!({"nodeDrainTimeoutSeconds": 3})),
+    ] {
+        env.api(SANDBOX)
+            .create(name, moving_sandbox(fields))
+            .await?;
+        env.api(SANDBOX).until_is(name, "AllReady").await?;
+    }
+    let first = env.api(POD).get("s-0").await?;
+    let are_protected = |all: &[Value]| {
+        all.iter()
+            .filter(|it| *it.at("/status/currentHealthy") == 1)
+            .count()
+            == 2
+    };
+    env.api(DISRUPTION_BUDGET)
+        .until_all("each has its pod", are_protected)
+        .await?;
+    let mut pods = env.api(POD).history().await?;
+
+    env.kubectl(&[&["uncordon"], &ZONED_NODES[1..]].concat())
+        .await?;
+    env.kubectl(&[
+        "drain",
+        FIRST_NODE,
+        "--timeout=100s",
+        "--delete-emptydir-data",
+    ])
+    .await?;
+    let has_moved = |pod: &Value| pod.name() == "s-0" && pod.is("Ready") && !is_on_first_node(pod);
+    let states = pods
+        .until("s-0 has moved", |all| all.iter().any(has_moved))
+        .await?;
+    let evicted = states
+        .iter()
+        .flatten()
+        .filter(|pod| pod.is("DisruptionTarget"));
+    assert_eq!(
+        BTreeSet::from_iter(evicted.map(Json::name)),
+        ["stuck-0"].into()
+    );
+    let claim = |pod: &Value| {
+        pod.at("/spec/volumes/0/persistentVolumeClaim/claimName")
+            .clone()
+    };
+    assert!(claim(&first).is_string() && claim(&env.api(POD).get("s-0").await?) == claim(&first));
+    let is_over = |it: &Value| it.is("AllReady") && it.at("/status/nodeDrain").is_null();
+    let moved = env.api(SANDBOX).until("s", "has moved", is_over).await?;
+    assert!(
+        !moved.is("PodReplaced") && *moved.at("/metadata/generation") == 1,
+        "{moved}"
+    );
+    Ok(())
+}
+
+async fn a_sandbox_that_should_move_has_a_budget_for_its_pods(env: TestEnv) -> Result<()> {
+    let mut controller = env.start(Binary::Sandbox).await?;
+    env.api(SANDBOX)
+        .create("s", moving_sandbox(json!({"pauseMode": "Volumes"})))
+        .await?;
+    let stalled = env.api(SANDBOX).until_is("s", "Stalled").await?;
+    assert_eq!(stalled.condition("Stalled")["reason"], "NodesNotWatched");
+    controller.stop().await?;
+
+    let _controller = env.start_with(Binary::Sandbox, &["--watch-nodes"]).await?;
+    let budgets = env.api(DISRUPTION_BUDGET);
+    for pods in [1, 2] {
+        env.api(SANDBOX)
+            .patch("s", spec(json!({"replicas": pods})))
+            .await?;
+        let counts = |it: &Value| {
+            *it.at("/status/currentHealthy") == pods && *it.at("/spec/minAvailable") == pods
+        };
+        assert_eq!(
+            *budgets
+                .until_any("it has the pods", counts)
+                .await?
+                .at("/status/disruptionsAllowed"),
+            0
+        );
+    }
+    env.api(SANDBOX)
+        .patch("s", spec(json!({"onNodeDrain": "Evict"})))
+        .await?;
+    budgets
+        .until_all("there are none", <[_]>::is_empty)
+        .await
+        .map(drop)
 }
 
 async fn a_batch_reruns_the_jobs_of_a_drained_node_that_allow_it(env: TestEnv) -> Result<()> {

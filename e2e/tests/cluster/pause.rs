@@ -49,7 +49,7 @@ cases! {
 
 /// A registry, and the flags with which a controller pushes snapshots to it.
 pub struct SnapshotRegistry {
-    registry: Registry,
+    pub registry: Registry,
     flags: Vec<String>,
 }
 

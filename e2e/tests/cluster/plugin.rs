@@ -52,6 +52,14 @@ fn command(env: &TestEnv, program: impl AsRef<OsStr>) -> Command {
 pub fn plugin(env: &TestEnv, line: &str) -> Command {
     let mut command = command(env, env.binaries.join(PLUGIN));
     command.args(["-n", &env.namespace]).args(line.split(' '));
+    // Some commands run kubectl.
+    if let Some(directory) = env
+        .cluster
+        .kubectl()
+        .and_then(|it| Some(it.parent()?.to_owned()))
+    {
+        command.env("PATH", directory);
+    }
     command
 }
 

@@ -11,6 +11,7 @@ mod api;
 mod flags;
 mod harness;
 mod limits;
+mod output;
 mod process;
 mod restart;
 mod secrets;

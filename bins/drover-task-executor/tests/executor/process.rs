@@ -76,7 +76,7 @@ fn an_exit_is_recorded_without_a_request_and_the_executor_then_idles() {
     let executor = scratch.start();
     executor.create(&shell_task(
         "a",
-        &format!("sleep 600 & {WAIT_UNTIL_UNBLOCKED}"),
+        &format!("sleep 600 & echo $! >child; {WAIT_UNTIL_UNBLOCKED}"),
     ));
     scratch.unblock();
     wait_for("the outcome", || {
@@ -85,6 +85,8 @@ fn an_exit_is_recorded_without_a_request_and_the_executor_then_idles() {
             .contains("Succeeded")
             .then_some(())
     });
+    // The sizes of the logs are checked for as long as a process can write to them.
+    kill(scratch.wait_for_pid("child"), Signal::KILL);
     let activity = || {
         let status = fs::read_to_string(format!("/proc/{}/status", executor.pid())).unwrap();
         (

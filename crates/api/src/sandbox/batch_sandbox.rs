@@ -1,14 +1,13 @@
 //! The BatchSandbox kind.
 
+use super::{BatchSandboxStatus, IdlePolicy, Network, SandboxPhase, SnapshotReference};
 use crate::{
     cel,
-    schema::{RawObject, is_default, keyed_by_type, preserve_unknown_fields},
+    results::ResultLimits,
+    schema::{RawObject, is_default, preserve_unknown_fields},
+    service::ServiceSpec,
 };
-use drover_core::{
-    conditions::Condition,
-    meta::MetaExt,
-    status::{Summarize, Summary},
-};
+use drover_core::meta::MetaExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
@@ -81,6 +80,14 @@ use serde::{Deserialize, Serialize};
         "rule": "self.?podNamePrefix.orValue('') == '' || self.?poolRef.orValue('') == ''",
         "message": "podNamePrefix cannot be used with poolRef, since a pool names its own pods",
     },
+    {
+        "rule": "has(self.snapshotRef) == has(oldSelf.snapshotRef) && (!has(self.snapshotRef) || self.snapshotRef.name == oldSelf.snapshotRef.name)",
+        "message": "snapshotRef cannot be added, changed or removed",
+    },
+    {
+        "rule": "self.?poolRef.orValue('') == '' || !(has(self.snapshotRef) || has(self.volumeClaimTemplates) || has(self.network))",
+        "message": "with poolRef, set snapshotRef, volumeClaimTemplates and network on the Pool, which creates the pods",
+    },
 ]))]
 pub struct BatchSandboxSpec {
     /// The desired number of pods. Lowering it removes the pods with the highest indexes. Defaults to 1.
@@ -131,10 +138,72 @@ pub struct BatchSandboxSpec {
     #[serde(default = "retain")]
     #[schemars(transform = retain_or_release)]
     pub task_resource_policy_when_completed: String,
-    /// Set it to true to save the pod's files as images and then delete the pod. Set it to false to start a
-    /// new pod from those images. Memory and processes are not saved. Requires replicas to be 1.
+    /// The most pods at once, for a sandbox with tasks. The tasks start in order, each in a new pod. When a task
+    /// has ended, its result is stored and its pod is released, whatever taskResourcePolicyWhenCompleted says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub max_parallel: Option<i32>,
+    /// Stores each task's exit code, its duration, the end of its output and the file $DROVER_RESULT_FILE in
+    /// ConfigMaps, before its pod is released. It may be {}, which is the default with maxParallel.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub results: Option<ResultLimits>,
+    /// Each time that this number is raised, the tasks that have failed run once more, each in a new pod.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 0))]
+    pub rerun_failed: i32,
+    /// The SandboxSnapshot from whose files the pods start. The snapshot also supplies the template, the
+    /// volumeClaimTemplates and the network of its source, unless they are set here. It cannot be changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_ref: Option<SnapshotReference>,
+    /// Each pod gets a PersistentVolumeClaim from each of these templates, as the volume of the template's name.
+    /// A claim outlives its pod, and the next pod of that index mounts it. It is deleted with the sandbox, or when its pod is released.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 8))]
+    pub volume_claim_templates: Vec<RawObject>,
+    /// Set it to true to pause the sandbox as pauseMode says, which deletes its pods. Set it to false to start new
+    /// pods with the files that were kept. Memory and processes are not saved.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<bool>,
+    /// What a pause keeps. RootFilesystem saves the pod's files as images, and requires replicas to be 1. Volumes
+    /// keeps only persistent volumes. Defaults to RootFilesystem.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause_mode: Option<PauseMode>,
+    /// A Service for the pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<ServiceSpec>,
+    /// Limits on the connections of the pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
+    /// What happens to the sandbox while it is not in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_policy: Option<IdlePolicy>,
+    /// With Move, the pods cannot be evicted, and the sandbox is paused and resumed when the node of a pod is
+    /// cordoned. With Evict, a drain evicts them like any pod. Defaults to Evict.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_node_drain: Option<NodeDrainPolicy>,
+    /// How long a move may hold up a drain. After that, the pod can be evicted. Defaults to 600.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub node_drain_timeout_seconds: Option<i32>,
+}
+
+/// What a pause keeps.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum PauseMode {
+    /// The files of the containers, and all volumes on a disk.
+    #[default]
+    RootFilesystem,
+    /// Only persistent volumes.
+    Volumes,
+}
+
+/// What happens to a sandbox when the node of one of its pods is drained.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum NodeDrainPolicy {
+    /// The pod is evicted, and is replaced by a new one.
+    Evict,
+    /// The sandbox is paused, and resumed on another node.
+    Move,
 }
 
 fn pool_reference(field: &mut Schema) {
@@ -161,89 +230,6 @@ fn retain() -> String {
     "Retain".into()
 }
 
-/// The most recently observed state of the sandbox.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-#[schemars(extend("default" = Self::unobserved()))]
-pub struct BatchSandboxStatus {
-    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub observed_generation: Option<i64>,
-    /// The most recent generation for which the controller has handled spec.pause.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pause_observed_generation: Option<i64>,
-    /// The phase of the sandbox.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub phase: Option<SandboxPhase>,
-    /// The number of pods, including finished and terminating ones.
-    pub replicas: i32,
-    /// The number of pods that have a node or an IP.
-    pub allocated: i32,
-    /// The number of pods that are running and ready.
-    pub ready: i32,
-    /// The label selector of the pods, for the scale subresource. It is empty if the pods come from a Pool.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub selector: String,
-    /// The number of tasks that are running.
-    pub task_running: i32,
-    /// The number of tasks that exited with code 0.
-    pub task_succeed: i32,
-    /// The number of tasks that exited with another code, timed out, could not start, or disappeared
-    /// with their pod or container.
-    pub task_failed: i32,
-    /// The number of tasks that have not started yet.
-    pub task_pending: i32,
-    /// The number of tasks whose state is unknown, for example because their executor does not answer.
-    pub task_unknown: i32,
-    /// A condition is listed only while it is true, except that a completed sandbox has Ready=False. Ready
-    /// means that at least one pod is ready, and AllReady that all are. If not all pods are ready and the
-    /// sandbox is not paused, Reconciling or Stalled gives the reason. The other types are Progressing, Paused,
-    /// PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed,
-    /// ResumeFailed, ExecutorUnprotected (a pod's task executor accepts unsigned calls) and ExecutorKeyMissing
-    /// (the controller lacks the key that signs calls to it).
-    #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(transform = keyed_by_type)]
-    pub conditions: Vec<Condition>,
-}
-
-impl Summarize for BatchSandboxStatus {
-    fn summary(&self) -> Summary {
-        Summary::new(self.observed_generation, &self.conditions)
-            .with_phase(serde_json::json!(self.phase))
-    }
-}
-
-impl BatchSandboxStatus {
-    fn unobserved() -> Self {
-        Self {
-            observed_generation: Some(-1),
-            ..Self::default()
-        }
-    }
-}
-
-/// The phase of the sandbox. Pending means that no pod is ready yet, and Succeed that the sandbox is running.
-/// Pausing, Paused and Resuming follow spec.pause. Completed means that the first container of every pod has
-/// exited with code 0, and such a pod is not created again. Failed means that a pod has failed, that a
-/// container has restarted and so lost the user's files, or that no pod can be created.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
-pub enum SandboxPhase {
-    /// No pod is ready yet.
-    Pending,
-    /// At least one pod is ready, and none has failed.
-    Succeed,
-    /// The pod's files are being saved.
-    Pausing,
-    /// The files are saved, and the sandbox has no pod.
-    Paused,
-    /// The pod is being created from the saved files.
-    Resuming,
-    /// The first container of each pod has exited with code 0.
-    Completed,
-    /// A pod has failed, a container has restarted, or no pod can be created.
-    Failed,
-}
-
 /// This annotation makes a sandbox create its own pods, even if its `poolRef` names a Pool. The value is the
 /// sandbox's UID, so the annotation has no effect in a copy of the manifest.
 pub const LEFT_POOL_ANNOTATION: &str = "drover.dev/left-pool";
@@ -255,6 +241,28 @@ impl BatchSandbox {
     /// `spec.replicas`, or 0 if that is negative.
     pub fn replicas(&self) -> usize {
         self.spec.replicas.try_into().unwrap_or(0)
+    }
+
+    /// The most pods that the sandbox may have at once.
+    pub fn max_pods(&self) -> usize {
+        let limit = self
+            .spec
+            .max_parallel
+            .filter(|_| self.spec.task_template.is_some());
+        limit.map_or(usize::MAX, |limit| limit.try_into().unwrap_or(0))
+    }
+
+    /// Whether a pod is released when its task has ended.
+    pub fn releases_pods(&self) -> bool {
+        self.spec.task_resource_policy_when_completed == "Release"
+            || self.spec.max_parallel.is_some()
+    }
+
+    /// The limits on the results of the tasks, if results are stored.
+    pub fn result_limits(&self) -> Option<ResultLimits> {
+        self.spec
+            .results
+            .or(self.spec.max_parallel.map(|_| ResultLimits::default()))
     }
 
     /// The pool that the sandbox takes pods from. Normally this is `spec.poolRef`. If an edit of that field

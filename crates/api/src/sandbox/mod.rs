@@ -2,13 +2,19 @@
 //! the CRDs' descriptions.
 
 mod batch_sandbox;
+mod batch_sandbox_status;
+mod idle;
+mod network;
 mod pool;
 mod snapshot;
 
 use crate::{cel, schema::crd_with_optional_spec as crd};
 pub use batch_sandbox::*;
+pub use batch_sandbox_status::*;
 use drover_core::names::LABEL_LIMIT;
+pub use idle::*;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+pub use network::*;
 pub use pool::*;
 pub use snapshot::*;
 
@@ -34,12 +40,17 @@ pub const ALLOC_STATUS_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-status";
 pub const ALLOC_RELEASE_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-release";
 /// The annotation that lists the released pods which the pool has taken back, in the same form.
 pub const ALLOC_RELEASED_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-released";
+/// The annotation in which the controller stores the state of a sandbox as JSON, such as the outcomes of its tasks.
+pub const STATE_ANNOTATION: &str = "drover.dev/state";
 /// The finalizer of a sandbox whose tasks may be running.
 pub const TASK_FINALIZER: &str = "batch-sandbox.sandbox.opensandbox.io/task-cleanup";
 /// The finalizer of a sandbox that may hold pool pods.
 pub const POOL_FINALIZER: &str = "pool.sandbox.opensandbox.io/pool-allocation";
 /// The `poolRef` that asks for any pool that fits.
 pub const ANY_POOL: &str = "*";
+/// The most replicas of a sandbox that is pooled or has tasks. With this many pods, the three lists of names and
+/// the task outcomes fit the API server's 256 KiB for annotations.
+pub const MAX_POOLED: usize = 1000;
 
 /// The CRDs of this API group.
 pub fn crds() -> Vec<CustomResourceDefinition> {

@@ -1,5 +1,6 @@
 //! The Pool kind.
 
+use super::{Network, SnapshotReference};
 use crate::{
     cel,
     schema::{RawObject, is_default, keyed_by_type, preserve_unknown_fields},
@@ -50,6 +51,19 @@ pub struct PoolSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "preserve_unknown_fields")]
     pub template: Option<RawObject>,
+    /// The SandboxSnapshot from whose files the pods start. The snapshot also supplies the template, the
+    /// volumeClaimTemplates and the network of its source, unless they are set here. Changing it replaces the idle
+    /// pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_ref: Option<SnapshotReference>,
+    /// Each pod gets a PersistentVolumeClaim from each of these templates, as the volume of the template's name.
+    /// The claims go to the sandbox that gets the pod, and such a pod is never reused.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 8))]
+    pub volume_claim_templates: Vec<RawObject>,
+    /// Limits on the connections of the pods, idle or in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
     /// The limits on the number of idle pods and on the total number of pods.
     pub capacity_spec: Capacity,
     /// Limits how many idle pods may be starting or terminating at once while the pool scales. Its

@@ -1,8 +1,9 @@
 //! The SandboxSnapshot kind.
 
+use super::Network;
 use crate::{
     cel,
-    schema::{is_default, keyed_by_type},
+    schema::{RawObject, is_default, keyed_by_type},
 };
 use drover_core::conditions::Condition;
 use kube::CustomResource;
@@ -26,10 +27,55 @@ use serde::{Deserialize, Serialize};
     json_path = ".metadata.creationTimestamp"
 ))]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "(has(self.saveVolumes) && self.saveVolumes) == (has(oldSelf.saveVolumes) && oldSelf.saveVolumes)",
+    "message": "saveVolumes cannot be changed",
+}]))]
 pub struct SandboxSnapshotSpec {
     /// The name of a BatchSandbox in the same namespace. The containers of its first running pod are saved.
+    /// Of a paused sandbox, the snapshot gets the images of the pause.
     #[schemars(transform = sandbox_name)]
     pub sandbox_name: String,
+    /// Also saves the emptyDir volumes on a disk that the containers mount writable. A pod gets their files only
+    /// through snapshotRef. It cannot be changed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub save_volumes: bool,
+    /// With Delete, the images are deleted from the registry once the snapshot is deleted and nothing names them
+    /// any more. With Retain, they are kept. Defaults to Delete.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deletion_policy: Option<DeletionPolicy>,
+}
+
+/// What happens to the images of a deleted snapshot.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum DeletionPolicy {
+    /// The images are deleted.
+    Delete,
+    /// The images are kept.
+    Retain,
+}
+
+/// A SandboxSnapshot in the same namespace.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct SnapshotReference {
+    /// The name of the snapshot.
+    #[schemars(length(max = 253), pattern("^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))]
+    pub name: String,
+}
+
+/// The fields of a BatchSandbox or a Pool that describe its pods.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SourceSpec {
+    /// The pod template.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub template: Option<RawObject>,
+    /// The templates of each pod's PersistentVolumeClaims.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub volume_claim_templates: Vec<RawObject>,
+    /// The limits on the connections of the pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
 }
 
 fn sandbox_name(field: &mut Schema) {
@@ -56,6 +102,9 @@ pub struct SandboxSnapshotStatus {
     /// The name of that pod's node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source_node_name: String,
+    /// What that pod was created from, so that a snapshotRef works after the sandbox is gone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source_spec: Option<SourceSpec>,
     /// Reconciling means that the snapshot is in progress, and Ready that its images are in the registry.
     /// Failed and Stalled give the cause of a failure. A condition is listed only while it is true.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -12,21 +12,17 @@ use super::{
 };
 use crate::reasons;
 
-const DEFAULT_MAX_BYTES: i32 = 4096;
-const DEFAULT_MAX_TOTAL_BYTES: i32 = 16 << 20;
-
 /// The batch's store, if it keeps results. An array does by default, because it keeps nothing else of a success.
 pub(super) fn store(batch: &RadixBatch, pages: Vec<Arc<Page>>) -> Option<Store> {
     let limits = batch
         .spec
         .results
         .or(batch.spec.array.as_ref().map(|_| Default::default()))?;
-    let bytes = |limit: Option<i32>, default| limit.unwrap_or(default).try_into().unwrap_or(0);
     Some(Store {
         pages,
         label: OWNER_LABEL,
-        max_bytes: bytes(limits.max_bytes, DEFAULT_MAX_BYTES),
-        max_total_bytes: bytes(limits.max_total_bytes, DEFAULT_MAX_TOTAL_BYTES),
+        max_bytes: limits.max_bytes(),
+        max_total_bytes: limits.max_total_bytes(),
     })
 }
 

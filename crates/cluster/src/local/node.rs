@@ -81,7 +81,7 @@ pub(super) async fn start(
 
 async fn start_runtime(processes: &mut Processes<'_>) -> Result<()> {
     let state = processes.state;
-    let registry = json!({"version": "0.1", "storage": {"filesystem": {"rootdirectory": state.path("registry")}}, "http": {"addr": ":5000"}});
+    let registry = json!({"version": "0.1", "storage": {"filesystem": {"rootdirectory": state.path("registry")}, "delete": {"enabled": true}}, "http": {"addr": ":5000"}});
     processes.start(
         "docker-registry",
         &[

@@ -20,7 +20,8 @@ use tokio::task::JoinSet;
 
 use crate::{Error, Result};
 
-const ONLY_NODE: &str = "simulated";
+/// The node of a cluster with one simulated node.
+pub const ONLY_NODE: &str = "simulated";
 /// The nodes of a [`Provider::Zoned`](crate::Provider::Zoned) cluster. `node-a` is in `zone-a`, and
 /// so on.
 pub const ZONED_NODES: [&str; 3] = ["node-a", "node-b", "node-c"];

@@ -117,13 +117,12 @@ impl RenderedTemplate {
         let spec = &mut template.spec;
         let gate = json!({"conditionType": traffic::READINESS_GATE});
         decoration::upsert(spec, "readinessGates", gate, &["conditionType"]);
-        for (PvcTemplate { name, .. }, pvc) in self.source.pvcs.iter().zip(pvcs) {
-            let volume = json!({"name": name, "persistentVolumeClaim": {"claimName": pvc}});
-            decoration::upsert(spec, "volumes", volume, &["name"]);
+        for (PvcTemplate { name, .. }, claim) in self.source.pvcs.iter().zip(pvcs) {
+            drover_runtime::pvc::mount(&mut template, name, claim);
         }
         if set.has_sequence_names() {
             let hostname = names::join(&set.name().replace('.', "-"), &id);
-            spec.insert("hostname".into(), hostname.into());
+            template.spec.insert("hostname".into(), hostname.into());
         }
         let mut pod = template.into_pod(set);
         if !set.has_sequence_names() {

@@ -2,7 +2,10 @@
 //! existing PVC match its template.
 
 use drover_core::meta::MetaExt;
-use drover_runtime::template::{Object, controlled_by, without_ignored_fields};
+use drover_runtime::{
+    pvc,
+    template::{Object, controlled_by},
+};
 use serde_json::{Value, json};
 
 use super::spec::ValidatedSpec;
@@ -61,21 +64,18 @@ pub(super) fn render(
     template: &PvcTemplate,
     id: i64,
 ) -> Value {
-    // Unknown fields are kept, so that the API server reports them.
-    let mut pvc = without_ignored_fields(template.written.clone());
-    let mut labels = metadata_map(&pvc, "labels");
-    let mut annotations = metadata_map(&pvc, "annotations");
-    for (key, value) in &spec.selected_labels {
-        labels.insert(key.clone(), json!(value));
-    }
-    labels.remove(keys::ORPHANED_LABEL);
-    let managed = [
+    let id = id.to_string();
+    let selected = spec.selected_labels.iter();
+    let labels = selected.map(|(key, value)| (&**key, &**value)).chain([
         (keys::CONTROL_LABEL, "true"),
-        (keys::INSTANCE_ID_LABEL, &id.to_string()),
+        (keys::INSTANCE_ID_LABEL, &id),
         (TEMPLATE_NAME_LABEL, &template.name),
         (TEMPLATE_HASH_LABEL, &template.hash),
-    ];
-    labels.extend(managed.map(|(key, value)| (key.to_owned(), json!(value))));
+    ]);
+    let mut pvc = pvc::from_template(template.written.clone(), labels);
+    let mut labels = metadata_map(&pvc, "labels");
+    labels.remove(keys::ORPHANED_LABEL);
+    let mut annotations = metadata_map(&pvc, "annotations");
     annotations.retain(|key, _| {
         ![
             KEPT_BY_ANNOTATION,

@@ -1,9 +1,10 @@
-//! A client for the push operations of the OCI distribution API.
+//! A client for pushing and deleting images through the OCI distribution API.
 //!
 //! The `oci-client` crate is not suitable: it panics if the system has no root certificates, cannot
 //! check push access in advance, and cannot distinguish a long upload from a stalled one.
 
 mod credentials;
+mod delete;
 mod error;
 mod privacy;
 mod reference;
@@ -17,6 +18,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 pub use credentials::Login;
 pub(crate) use credentials::{CredentialsError, RegistryAccess, Settings};
+pub(crate) use delete::delete_image;
 pub(crate) use error::Error;
 use futures::{StreamExt, stream::BoxStream};
 pub(crate) use reference::Reference;

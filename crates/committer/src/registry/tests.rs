@@ -379,3 +379,44 @@ async fn treats_a_401_for_the_test_image_as_not_found() {
         .unwrap();
     assert_eq!(manifests.load(SeqCst), 1);
 }
+
+#[tokio::test]
+async fn deletes_a_manifest_whose_tag_is_gone_after_the_first_attempt() {
+    let deletions = Arc::new(Mutex::new(Vec::new()));
+    let seen = deletions.clone();
+    let host = serve(move |line, _| {
+        let mut seen = seen.lock();
+        Some(
+            match line.trim_end_matches(" -").split_once(" /v2/a/manifests/") {
+                Some(("HEAD", "t")) if seen.is_empty() => {
+                    [("docker-content-digest", "sha256:d")].into_response()
+                }
+                Some(("DELETE", name)) => {
+                    seen.push(name.to_owned());
+                    let status = [
+                        StatusCode::ACCEPTED,
+                        StatusCode::BAD_GATEWAY,
+                        StatusCode::NOT_FOUND,
+                    ];
+                    status
+                        .get(seen.len() - 1)
+                        .unwrap_or(&StatusCode::ACCEPTED)
+                        .into_response()
+                }
+                Some(_) => StatusCode::NOT_FOUND.into_response(),
+                None => StatusCode::OK.into_response(),
+            },
+        )
+    })
+    .await;
+    let access = RegistryAccess {
+        insecure: true,
+        ..RegistryAccess::default()
+    };
+    let reference = Reference::parse(&format!("{host}/a:t")).unwrap();
+    // The second call finds no image, which is no error.
+    for _ in 0..2 {
+        delete_image(&reference, &access).await.unwrap();
+        assert_eq!(*deletions.lock(), ["t", "sha256:d", "t", "sha256:d"]);
+    }
+}

@@ -41,7 +41,7 @@ async fn apply(cluster: &Cluster, verb: &Verb, target: &Target) -> Result<(Objec
             .map_err(|error| edit_error(verb, target, error))?
         {
             Edit::Unchanged(reason) => return Ok((object, format!("unchanged: {reason}"))),
-            Edit::ClearFailedRequest(patch) => (patch, None),
+            Edit::ClearRequest(patch) => (patch, None),
             Edit::Request(patch, message) => (patch, Some(message)),
         };
         object = match (cluster.patch(target, patch).await, message) {
@@ -52,7 +52,7 @@ async fn apply(cluster: &Cluster, verb: &Verb, target: &Target) -> Result<(Objec
                 return Err(edit_error(verb, target, EditError::FieldPruned));
             }
             (Ok(patched), Some(message)) => return Ok((patched, message)),
-            // The patch has only cleared a failed request, so the next attempt makes the new
+            // The patch has only cleared an earlier request, so the next attempt makes the new
             // request.
             (Ok(patched), None) => patched,
             // A failed precondition and an invalid change get the same status code, so read the

@@ -134,7 +134,9 @@ fn flag_names(flag: &Arg) -> Vec<String> {
 fn supported_kinds(command: &str) -> &'static [Kind] {
     match command {
         "pause" | "resume" => Verb::Pause.kinds(),
-        "stop" | "restart" | "results" | "logs" => Verb::Stop { jobs: Vec::new() }.kinds(),
+        "stop" => Verb::Stop { jobs: Vec::new() }.kinds(),
+        "restart" | "results" | "logs" => Kind::RUNNERS,
+        "exec" | "port-forward" | "fork" => &[Kind::BatchSandbox],
         _ => &Kind::CUSTOM,
     }
 }

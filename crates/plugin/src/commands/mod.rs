@@ -2,132 +2,132 @@
 
 mod change;
 pub(crate) mod complete;
+mod fork;
 mod health;
 mod logs;
 mod results;
 mod run;
+mod sandbox_logs;
+mod sandbox_pod;
 mod status;
 mod wait;
 
 use drover_api::batch::FinalPhase;
 use jiff::Timestamp;
 
+use self::sandbox_pod::PodCommand;
 use crate::{
-    cli::{Cli, Command, ObjectArgs},
+    cli::{Cli, Command, LogsArgs, ObjectArgs},
     cluster::Cluster,
     edit::Verb,
     error::Error,
     kind::Kind,
+    kubectl::Kubectl,
     target::{self, Target},
 };
 
-pub(crate) async fn run(
-    Cli {
+pub(crate) async fn run(cli: Cli, kubectl: &Kubectl) -> Result<(), Error> {
+    let Cli {
         command,
         output,
         all_namespaces,
         connection,
-    }: Cli,
-) -> Result<(), Error> {
+    } = cli;
     // As in kubectl, a single object cannot be looked up across namespaces.
-    let reject_all_namespaces = |target: Target| {
-        if all_namespaces {
-            Err(Error::NameInAllNamespaces)
-        } else {
-            Ok(target)
+    let is_list = match &command {
+        Command::Status { kind, name, .. } => {
+            name.is_none() && kind.as_ref().is_none_or(|it| !it.contains('/'))
         }
+        Command::Health { .. } | Command::Completion { .. } => true,
+        _ => false,
     };
-    let batch = |what, object: &ObjectArgs| match reject_all_namespaces(Target::try_from(object)?)?
-    {
-        target if target.kind == Kind::RadixBatch => Ok(target),
-        _ => Err(Error::NotABatch(what)),
+    if all_namespaces && !is_list {
+        return Err(Error::NameInAllNamespaces);
+    }
+    let format = || {
+        output
+            .map(|it| it.format().ok_or(Error::CsvOutput))
+            .transpose()
     };
-    let any_output = output;
-    let output = match output
-        .map(|output| output.format().ok_or(Error::CsvOutput))
-        .transpose()
-    {
-        Err(_) if matches!(command, Command::Results { .. }) => None,
-        output => output?,
+    let text_only = |command| output.map_or(Ok(()), |_| Err(Error::TextOutput(command)));
+    let connect = || Cluster::connect(&connection);
+    let runner = |what, object: &ObjectArgs| Target::try_from(object)?.of_kind(what, Kind::RUNNERS);
+    let change = async |verb: Verb, object: &ObjectArgs| {
+        change::run(&connection, &verb, &Target::try_from(object)?, format()?).await
     };
-    let (verb, object) = match command {
-        Command::Run(_) if all_namespaces => return Err(Error::NameInAllNamespaces),
-        Command::Run(args) => return run::run(&connection, &args, output).await,
-        Command::Results {
-            batch: object,
-            failed,
-        } => {
-            let target = batch("results", &object)?;
-            return results::run(&Cluster::connect(&connection)?, &target, failed, any_output)
-                .await;
+    let in_pod = async |command: PodCommand<'_>| {
+        text_only(command.name)?;
+        command.run(&connect()?, kubectl).await
+    };
+    match command {
+        Command::Run(args) => run::run(&connection, &args, format()?).await,
+        Command::Results { object, failed } => {
+            let target = runner("results", &object)?;
+            results::run(&connect()?, &target, failed, output).await
         }
-        Command::Logs(_) if output.is_some() => return Err(Error::LogsOutput),
         Command::Logs(args) => {
-            let target = batch("logs", &args.batch)?;
-            return logs::run(&Cluster::connect(&connection)?, &target, &args).await;
+            text_only("logs")?;
+            match logs_target(&args)? {
+                target if target.kind == Kind::RadixBatch => {
+                    logs::run(&connect()?, &target, &args).await
+                }
+                target => sandbox_logs::run(&connect()?, kubectl, &target, &args).await,
+            }
         }
         Command::Status {
             kind,
             name,
             failed: true,
         } => {
-            let target = batch(
-                "--failed",
-                &ObjectArgs {
-                    kind: kind.ok_or(Error::NoName(Kind::RadixBatch))?,
-                    name,
-                },
-            )?;
-            return status::show_failed(&Cluster::connect(&connection)?, &target, output).await;
+            let kind = kind.ok_or(Error::NoName(Kind::RadixBatch))?;
+            let (target, format) = (runner("--failed", &ObjectArgs { kind, name })?, format()?);
+            status::show_failed(&connect()?, &target, format).await
         }
-        Command::Health { filename } => return health::run(&filename, output),
-        Command::Completion { shell } => return complete::script(shell),
         Command::Status { kind, name, .. } => {
-            return match kind
+            let format = format()?;
+            match kind
                 .map(|kind| target::parse(&kind, name.as_deref()))
                 .transpose()?
             {
                 Some((kind, Some(name))) => {
-                    let target = reject_all_namespaces(Target { kind, name })?;
-                    status::show(&Cluster::connect(&connection)?, &target, output).await
+                    status::show(&connect()?, &Target { kind, name }, format).await
                 }
-                without_name => {
-                    let kind = without_name.map(|(kind, _)| kind);
+                list => {
                     status::list(
-                        &Cluster::connect(&connection)?,
-                        kind,
+                        &connect()?,
+                        list.map(|(kind, _)| kind),
                         all_namespaces,
-                        output,
+                        format,
                     )
                     .await
                 }
-            };
+            }
         }
+        Command::Health { filename } => health::run(&filename, format()?),
+        Command::Completion { shell } => complete::script(shell),
         Command::Wait {
             object,
             timeout,
             allow_failures,
         } => {
             let (target, until) = if allow_failures {
-                (batch("--allow-failures", &object)?, wait::Until::Finished)
+                (runner("--allow-failures", &object)?, wait::Until::Finished)
             } else {
-                (
-                    reject_all_namespaces(Target::try_from(&object)?)?,
-                    wait::Until::Done,
-                )
+                (Target::try_from(&object)?, wait::Until::Done)
             };
-            return wait::run(
-                &Cluster::connect(&connection)?,
-                &target,
-                until,
-                timeout,
-                output,
-            )
-            .await;
+            let format = format()?;
+            wait::run(&connect()?, &target, until, timeout, format).await
         }
-        Command::Pause(object) => (Verb::Pause, object),
-        Command::Resume(object) => (Verb::Resume, object),
-        Command::Stop(jobs) => (Verb::Stop { jobs: jobs.names }, jobs.batch),
+        Command::Exec(args) => in_pod(PodCommand::exec(&args)?).await,
+        Command::Cp(args) => in_pod(PodCommand::cp(&args)?).await,
+        Command::PortForward(args) => in_pod(PodCommand::port_forward(&args)?).await,
+        Command::Fork(args) => {
+            let (source, format) = (target::sandbox("fork", &args.sandbox)?, format()?);
+            fork::run(&connect()?, &source, &args, format).await
+        }
+        Command::Pause(object) => change(Verb::Pause, &object).await,
+        Command::Resume(object) => change(Verb::Resume, &object).await,
+        Command::Stop(jobs) => change(Verb::Stop { jobs: jobs.names }, &jobs.batch).await,
         Command::Restart {
             jobs,
             failed,
@@ -137,22 +137,47 @@ pub(crate) async fn run(
                 failed.then_some(FinalPhase::Failed),
                 stopped.then_some(FinalPhase::Stopped),
             ];
-            let run_id = Timestamp::now().to_string();
-            (
+            let (phases, run_id) = (
+                phases.into_iter().flatten().collect(),
+                Timestamp::now().to_string(),
+            );
+            change(
                 Verb::Restart {
                     jobs: jobs.names,
-                    phases: phases.into_iter().flatten().collect(),
+                    phases,
                     run_id,
                 },
-                jobs.batch,
+                &jobs.batch,
             )
+            .await
         }
+    }
+}
+
+/// The object of the `logs` command, which must suit the flags.
+fn logs_target(args: &LogsArgs) -> Result<Target, Error> {
+    let mut target = match &args.object {
+        // A sandbox can be named without its kind, as for `exec`.
+        ObjectArgs { kind, name: None } if !kind.contains('/') && kind.parse::<Kind>().is_err() => {
+            target::sandbox("logs", kind)?
+        }
+        object => Target::try_from(object)?.of_kind("logs", Kind::RUNNERS)?,
     };
-    change::run(
-        &connection,
-        &verb,
-        &reject_all_namespaces(Target::try_from(&object)?)?,
-        output,
-    )
-    .await
+    let flags: [(_, _, &[Kind]); 4] = [
+        ("--job", args.job.is_some(), &[Kind::RadixBatch]),
+        ("--index", args.index.is_some(), &[Kind::BatchSandbox]),
+        (
+            "--container",
+            args.container.is_some(),
+            &[Kind::BatchSandbox],
+        ),
+        ("--follow", args.follow, &[Kind::BatchSandbox]),
+    ];
+    for (flag, _, kinds) in flags.into_iter().filter(|(_, is_given, _)| *is_given) {
+        target = target.of_kind(flag, kinds)?;
+    }
+    if target.kind == Kind::RadixBatch && args.job.is_none() && !args.failed {
+        return Err(Error::NoJob);
+    }
+    Ok(target)
 }

@@ -1,4 +1,4 @@
-//! The `results` command, which prints each job of a batch with its item and its stored result.
+//! The `results` command, which prints each job of a batch, or each task of a sandbox, with its stored result.
 
 use std::collections::HashMap;
 
@@ -9,10 +9,11 @@ use crate::{
     cluster::Cluster,
     error::Error,
     kind::Kind,
-    object::{ArrayView, Fields},
+    object::{ArrayView, Fields, Object},
     results::{self, Row},
+    sandbox::{self, TaskPhase},
     target::{self, Target},
-    terminal,
+    task_results, terminal,
 };
 
 pub(super) async fn run(
@@ -21,21 +22,83 @@ pub(super) async fn run(
     only_failed: bool,
     output: Option<Output>,
 ) -> Result<(), Error> {
-    let batch = cluster.get(target).await?;
-    if batch.array().is_none() && batch.at("/spec/results").is_null() {
+    let object = cluster.get(target).await?;
+    if !keeps_results(&object) {
         return Err(Error::NoResults(target.clone()));
     }
-    // A result is stored before the status says that its job has finished, so the batch must be read first.
-    let pages = cluster
-        .list_labelled(Kind::ConfigMap, &format!("{OWNER_LABEL}={}", batch.uid()))
-        .await?;
+    let pages = read_pages(cluster, &object).await?;
+    if object.kind == Kind::BatchSandbox {
+        let pods = cluster
+            .list_readable(&[Kind::Pod], object.namespace())
+            .await;
+        let rows = task_results::rows(&object, &Vec::from_iter(&pods), &by_key(&pages));
+        print_tasks(&object, rows, only_failed, output)
+    } else {
+        print_jobs(cluster, &object, &by_key(&pages), only_failed, output).await
+    }
+}
+
+pub(super) fn keeps_results(object: &Object) -> bool {
+    let has = |field| !object.at(field).is_null();
+    match object.kind {
+        Kind::BatchSandbox => {
+            sandbox::has_tasks(object) && (has("/spec/results") || has("/spec/maxParallel"))
+        }
+        _ => has("/spec/results") || has("/spec/array"),
+    }
+}
+
+/// Reads the ConfigMaps with the results of `owner`. A result is stored before its owner says that the job or the
+/// task has ended, so the owner must have been read first.
+pub(super) async fn read_pages(cluster: &Cluster, owner: &Object) -> Result<Vec<Object>, Error> {
+    cluster
+        .list_labelled(Kind::ConfigMap, &format!("{OWNER_LABEL}={}", owner.uid()))
+        .await
+}
+
+pub(super) fn by_key(pages: &[Object]) -> HashMap<&str, &str> {
     let data = pages
         .iter()
         .filter_map(|page| page.at("/data").as_object())
         .flatten();
-    let stored: HashMap<_, _> = data
-        .filter_map(|(job, result)| Some((&**job, result.as_str()?)))
-        .collect();
+    data.filter_map(|(key, result)| Some((&**key, result.as_str()?)))
+        .collect()
+}
+
+fn print_tasks(
+    sandbox: &Object,
+    mut rows: Vec<task_results::Row>,
+    only_failed: bool,
+    output: Option<Output>,
+) -> Result<(), Error> {
+    let unfinished = rows.iter().filter(|row| !row.task.has_ended()).count();
+    if unfinished > 0 {
+        terminal::warn(&format!(
+            "{unfinished} of {} tasks have not ended",
+            rows.len()
+        ));
+    }
+    if let Some(dropped) = sandbox.true_condition("ResultsDropped") {
+        terminal::warn(&dropped.message);
+    }
+    rows.retain(|row| !only_failed || row.task.phase == TaskPhase::Failed);
+    match output.map(Output::format) {
+        Some(Some(format)) => terminal::print_as(format, &rows),
+        Some(None) => terminal::print(&results::csv(task_results::cells(&rows, str::to_owned))?),
+        None => terminal::print(&results::table(task_results::cells(
+            &rows,
+            task_results::last_line,
+        ))?),
+    }
+}
+
+async fn print_jobs(
+    cluster: &Cluster,
+    batch: &Object,
+    stored: &HashMap<&str, &str>,
+    only_failed: bool,
+    output: Option<Output>,
+) -> Result<(), Error> {
     let mut sources = Vec::new();
     if let Some(array) = batch.array() {
         sources = read_sources(cluster, &array).await?;
@@ -43,7 +106,7 @@ pub(super) async fn run(
             terminal::warn("a stop or a restart has been requested, and is not shown yet");
         }
     }
-    let mut rows = results::rows(&batch, &sources, &stored);
+    let mut rows = results::rows(batch, &sources, stored);
 
     let unfinished = rows.iter().filter(|row| !row.is_finished()).count();
     if unfinished > 0 {
@@ -62,8 +125,8 @@ pub(super) async fn run(
     rows.retain(|row| !only_failed || row.phase == "Failed");
     match output.map(Output::format) {
         Some(Some(format)) => terminal::print_as(format, &rows),
-        Some(None) => terminal::print(&results::csv(&rows)?),
-        None => terminal::print(&results::table(&rows)?),
+        Some(None) => terminal::print(&results::csv(results::cells(&rows))?),
+        None => terminal::print(&results::table(results::cells(&rows))?),
     }
 }
 

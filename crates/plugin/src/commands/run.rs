@@ -17,7 +17,7 @@ use crate::{
     items::{self, CsvOptions, FileFormat},
     kind::Kind,
     new_batch::NewBatch,
-    object::{Fields, Object},
+    object::Object,
     target, terminal,
 };
 
@@ -141,9 +141,8 @@ fn describe_items(args: &RunArgs, items: &[String], format: Option<ItemFormat>) 
 /// Creates the batch first, so that it owns each ConfigMap from the start. No job starts until all of them exist.
 async fn create(cluster: &Cluster, new: NewBatch) -> Result<Object, Error> {
     let batch = cluster.create(Kind::RadixBatch, &new.batch).await?;
-    let owner = json!({"apiVersion": batch.at("/apiVersion"), "kind": batch.at("/kind"), "name": batch.name(), "uid": batch.uid()});
     for mut config_map in new.config_maps {
-        config_map["metadata"]["ownerReferences"] = json!([owner]);
+        config_map["metadata"]["ownerReferences"] = json!([batch.owner_reference()]);
         if let Err(error) = cluster.create(Kind::ConfigMap, &config_map).await {
             if let Err(error) = cluster.delete(&batch).await {
                 terminal::warn(&error_chain(&error));

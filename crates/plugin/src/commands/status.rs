@@ -15,6 +15,7 @@ use crate::{
     object::Object,
     render,
     report::{self, ChildIndex, TreeNode},
+    sandbox::{self, TaskPhase},
     target::Target,
     terminal,
 };
@@ -30,7 +31,7 @@ pub(super) async fn show(
     print_tree(&tree(cluster, &cluster.get(target).await?).await, output)
 }
 
-/// Shows a batch with only its failed jobs.
+/// Shows a batch with only its failed jobs, or a sandbox with only its failed tasks.
 pub(super) async fn show_failed(
     cluster: &Cluster,
     target: &Target,
@@ -38,6 +39,7 @@ pub(super) async fn show_failed(
 ) -> Result<(), Error> {
     let mut tree = tree(cluster, &cluster.get(target).await?).await;
     tree.children.retain(|job| job.status == Code::Degraded);
+    tree.tasks.retain(|task| task.phase == TaskPhase::Failed);
     print_tree(&tree, output)
 }
 
@@ -52,7 +54,11 @@ fn print_tree(tree: &TreeNode, output: Option<Format>) -> Result<(), Error> {
 pub(super) async fn tree(cluster: &Cluster, root: &Object) -> TreeNode {
     let kinds = root.kind.descendant_kinds();
     let descendants = cluster.list_readable(kinds, root.namespace()).await;
-    TreeNode::of(root, &ChildIndex::new(&descendants))
+    let pods = Vec::from_iter(descendants.iter().filter(|it| it.kind == Kind::Pod));
+    TreeNode {
+        tasks: sandbox::tasks(root, &pods),
+        ..TreeNode::of(root, &ChildIndex::new(&descendants))
+    }
 }
 
 pub(super) async fn list(

@@ -16,7 +16,7 @@ use crate::{
     cluster::{Cluster, with_timeout},
     error::Error,
     kind::Kind,
-    object::{Fields, Object},
+    object::Object,
     rate::Rate,
     report::{self, ChildIndex, Progress, TreeNode, WaitResult},
     target::Target,
@@ -31,7 +31,7 @@ const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum Until {
     Done,
-    /// All jobs of a batch have finished, whatever their results.
+    /// All jobs of a batch, or all tasks of a sandbox, have finished, whatever their results.
     Finished,
 }
 
@@ -42,30 +42,7 @@ pub(super) async fn run(
     timeout: Duration,
     output: Option<Format>,
 ) -> Result<(), Error> {
-    let mut latest = None;
-    let mut display = ProgressDisplay::new();
-    let outcome = with_timeout(
-        timeout,
-        watch_until_done(cluster, target, until, &mut latest, &mut display),
-    )
-    .await;
-    display.bar.finish_and_clear();
-    let timed_out = |cause: &str| Error::TimedOut {
-        target: target.clone(),
-        timeout,
-        cause: cause.to_owned(),
-    };
-    let (outcome, Some(object)) = (outcome.transpose()?, latest) else {
-        return Err(timed_out("the API server has not answered"));
-    };
-
-    let mut node = TreeNode::of(&object, &ChildIndex::default());
-    if outcome != Some(WaitResult::Done) {
-        node = with_timeout(DIAGNOSIS_TIMEOUT, status::tree(cluster, &object))
-            .await
-            .unwrap_or(node);
-    }
-    node.children.clear();
+    let (outcome, node) = wait(cluster, target, until, timeout).await?;
     let printed = match output {
         Some(format) => terminal::print_as(format, &node),
         None if outcome == Some(WaitResult::Done) => terminal::print(&format!(
@@ -74,14 +51,68 @@ pub(super) async fn run(
         )),
         None => Ok(()),
     };
+    into_result(target, timeout, outcome, &node).and(printed)
+}
+
+/// Waits for as long as it takes, and prints only the progress.
+pub(super) async fn until_done(cluster: &Cluster, target: &Target) -> Result<(), Error> {
+    let (outcome, node) = wait(cluster, target, Until::Done, Duration::ZERO).await?;
+    into_result(target, Duration::ZERO, outcome, &node)
+}
+
+fn into_result(
+    target: &Target,
+    timeout: Duration,
+    outcome: Option<WaitResult>,
+    node: &TreeNode,
+) -> Result<(), Error> {
+    let target = target.clone();
     match outcome {
-        Some(WaitResult::Done) => printed,
+        Some(WaitResult::Done) => Ok(()),
         Some(WaitResult::Failed) => Err(Error::Failed {
-            target: target.clone(),
+            target,
             cause: node.explanation().into(),
         }),
-        None => Err(timed_out(&summary(&node))),
+        None => Err(Error::TimedOut {
+            target,
+            timeout,
+            cause: summary(node),
+        }),
     }
+}
+
+/// Returns the result of the wait, or `None` after the timeout, and the object's last state.
+async fn wait(
+    cluster: &Cluster,
+    target: &Target,
+    until: Until,
+    timeout: Duration,
+) -> Result<(Option<WaitResult>, TreeNode), Error> {
+    let mut latest = None;
+    let mut display = ProgressDisplay::new();
+    let outcome = with_timeout(
+        timeout,
+        watch_until_done(cluster, target, until, &mut latest, &mut display),
+    )
+    .await;
+    display.bar.finish_and_clear();
+    let (outcome, Some(object)) = (outcome.transpose()?, latest) else {
+        let cause = "the API server has not answered".into();
+        return Err(Error::TimedOut {
+            target: target.clone(),
+            timeout,
+            cause,
+        });
+    };
+    let mut node = TreeNode::of(&object, &ChildIndex::default());
+    if outcome != Some(WaitResult::Done) {
+        node = with_timeout(DIAGNOSIS_TIMEOUT, status::tree(cluster, &object))
+            .await
+            .unwrap_or(node);
+    }
+    node.children.clear();
+    node.tasks.clear();
+    Ok((outcome, node))
 }
 
 /// Watches the object and keeps `latest` up to date, until the object is done or has failed.
@@ -95,9 +126,7 @@ async fn watch_until_done(
     let object = latest.insert(cluster.get(target).await?);
     let mut versions = pin!(cluster.watch(target));
     loop {
-        let is_finished =
-            object.text("/status/condition/type") == "Completed" && !object.has_stale_status();
-        if until == Until::Finished && is_finished {
+        if until == Until::Finished && report::has_finished(object) {
             return Ok(WaitResult::Done);
         }
         if let Some(outcome) = report::outcome(object) {

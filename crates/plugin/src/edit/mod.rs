@@ -6,12 +6,13 @@
 //! | `pause`, `resume` | BatchSandbox (isolated pods, whose files a pause saves) | `spec.pause` |
 //! | `pause`, `resume` | RadixBatch (a list of jobs) | `spec.suspend` |
 //! | `stop`, `restart` | RadixBatch | `stop` and `restart` in `spec.jobs`, or `spec.array.requests` |
+//! | `restart --failed` | BatchSandbox | `spec.rerunFailed` |
 
 mod array;
 
 use drover_api::{
     batch::FinalPhase,
-    sandbox::{BatchSandbox, SandboxPhase},
+    sandbox::{BatchSandbox, STATE_ANNOTATION, SandboxPhase},
 };
 use json_patch::{
     AddOperation, Patch, PatchOperation, RemoveOperation, TestOperation, jsonptr::PointerBuf,
@@ -20,7 +21,8 @@ use serde_json::{Value, json};
 
 use crate::{
     kind::Kind,
-    object::{BatchJob, Object, unsigned},
+    object::{BatchJob, Fields, Object, unsigned},
+    sandbox::{self, TaskPhase},
 };
 
 /// A command that changes an object.
@@ -44,12 +46,16 @@ pub(crate) enum Verb {
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(crate) enum EditError {
-    #[error("that works only on a {}", .0.iter().map(Kind::to_string).collect::<Vec<_>>().join(" or a "))]
+    #[error("that works only on {}", Kind::any_of(.0))]
     WrongKind(&'static [Kind]),
     #[error("it is being deleted")]
     Terminating,
-    #[error("only a sandbox of one pod can be paused, and spec.replicas is {0}")]
+    #[error(
+        "only a sandbox of one pod can be paused, and spec.replicas is {0}; spec.pauseMode: Volumes works for any number"
+    )]
     Replicas(u64),
+    #[error("only the failed tasks of a sandbox can run again, all together; give --failed alone")]
+    OnlyFailedTasks,
     #[error("it has no job {0:?}")]
     NoSuchJob(String),
     #[error("its CRD lacks the field, and is older than this plugin or is another project's")]
@@ -65,9 +71,9 @@ pub(crate) enum EditError {
 pub(crate) enum Edit {
     /// No patch is needed, for this reason.
     Unchanged(&'static str),
-    /// This patch removes `spec.pause` after the pause or resume that it requested has failed. The
-    /// controller tries again only if the field changes, so the next edit sets the field again.
-    ClearFailedRequest(Patch),
+    /// This patch removes `spec.pause` when the pause or resume that it requested has failed or is over. The
+    /// controller acts again only if the field changes, so the next edit sets the field again.
+    ClearRequest(Patch),
     /// This patch makes the requested change. The string describes the change for the user.
     Request(Patch, String),
 }
@@ -85,7 +91,8 @@ impl Verb {
     pub(crate) fn kinds(&self) -> &'static [Kind] {
         match self {
             Self::Pause | Self::Resume => &[Kind::BatchSandbox, Kind::CollaSet, Kind::RadixBatch],
-            Self::Stop { .. } | Self::Restart { .. } => &[Kind::RadixBatch],
+            Self::Stop { .. } => &[Kind::RadixBatch],
+            Self::Restart { .. } => Kind::RUNNERS,
         }
     }
 
@@ -102,6 +109,12 @@ impl Verb {
             }
             Self::Pause => pause_sandbox(object),
             Self::Resume => Ok(resume_sandbox(object)),
+            Self::Restart { jobs, phases, .. } if object.kind == Kind::BatchSandbox => {
+                match (&jobs[..], &phases[..]) {
+                    ([], [FinalPhase::Failed]) => Ok(rerun_failed_tasks(object)),
+                    _ => Err(EditError::OnlyFailedTasks),
+                }
+            }
             Self::Stop { jobs } => match object.array() {
                 Some(array) => array::stop(object, &array, jobs),
                 None => Ok(stop(object, select_jobs(object, jobs)?)),
@@ -134,7 +147,8 @@ fn pause_sandbox(sandbox: &Object) -> Result<Edit, EditError> {
     let replicas = sandbox
         .sandbox_spec()
         .map_or(0, |spec| unsigned(spec.replicas));
-    if replicas != 1 && !is_pausing_or_paused(sandbox) {
+    let saves_files = sandbox.text("/spec/pauseMode") != "Volumes";
+    if replicas != 1 && saves_files && !is_pausing_or_paused(sandbox) {
         return Err(EditError::Replicas(replicas));
     }
     let has_failed = sandbox.is_condition_true("PauseFailed");
@@ -151,8 +165,12 @@ fn pause_sandbox(sandbox: &Object) -> Result<Edit, EditError> {
 fn resume_sandbox(sandbox: &Object) -> Edit {
     let is_paused = is_pausing_or_paused(sandbox);
     let has_failed = sandbox.is_condition_true("ResumeFailed");
+    // An idle sandbox can be paused while `spec.pause` is still false from an earlier resume.
+    let is_idle = is_paused && sandbox.text("/status/pause/reason") == "Idle";
     match spec_pause(sandbox) {
-        Some(false) if has_failed && !sandbox.has_stale_status() => clear_spec_pause(sandbox),
+        Some(false) if (has_failed || is_idle) && !sandbox.has_stale_status() => {
+            clear_spec_pause(sandbox)
+        }
         Some(false) if is_paused => Edit::Unchanged("a resume has already been requested"),
         Some(false) => Edit::Unchanged("it is not paused"),
         None if !is_paused && !has_failed => Edit::Unchanged("it is not paused"),
@@ -163,13 +181,36 @@ fn resume_sandbox(sandbox: &Object) -> Edit {
     }
 }
 
+fn rerun_failed_tasks(sandbox: &Object) -> Edit {
+    let tasks = sandbox::tasks(sandbox, &[]);
+    let message = match tasks
+        .iter()
+        .filter(|task| task.phase == TaskPhase::Failed)
+        .count()
+    {
+        0 => return Edit::Unchanged("no task has failed"),
+        1 => "restart requested for 1 task".into(),
+        count => format!("restart requested for {count} tasks"),
+    };
+    let applied = sandbox
+        .json_annotation(STATE_ANNOTATION)
+        .count("/rerunFailed");
+    let next = applied
+        .max(sandbox.count("/spec/rerunFailed"))
+        .saturating_add(1);
+    Edit::Request(
+        with_preconditions(sandbox, [add(["spec", "rerunFailed"], next)]),
+        message,
+    )
+}
+
 /// Returns `spec.pause`, which is `true` to request a pause and `false` to request a resume.
 fn spec_pause(sandbox: &Object) -> Option<bool> {
     sandbox.sandbox_spec()?.pause
 }
 
 fn clear_spec_pause(sandbox: &Object) -> Edit {
-    Edit::ClearFailedRequest(with_preconditions(sandbox, [remove(["spec", "pause"])]))
+    Edit::ClearRequest(with_preconditions(sandbox, [remove(["spec", "pause"])]))
 }
 
 fn is_pausing_or_paused(sandbox: &Object) -> bool {

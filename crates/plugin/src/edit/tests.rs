@@ -11,7 +11,7 @@ fn spec_after(verb: &Verb, object: &Object) -> Value {
     loop {
         match verb.edit(&object).unwrap() {
             Edit::Unchanged(_) => return Value::Null,
-            Edit::ClearFailedRequest(patch) => json_patch::patch(&mut object.json, &patch).unwrap(),
+            Edit::ClearRequest(patch) => json_patch::patch(&mut object.json, &patch).unwrap(),
             Edit::Request(patch, _) => {
                 json_patch::patch(&mut object.json, &patch).unwrap();
                 return object.at("/spec").clone();
@@ -130,7 +130,7 @@ fn a_failed_pause_is_cleared_unless_the_spec_has_changed_since() {
     let mut failed = sandbox(Some(true), "Succeed", "PauseFailed");
     assert!(matches!(
         Verb::Pause.edit(&failed),
-        Ok(Edit::ClearFailedRequest(_))
+        Ok(Edit::ClearRequest(_))
     ));
     failed.json["metadata"]["generation"] = 3.into();
     assert!(matches!(Verb::Pause.edit(&failed), Ok(Edit::Unchanged(_))));

@@ -1,7 +1,7 @@
 //! The health of one of Drover's custom resources, and whether the `wait` command is finished with
 //! it. [`Kind`] describes each kind.
 
-use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus};
+use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus, PauseReason};
 use drover_core::{
     conditions::{READY, RECONCILING, STALLED},
     health::{self, Code, Health},
@@ -11,6 +11,7 @@ use super::Progress;
 use crate::{
     kind::Kind,
     object::{Fields, Object, unsigned},
+    sandbox,
 };
 
 /// The way in which a wait ends.
@@ -62,7 +63,14 @@ pub(crate) fn health(object: &Object) -> Health {
         _ => {}
     }
     // These conditions do not make a sandbox unhealthy, but its user should still see them.
-    for type_ in ["PodReplaced", "TaskPatchesIgnored", "ExecutorUnprotected"] {
+    for type_ in [
+        "PodReplaced",
+        "TaskPatchesIgnored",
+        "ExecutorUnprotected",
+        "Shrunk",
+        "ShrinkFailed",
+        "OtherNetworkPolicies",
+    ] {
         if let Some(condition) = object.true_condition(type_) {
             health.message += &format!("; {}", condition.message);
         }
@@ -112,20 +120,54 @@ fn task_counts(object: &Object) -> BatchSandboxStatus {
     }
 }
 
+/// Whether all jobs of a batch, or all tasks of a sandbox, have ended.
+pub(crate) fn has_finished(object: &Object) -> bool {
+    let has_ended = match object.kind {
+        Kind::BatchSandbox => {
+            sandbox::has_tasks(object) && Progress::of(object).is_some_and(|it| it.done >= it.total)
+        }
+        _ => object.text("/status/condition/type") == "Completed",
+    };
+    has_ended && !object.has_stale_status()
+}
+
 /// Returns the result of waiting for the object, or `None` if the wait must continue.
 pub(crate) fn outcome(object: &Object) -> Option<WaitResult> {
     let tasks = task_counts(object);
     let has_unfinished_tasks =
         tasks.task_pending > 0 || tasks.task_running > 0 || tasks.task_unknown > 0;
+    let message = |type_| object.true_condition(type_).map(|it| it.message);
     let is_done = match health(object).status {
+        // A failed task does not keep the others from running.
+        Code::Degraded
+            if has_unfinished_tasks
+                && message(STALLED).is_some()
+                && message(STALLED) == message("TaskFailed") =>
+        {
+            false
+        }
         Code::Degraded | Code::Unknown => return Some(WaitResult::Failed),
         Code::Healthy => !has_unfinished_tasks,
-        // A resume that was requested during the pause starts only after the pause has finished.
-        Code::Suspended if object.kind == Kind::BatchSandbox => object
-            .sandbox_spec()
-            .is_none_or(|spec| spec.pause != Some(false)),
+        Code::Suspended if object.kind == Kind::BatchSandbox => stays_paused(object),
         Code::Suspended => object.is_condition_true(READY),
         _ => false,
     };
     is_done.then_some(WaitResult::Done)
+}
+
+/// Whether no resume is due for a paused sandbox. One that was requested during the pause starts only afterwards.
+fn stays_paused(sandbox: &Object) -> bool {
+    let (status, request) = (
+        sandbox.status::<BatchSandbox>(),
+        sandbox.at("/spec/pause").as_bool(),
+    );
+    match status.pause.unwrap_or_default().reason {
+        _ if request == Some(true) => true,
+        PauseReason::Requested => request.is_none(),
+        PauseReason::Idle => {
+            status.idle.is_some_and(|it| it.since.is_some())
+                && sandbox::is_activity_observed(sandbox)
+        }
+        PauseReason::NodeDrain => false,
+    }
 }

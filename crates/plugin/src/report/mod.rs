@@ -12,7 +12,7 @@ mod progress;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use assess::{WaitResult, health, outcome};
+pub(crate) use assess::{WaitResult, has_finished, health, outcome};
 pub(crate) use batch::FailedItems;
 pub(crate) use children::ChildIndex;
 use drover_core::{
@@ -26,6 +26,7 @@ use serde::{Serialize, Serializer};
 use crate::{
     kind::Kind,
     object::{Fields, Object},
+    sandbox::Task,
 };
 
 /// One object in the tree. Its serialized form is the output of `-o json`.
@@ -45,6 +46,8 @@ pub(crate) struct TreeNode {
     pub(crate) failed: Option<FailedItems>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) children: Vec<TreeNode>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) tasks: Vec<Task>,
     #[serde(skip)]
     pub(crate) created: Option<Timestamp>,
 }
@@ -142,6 +145,7 @@ impl TreeNode {
             cause: (status != Code::Healthy).then_some(cause),
             failed: None,
             children: Vec::new(),
+            tasks: Vec::new(),
             created: None,
         }
     }

@@ -400,3 +400,21 @@ fn a_healthy_sandbox_still_says_that_it_has_lost_a_pod() {
     ]);
     assert_eq!(assess::health(&sandbox).message, "ready; lost");
 }
+
+#[test]
+fn a_wait_for_a_paused_sandbox_ends_only_if_no_resume_is_due() {
+    let is_done = |pause: Value, reason: &str, active_at: &str| {
+        let status = json!({
+            "phase": "Paused",
+            "pause": {"mode": "Volumes", "reason": reason},
+            "idle": {"since": "2030-01-01T00:00:00Z", "activeAt": "seen"},
+            "conditions": [{"type": "Paused", "status": "True"}],
+        });
+        let metadata = json!({"annotations": {"drover.dev/active-at": active_at}});
+        let sandbox = json!({"metadata": metadata, "spec": {"pause": pause, "idlePolicy": {}}, "status": status});
+        outcome(&Object::fake(Kind::BatchSandbox, "s", sandbox)) == Some(WaitResult::Done)
+    };
+    assert!(is_done(json!(false), "Idle", "seen") && is_done(json!(true), "Requested", "new"));
+    assert!(!is_done(json!(null), "Idle", "new") && !is_done(json!(null), "NodeDrain", "seen"));
+    assert!(!is_done(json!(false), "Requested", "seen"));
+}

@@ -21,6 +21,10 @@ pub(crate) fn resolve(
         let revision = stored.map(|status| status.revision.clone());
         return (revision.unwrap_or_default(), alias.cloned());
     };
+    // OpenSandbox has no `snapshotRef`, and with one the revision can change while the spec does not.
+    if pool.spec.snapshot_ref.is_some() {
+        return (ours, None);
+    }
     // The revision in a status that reports an invalid spec may be that of an earlier template.
     let current = stored.filter(|status| {
         let stalled = conditions::find_true(&status.conditions, STALLED);

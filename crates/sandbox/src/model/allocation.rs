@@ -15,9 +15,7 @@ use serde_json::json;
 use super::{pool_pod::PoolPod, state::StateAnnotation};
 use crate::reasons;
 
-/// The most replicas of a sandbox that is pooled or has tasks. With this many pods, the three lists
-/// of names and the task outcomes fit the API server's 256 KiB for annotations.
-pub(crate) const MAX_POOLED: usize = 1000;
+pub(crate) use drover_api::sandbox::MAX_POOLED;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Allocation {

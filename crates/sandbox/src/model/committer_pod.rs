@@ -90,3 +90,20 @@ pub(crate) fn template(inputs: &CommitterInputs<'_>) -> Value {
         },
     })
 }
+
+/// `template` without its node and that node's socket, for a Job that only calls the registry.
+pub(crate) fn without_node(mut template: Value) -> Value {
+    for list in ["/spec/volumes", "/spec/containers/0/volumeMounts"] {
+        if let Some(Value::Array(items)) = template.pointer_mut(list) {
+            items.retain(|item| item["name"] != SOCKET_VOLUME);
+        }
+    }
+    if let Some(Value::Object(spec)) = template.get_mut("spec") {
+        spec.remove("nodeName");
+        // The pod would also be scheduled onto a node that is cordoned or not ready.
+        if let Some(Value::Array(tolerations)) = spec.get_mut("tolerations") {
+            tolerations.retain(|it| *it != json!({"operator": "Exists"}));
+        }
+    }
+    template
+}

@@ -8,11 +8,14 @@ use drover_executor::{
     signature::{POD_UID_VARIABLE, PUBLIC_KEY_VARIABLE},
 };
 use drover_runtime::{
+    drain,
     json::items,
+    service,
     template::{Object, PodTemplate, text},
 };
 use serde_json::{Value, json};
 
+use super::original_requests;
 use crate::signing_keys::keyring::{KEY_ANNOTATION, Keyring};
 
 /// The annotation of a pod whose spec [names a task executor](names_executor). The pod cache holds
@@ -33,6 +36,12 @@ pub(crate) fn apply(mut template: PodTemplate, keys: &Keyring) -> PodTemplate {
     if !names_account && spec.get(MOUNT_TOKEN).is_none_or(Value::is_null) {
         spec.insert(MOUNT_TOKEN.into(), false.into());
     }
+
+    // With these, a pod could get the traffic of another sandbox, or be resized to any size.
+    template
+        .labels
+        .retain(|key, _| key != service::LABEL && key != drain::LABEL);
+    template.annotations.remove(original_requests::ANNOTATION);
 
     let runs_executor = names_executor(&template);
     let annotations = &mut template.annotations;

@@ -8,13 +8,13 @@ use drover_api::{
     schema::is_default,
 };
 use drover_core::{meta::MetaExt, names::is_dns_subdomain, pod::PodView};
-use drover_runtime::{Write, template::PodTemplate};
+use drover_runtime::{Write, drain, service, template::PodTemplate};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::containers;
+use super::{containers, original_requests, workspace};
 
 /// The UID of the sandbox that held the pod last. That sandbox may still list the pod, and must not
 /// adopt it.
@@ -124,7 +124,8 @@ impl PoolPod {
         });
         let annotations =
             json!({HOLDER_ANNOTATION: json!(holder).to_string(), LAST_HOLDER_ANNOTATION: null});
-        self.patch_metadata(annotations, &owners).tagged("mark")
+        let metadata = json!({"annotations": annotations, "ownerReferences": owners});
+        Write::patch(self, json!({"metadata": metadata})).tagged("mark")
     }
 
     pub(crate) fn is_owned_by(&self, holder: &Holder) -> bool {
@@ -136,7 +137,8 @@ impl PoolPod {
     pub(crate) fn free(&self, holder: &Holder) -> Write {
         let owners = self.owners_except(holder);
         let annotations = json!({HOLDER_ANNOTATION: null, LAST_HOLDER_ANNOTATION: holder.uid, RESTART_RECORD_ANNOTATION: null});
-        self.patch_metadata(annotations, &owners).tagged("free")
+        let metadata = json!({"annotations": annotations, "labels": {drain::LABEL: null}, "ownerReferences": owners});
+        Write::patch(self, json!({"metadata": metadata})).tagged("free")
     }
 
     fn owners_except(&self, holder: &Holder) -> Vec<OwnerReference> {
@@ -144,13 +146,17 @@ impl PoolPod {
         owners.filter(|it| it.uid != holder.uid).cloned().collect()
     }
 
-    fn patch_metadata(&self, annotations: Value, owners: &[OwnerReference]) -> Write {
-        let metadata = json!({"annotations": annotations, "ownerReferences": owners});
-        Write::patch(self, json!({"metadata": metadata}))
-    }
-
     pub(crate) fn is_snapshotted(&self) -> bool {
         self.annotation(SNAPSHOTTED_ANNOTATION).is_some()
+    }
+
+    /// Whether the pod must never go to another sandbox. A snapshot's Job may still read its files, its workspaces
+    /// belong to its holder, clients of the holder's Service may still reach it, or its requests are lowered.
+    pub(crate) fn is_tied_to_holder(&self) -> bool {
+        self.is_snapshotted()
+            || self.annotation(workspace::POD_ANNOTATION).is_some()
+            || self.label(service::LABEL).is_some()
+            || self.annotation(original_requests::ANNOTATION).is_some()
     }
 
     pub(crate) fn annotate_as_snapshotted(&self) -> Write {
@@ -168,6 +174,7 @@ impl PoolPod {
             TEMPLATE_KEYS_ANNOTATION,
             containers::ANNOTATION,
             containers::VOLUMES_ANNOTATION,
+            workspace::POD_ANNOTATION,
         ];
         template
             .annotations

@@ -144,7 +144,7 @@ impl UnsavedVolumes {
     pub(crate) fn warning(&self) -> Option<Cause> {
         let names = self.memory.join(", ");
         let message = format!(
-            "these emptyDir volumes are in memory, and will be empty after the resume: {names}"
+            "these emptyDir volumes are in memory, and will be empty in a pod that starts from the snapshot: {names}"
         );
         (!names.is_empty()).then(|| Cause::new(reasons::VOLUME_NOT_SAVED, message))
     }

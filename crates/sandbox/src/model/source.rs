@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use drover_api::sandbox::BatchSandbox;
+use drover_api::sandbox::{BatchSandbox, SandboxSnapshot, SourceSpec};
 use drover_core::{conditions::Cause, pod::PodView};
 use drover_runtime::Key;
 
@@ -13,6 +13,10 @@ pub(crate) struct SourceSandbox {
     /// The running pods that are not being released or deleted, in order of index. It is `None` while
     /// it is not yet known which pods a Pool has assigned to the sandbox.
     pub(crate) pods: Option<Vec<SourcePod>>,
+    /// What the first of those pods was created from.
+    pub(crate) spec: Option<SourceSpec>,
+    /// The snapshot that holds the sandbox's files, if the sandbox is paused.
+    pub(crate) pause_snapshot: Option<Arc<SandboxSnapshot>>,
 }
 
 pub(crate) struct SourcePod {

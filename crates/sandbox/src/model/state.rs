@@ -6,14 +6,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_api::{sandbox::BatchSandbox, schema::is_default};
+use drover_api::{
+    sandbox::{BatchSandbox, STATE_ANNOTATION},
+    schema::is_default,
+};
 use drover_core::meta::MetaExt;
 use serde::{Deserialize, Serialize};
 
 use super::pod_records::{PodRecord, PodRecords};
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub(crate) struct StateAnnotation {
     /// The UID of the sandbox. Another UID shows that the manifest is a copy. It is empty if no
     /// state is stored.
@@ -32,6 +35,9 @@ pub(crate) struct StateAnnotation {
     pub(crate) pods: Option<PodRecords>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) pause: Option<PauseRequest>,
+    /// The last value of `spec.rerunFailed` that was applied.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) rerun_failed: i32,
 }
 
 /// The latest value of `spec.pause`.
@@ -73,6 +79,12 @@ pub(crate) struct TaskOutcome {
     pub(crate) reason: String,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) message: String,
+    /// Whether the task runs again. The outcome is removed once the task's pod and workspaces are gone.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) rerun: bool,
+    /// Whether the task's result, or its result file, was over a limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) dropped: bool,
 }
 
 impl TaskOutcome {
@@ -83,7 +95,7 @@ impl TaskOutcome {
 }
 
 impl StateAnnotation {
-    pub(crate) const ANNOTATION: &str = "drover.dev/state";
+    pub(crate) const ANNOTATION: &str = STATE_ANNOTATION;
 
     pub(crate) fn pod_record(&self, index: usize) -> Option<&PodRecord> {
         self.pods.as_ref()?.0.get(&index)

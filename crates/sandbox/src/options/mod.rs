@@ -25,6 +25,17 @@ pub struct Options {
     #[arg(long, env = "POD_NAMESPACE", value_name = "NAME", value_parser = parse_namespace, help_heading = "Sandboxes")]
     pub(crate) profiles_namespace: Option<String>,
 
+    /// Watch Nodes, which onNodeDrain: Move needs
+    #[arg(
+        long,
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true",
+        help_heading = "Sandboxes"
+    )]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    pub(crate) watch_nodes: bool,
+
     #[command(flatten)]
     pub(crate) keys: crate::signing_keys::KeyOptions,
 
@@ -62,6 +73,16 @@ pub(crate) struct SnapshotOptions {
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
     pub(crate) allows_public: bool,
 
+    /// Never delete the images of a snapshot from the registry
+    #[arg(
+        long = "snapshot-keep-images",
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true"
+    )]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    pub(crate) keeps_images: bool,
+
     /// The Secret to push with, in the commit Job's namespace
     #[arg(
         long = "snapshot-push-secret",
@@ -71,7 +92,7 @@ pub(crate) struct SnapshotOptions {
     )]
     pub(crate) push_secret: String,
 
-    /// The Secret that a resumed pod pulls with, in the sandbox's namespace
+    /// The Secret that a resumed or forked pod pulls with, in the sandbox's namespace
     #[arg(
         long = "resume-pull-secret",
         value_name = "NAME",

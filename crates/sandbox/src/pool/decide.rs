@@ -104,7 +104,11 @@ pub(super) fn decide<'a>(
 
 fn readiness(observed: &Observed, scaler: &Scaler<'_>, failures: &[Failure]) -> Readiness {
     let spec_error = observed.spec.error().cloned().map(Readiness::Stalled);
-    if let Some(readiness) = spec_error.or_else(|| Failure::readiness(failures)) {
+    let problem = (observed.spec.snapshot_problem.clone())
+        .or(spec_error)
+        .or_else(|| Failure::readiness(failures))
+        .or(observed.policy.blocker.clone());
+    if let Some(readiness) = problem {
         return readiness;
     }
     let unheld = observed.ended.iter().chain(&observed.idle);

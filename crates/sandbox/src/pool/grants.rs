@@ -42,7 +42,7 @@ pub(super) fn next_entries(observed: &Observed, now: Timestamp) -> LedgerEntries
         grant.pods.retain(|pod, _| unmarked.contains(&**pod));
         !grant.pods.is_empty()
     });
-    if observed.waiting.is_empty() {
+    if observed.waiting.is_empty() || observed.policy.blocker.is_some() {
         return entries;
     }
 

@@ -175,7 +175,8 @@ impl SandboxEntry {
     fn into_waiting(self, is_elsewhere: impl Fn(&str) -> bool) -> Option<WaitingSandbox> {
         let (sandbox, allocation) = (self.sandbox, self.allocation?);
         let replicas = usize::try_from(sandbox.spec.replicas).ok()?;
-        let missing = allocation.wanted(replicas).saturating_sub(self.pods_in_use);
+        let wanted = allocation.wanted(replicas).min(sandbox.max_pods());
+        let missing = wanted.saturating_sub(self.pods_in_use);
         if missing == 0 || replicas > MAX_POOLED || !sandbox.wants_pods() {
             return None;
         }

@@ -1,7 +1,7 @@
 //! The reconciler for Pool. A Pool keeps pods running ahead of demand, and assigns them to the
 //! BatchSandboxes that name it in `poolRef`. [`crate::model`] describes the steps of such a grant.
 //!
-//! The reconciler writes only the pool and its pods, never a sandbox.
+//! The reconciler writes only the pool, its pods, their workspaces and their NetworkPolicy, never a sandbox.
 
 mod backoff;
 mod creation_order;
@@ -24,7 +24,7 @@ mod update;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use drover_api::sandbox::{BatchSandbox, Pool};
+use drover_api::sandbox::{BatchSandbox, POOL_LABEL, Pool};
 use drover_core::meta::MetaExt;
 use drover_runtime::{Controller, Failure, Index, Key, Manager, Plan, StatusUpdate};
 use jiff::Timestamp;
@@ -37,18 +37,31 @@ use self::{
     observe::{Observed, Sources},
     restarter::Restarter,
 };
-use crate::{caches::Caches, model::pool_pod::PoolPod, options::Options};
+use crate::{
+    caches::Caches,
+    model::{network::Subject, pool_pod::PoolPod},
+    options::Options,
+};
 
 const NAME: &str = "pool";
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
     let pods_by_holder = caches.pods_by_holder.clone();
     let to_pools = move |sandbox: &BatchSandbox| pools_of(sandbox, &pods_by_holder);
+    let policies = caches.policies.clone();
     let mut builder = manager
         .controller(NAME, &caches.pools)
         .with_workers(options.workers(NAME))
         .owns(&caches.pool_pods)
-        .watches(&caches.sandboxes, to_pools);
+        .watches(&caches.sandboxes, to_pools)
+        .watches_referenced(&caches.snapshots, caches.pools_by_snapshot.clone())
+        .watches(&caches.workspaces, |it| {
+            Some(Key::in_namespace_of(it, it.label(POOL_LABEL)?))
+        })
+        .watches(&caches.policies.own, |policy| Subject::Pool.key_of(policy))
+        .watches(&caches.policies.all, move |policy| {
+            policies.affected_by(Subject::Pool, policy)
+        });
     let (keys, client) = (&caches.keys, manager.client());
     keys.enqueue_all_on_change(builder.queue(), &caches.pools);
 
@@ -65,6 +78,8 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         sources: Sources {
             caches: caches.clone(),
             pods: caches.pool_pods.index_by_controller(),
+            workspaces: caches.workspaces.index(|it| it.label(POOL_LABEL)),
+            options: Arc::new(options.snapshots.clone()),
             creation_order: CreationOrder::track(&caches.sandboxes),
             restarts: builder.tasks(Restarter { client }),
         },

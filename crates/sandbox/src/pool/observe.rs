@@ -11,6 +11,7 @@ use drover_core::{
     meta::MetaExt,
 };
 use drover_runtime::{FieldValidation, Index, Key, Tasks};
+use kube::ResourceExt;
 
 use super::{
     creation_order::CreationOrder,
@@ -22,10 +23,14 @@ use crate::{
     caches::Caches,
     compat::{adoption, revision_alias},
     model::{
+        fork::{Fork, ResolvedFork},
         ledger::{Ledger, RevisionAlias},
+        network::{ObservedPolicies, PolicyChange, SelectedPods, Subject},
         pool_pod::PoolPod,
         template_record::TemplateRecord,
+        workspace::{self, Workspace},
     },
+    options::SnapshotOptions,
     signing_keys::keyring::Keyring,
 };
 
@@ -33,6 +38,9 @@ use crate::{
 pub(super) struct Sources {
     pub(super) caches: Caches,
     pub(super) pods: Index<PoolPod>,
+    /// The workspaces that were made for the pods of a pool, by the pool's name.
+    pub(super) workspaces: Index<Workspace>,
+    pub(super) options: Arc<SnapshotOptions>,
     pub(super) creation_order: CreationOrder,
     pub(super) restarts: Arc<Tasks<Restarter>>,
 }
@@ -44,7 +52,18 @@ pub(super) fn observe(pool: Arc<Pool>, sources: &Sources) -> Observed {
     let restarts = sources.restarts.of(&Key::of(&*pool)).into_iter();
     let mut sandboxes = caches.sandboxes_by_pool.get(&*pool, pool.name());
     sources.creation_order.sort(&mut sandboxes);
+    let reference = pool.spec.snapshot_ref.as_ref();
+    let snapshot = reference.and_then(|it| {
+        caches
+            .snapshots
+            .get(&Key::in_namespace_of(&*pool, &it.name))
+    });
     let inputs = Inputs {
+        fork: Fork::resolve(reference, snapshot.as_deref(), &sources.options),
+        workspaces: sources.workspaces.get(&*pool, pool.name()),
+        policies: caches
+            .policies
+            .observe(Subject::Pool, &*pool, &caches.pods_by_pool_name),
         running_restarts: restarts
             .filter(|(_, task)| task.is_running)
             .map(|(pod, task)| (pod, task.input))
@@ -72,6 +91,9 @@ pub(super) struct Inputs<'a> {
     /// Finds a pod of any pool.
     pub(super) find_pod: &'a dyn Fn(&str) -> Option<Arc<PoolPod>>,
     pub(super) keys: Arc<Keyring>,
+    pub(super) fork: ResolvedFork,
+    pub(super) workspaces: Vec<Arc<Workspace>>,
+    pub(super) policies: ObservedPolicies,
 }
 
 pub(super) struct Observed {
@@ -94,6 +116,9 @@ pub(super) struct Observed {
     pub(super) waiting: Vec<WaitingSandbox>,
     /// The restart commands that may still be running, by the UID of the pod.
     pub(super) running_restarts: HashMap<String, RestartAttempt>,
+    /// The workspaces that were made for the pool's pods, by name, whoever has them now.
+    pub(super) workspaces: HashMap<String, Arc<Workspace>>,
+    pub(super) policy: PolicyChange,
     /// The keys that sign calls to task executors.
     pub(super) keys: Arc<Keyring>,
 }
@@ -122,10 +147,18 @@ impl Observed {
             (inputs.find_pod)(name)
                 .is_some_and(|pod| pod.is_alive() && !pod.is_controlled_by(&pool))
         });
-        let spec = ValidatedSpec::new(&pool.spec);
+        let spec = ValidatedSpec::new(&pool.spec, inputs.fork);
         let (revision, alias) =
             revision_alias::resolve(&pool, spec.revision(), ledger.entries.alias.as_ref());
+        let with_name = |workspace: Arc<Workspace>| (workspace.name().to_owned(), workspace);
         Self {
+            workspaces: inputs.workspaces.into_iter().map(with_name).collect(),
+            policy: policy_change(
+                &pool,
+                &spec,
+                &inputs.policies,
+                held.iter().map(|it| &it.pod).chain(&idle),
+            ),
             pool,
             ledger,
             spec,
@@ -148,9 +181,17 @@ impl Observed {
     }
 
     /// Whether an idle pod can be granted. A pod that was given no public key would let anyone run
-    /// commands in the sandbox.
+    /// commands in the sandbox, and a workspace that the pod does not control may be another tenant's.
     pub(super) fn is_available(&self, pod: &PoolPod) -> bool {
-        pod.view.is_serving() && !pod.view.status.pod_ip.is_empty() && self.keys.protects(&pod.view)
+        let controls = |name: String| {
+            self.workspaces
+                .get(&name)
+                .is_some_and(|it| it.is_controlled_by(pod) && !it.is_terminating())
+        };
+        workspace::names_of_pool_pod(pod).all(controls)
+            && pod.view.is_serving()
+            && !pod.view.status.pod_ip.is_empty()
+            && self.keys.protects(&pod.view)
     }
 
     /// The pods that are not being deleted.
@@ -205,5 +246,30 @@ impl Observed {
     /// The number of pods that the waiting sandboxes lack.
     pub(super) fn shortfall(&self) -> usize {
         self.waiting.iter().map(|waiter| waiter.shortfall).sum()
+    }
+}
+
+fn policy_change<'a>(
+    pool: &Pool,
+    spec: &ValidatedSpec,
+    policies: &ObservedPolicies,
+    pods: impl Iterator<Item = &'a Arc<PoolPod>>,
+) -> PolicyChange {
+    let template = spec.template.as_ref().ok();
+    match &spec.network {
+        // The policy depends on the template and on any snapshot, so it stays as it is until both can be used.
+        _ if template.is_none() => PolicyChange::default(),
+        None => policies.remove(),
+        Some(network) => {
+            let pods = SelectedPods {
+                subject: Subject::Pool,
+                owner: pool.name(),
+                template,
+                labels: pods.map(|pod| pod.view.labels()).collect(),
+                // A template does not always show that its image runs the executor.
+                controller_ports: vec![drover_executor::api::PORT.into()],
+            };
+            policies.apply(network, &pods)
+        }
     }
 }

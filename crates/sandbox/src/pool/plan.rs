@@ -2,7 +2,7 @@
 //! ledger, and what it means to mark and to recycle a pod.
 
 use drover_api::sandbox::BatchSandbox;
-use drover_core::meta::MetaExt;
+use drover_core::{conditions::Readiness, meta::MetaExt};
 use drover_runtime::{Plan, Write, names};
 use serde_json::Value;
 
@@ -25,7 +25,11 @@ pub(super) fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
         .run_tasks::<Restarter>(decision.restarts.iter().cloned())
         .requeue_at(decision.requeue_at);
     if !pool.is_terminating() {
-        plan = plan.warn(observed.spec.error().cloned());
+        let is_waiting = matches!(observed.spec.snapshot_problem, Some(Readiness::Working(_)));
+        plan = plan
+            .warn(observed.spec.error().cloned().filter(|_| !is_waiting))
+            .warn(observed.policy.warning())
+            .write(observed.policy.write.clone());
     }
     let mark = |held: &&HeldPod| held.pod.mark_held_by(&held.holder);
     match &decision.action {
@@ -44,6 +48,7 @@ pub(super) fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
             plan = plan
                 .write(recycling.iter().filter_map(recycle))
                 .write(evictions)
+                .slow_start(render::missing_workspaces(observed))
                 .write(scaling.deletions.iter().map(|(pod, why)| delete(pod, why)));
             if let Some(action) = &scaling.template_action {
                 plan = use_template(plan, observed, action);
@@ -80,7 +85,6 @@ fn use_template(plan: Plan, observed: &Observed, action: &TemplateAction<'_>) ->
     let Ok(template) = &observed.spec.template else {
         return plan;
     };
-    let mut manifest = render::new_pod(observed, template);
     let new_pods = match action {
         TemplateAction::CreatePods(new_pods) => new_pods,
         TemplateAction::RaiseEpoch => {
@@ -90,14 +94,20 @@ fn use_template(plan: Plan, observed: &Observed, action: &TemplateAction<'_>) ->
         }
         TemplateAction::DryRun(record) => {
             let name = names::join(pool.name(), "trial");
-            let write = record.store(pool).if_valid::<PoolPod>(&name, manifest);
+            let write = record
+                .store(pool)
+                .if_valid::<PoolPod>(&name, render::new_pod(observed, template, &name));
             return plan.write([write.tagged("dry-run")]);
         }
     };
-    if new_pods.failed_predecessors > 0 {
-        let count = new_pods.failed_predecessors.to_string();
-        manifest["metadata"]["annotations"][FAILURES_ANNOTATION] = count.into();
-    }
+    let manifest = |name: &str| {
+        let mut pod = render::new_pod(observed, template, name);
+        if new_pods.failed_predecessors > 0 {
+            let count = new_pods.failed_predecessors.to_string();
+            pod["metadata"]["annotations"][FAILURES_ANNOTATION] = count.into();
+        }
+        pod
+    };
     let validation = observed.field_validation();
     let create = |name: &str, pod: &Value| {
         Write::create::<PoolPod>(name, pod).with_field_validation(validation)
@@ -109,11 +119,11 @@ fn use_template(plan: Plan, observed: &Observed, action: &TemplateAction<'_>) ->
         } else {
             "its template has changed"
         };
-        let dry_run = create(&new_pods.dry_run_name, &manifest);
+        let dry_run = create(&new_pods.dry_run_name, &manifest(&new_pods.dry_run_name));
         delete(old, why).if_accepted(dry_run).tagged("outdated")
     });
     let creates = new_pods.pods.iter().map(|(name, old)| {
-        let mut pod = manifest.clone();
+        let mut pod = manifest(name);
         if let Some(old) = old {
             pod["metadata"]["annotations"][REPLACES_ANNOTATION] = old.name().into();
         }

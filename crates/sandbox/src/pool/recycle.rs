@@ -64,7 +64,7 @@ pub(super) fn must_delete(observed: &Observed, held: &HeldPod) -> bool {
         held.pod.view.status.phase != Phase::Running
             || held.pod.view.is_permanently_down()
             || held.pod.label(EVICT_LABEL).is_some()
-            || held.pod.is_snapshotted()
+            || held.pod.is_tied_to_holder()
     };
     match held.state {
         HeldState::Orphaned | HeldState::Unusable => true,

@@ -17,7 +17,9 @@ use super::{
     size::{PodCounts, bound},
     update::{self, DELETION_ORDER, REPLACES_ANNOTATION, Update},
 };
-use crate::model::{deadline::after, pool_pod::PoolPod, template_record::TemplateRecord};
+use crate::model::{
+    deadline::after, pool_pod::PoolPod, template_record::TemplateRecord, workspace,
+};
 
 /// How long after its grace period a terminating pod counts against the pool's limits. On a lost
 /// node, the pod would stay for ever.
@@ -185,7 +187,7 @@ impl<'a> Scaler<'a> {
             scaling.delete(&self.surplus_pods(), "the pool has too many pods");
             return scaling;
         }
-        if self.observed.spec.template.is_err() {
+        if self.observed.spec.template.is_err() || self.observed.policy.blocker.is_some() {
             return scaling;
         }
         let unusable = self.released_by_all();
@@ -347,7 +349,16 @@ impl<'a> Scaler<'a> {
         let is_conflict = |failure: &Failure| {
             failure.reason == FailureReason::NameTaken && names.contains(&failure.name)
         };
-        let is_deleted = |name: &String| deleted.contains(&**name);
+        // A new pod would mount the workspace that an earlier pod of its name has left.
+        let has_workspace = |pod: &str| {
+            let mut templates = observed.spec.claim_templates.iter();
+            templates.any(|it| {
+                observed
+                    .workspaces
+                    .contains_key(&workspace::name_in_pool(pod, &it.volume))
+            })
+        };
+        let is_deleted = |name: &String| deleted.contains(&**name) || has_workspace(name);
         (!failures.iter().any(is_conflict) && !names.iter().any(is_deleted)).then_some(names)
     }
 }

@@ -1,30 +1,36 @@
 //! Validates a pool's spec.
 
 use drover_api::{
-    sandbox::{EVICT_LABEL, PoolSpec, UnavailableLimit},
+    sandbox::{EVICT_LABEL, Network, PoolSpec, UnavailableLimit},
     schema::RawObject,
 };
-use drover_core::conditions::Cause;
-use drover_runtime::{
-    spec::{IntOrPercent, invalid},
-    template::PodTemplate,
-};
-use serde_json::Value;
+use drover_core::conditions::{Cause, Readiness};
+use drover_runtime::{spec::IntOrPercent, template::PodTemplate};
+use serde_json::{Value, json};
 
-use crate::model::{hash, pool_pod::PoolPod};
+use crate::model::{
+    fork::{self, ResolvedFork},
+    hash,
+    pool_pod::PoolPod,
+    workspace::ClaimTemplate,
+};
 
 /// How to create and replace pods. An error in one field stops only what that field governs.
 pub(super) struct ValidatedSpec {
-    /// The template as the user wrote it, which is what the hashes cover.
+    /// What the hashes cover: the template as the user wrote it, with any snapshot and claim templates.
     template_json: Option<Value>,
     pub(super) template: Result<PodTemplate, Cause>,
+    pub(super) claim_templates: Vec<ClaimTemplate>,
+    pub(super) network: Option<Network>,
+    /// Why the snapshot of `snapshotRef` cannot be used. The template has the same error then.
+    pub(super) snapshot_problem: Option<Readiness>,
     scale_limit: Result<IntOrPercent, Cause>,
     /// `None` if an update may delete no ready pod before its replacement is ready.
     pub(super) max_unavailable: Result<Option<IntOrPercent>, Cause>,
 }
 
 impl ValidatedSpec {
-    pub(super) fn new(spec: &PoolSpec) -> Self {
+    pub(super) fn new(spec: &PoolSpec, fork: ResolvedFork) -> Self {
         let limit_of = |field, limit: &Option<UnavailableLimit>| {
             let parse = |value| IntOrPercent::parse(field, &value);
             let value = limit.clone().and_then(|limit| limit.max_unavailable);
@@ -33,10 +39,31 @@ impl ValidatedSpec {
         let is_positive = |limit: &IntOrPercent| {
             !matches!(limit, IntOrPercent::Number(0) | IntOrPercent::Percent(0))
         };
-        let template_json = spec.template.as_ref().map(RawObject::to_value);
+        let snapshot_problem = fork.clone().err();
+        let fork = fork.unwrap_or_default();
+        let source = fork::spec_of_pool(spec, fork.as_deref());
+        let claims = &source.volume_claim_templates;
+        let mut template_json = source.template.as_ref().map(RawObject::to_value);
+        if fork.is_some() || !claims.is_empty() {
+            let claims = Vec::from_iter(claims.iter().map(RawObject::to_value));
+            template_json = Some(json!([
+                template_json,
+                claims,
+                fork.as_ref().map(|it| &it.snapshot_uid)
+            ]));
+        }
+        let claim_templates = ClaimTemplate::parse_all(claims);
+        let template = match (&snapshot_problem, &claim_templates) {
+            (Some(problem), _) => Err(problem.cause().clone()),
+            (_, Err(cause)) => Err(cause.clone()),
+            _ => fork::restored_template(source.template.as_ref(), fork.as_deref()).map(for_pool),
+        };
         Self {
-            template: pod_template(template_json.as_ref()),
+            template,
             template_json,
+            claim_templates: claim_templates.unwrap_or_default(),
+            network: source.network,
+            snapshot_problem,
             scale_limit: limit_of("spec.scaleStrategy.maxUnavailable", &spec.scale_strategy)
                 .map(|limit| limit.unwrap_or(IntOrPercent::Percent(25))),
             max_unavailable: limit_of("spec.updateStrategy.maxUnavailable", &spec.update_strategy)
@@ -71,11 +98,9 @@ impl ValidatedSpec {
     }
 }
 
-fn pod_template(json: Option<&Value>) -> Result<PodTemplate, Cause> {
-    let mut template =
-        PodTemplate::parse(json.ok_or_else(|| invalid("spec.template", "is required"))?)?;
+fn for_pool(mut template: PodTemplate) -> PodTemplate {
     PoolPod::strip_controller_annotations(&mut template);
     // With this label, each pod would be evicted as soon as it is created.
     template.labels.remove(EVICT_LABEL);
-    Ok(template)
+    template
 }

@@ -5,7 +5,7 @@ use drover_core::conditions::{Cause, Editor};
 use drover_runtime::{StatusUpdate, spec::count_i32};
 
 use super::{decide::Decision, observe::Observed};
-use crate::reasons::{self, EXHAUSTED};
+use crate::reasons::{self, EXHAUSTED, OTHER_NETWORK_POLICIES};
 
 pub(super) fn update(observed: &Observed, decision: &Decision<'_>) -> StatusUpdate<Pool> {
     let Some(readiness) = &decision.readiness else {
@@ -23,6 +23,7 @@ pub(super) fn update(observed: &Observed, decision: &Decision<'_>) -> StatusUpda
     let exhausted = Cause::new(reasons::POOL_MAX_REACHED, message);
     let is_exhausted = !observed.waiting.is_empty() && needed > max.try_into().unwrap_or(0);
     editor.set_while(EXHAUSTED, is_exhausted.then_some(&exhausted));
+    editor.set_while(OTHER_NETWORK_POLICIES, observed.policy.others.as_ref());
     let pods = || observed.non_terminating();
     let status = PoolStatus {
         observed_generation: pool.metadata.generation,

@@ -3,23 +3,30 @@
 
 use std::{collections::HashSet, ops::Deref};
 
-use drover_api::sandbox::{ANY_POOL, ENDPOINTS_ANNOTATION};
-use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_api::sandbox::{ANY_POOL, ENDPOINTS_ANNOTATION, PauseReason};
+use drover_core::{
+    conditions::{Cause, Readiness},
+    meta::MetaExt,
+};
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::{
-    assign,
+    assign, children,
+    idle::Idleness,
+    node_drain::NodeDrain,
     observe::Observed,
     own_pods,
-    pause::{request, step::PauseStep},
+    pause::{automatic::DuePauses, request, step::PauseStep},
     pods::SandboxPod,
     render,
-    restore::Restore,
     spec::MAX_REPLICAS,
     tasks::TaskSummary,
 };
 use crate::model::{
+    network::PolicyChange,
     pod_records::{PodRecord, PodRecords},
+    restore::Restore,
     state::PauseRequest,
 };
 
@@ -34,7 +41,12 @@ pub(super) struct Assessment<'a> {
     pub(super) lost: Vec<String>,
     pub(super) pause_request: Option<PauseRequest>,
     pub(super) step: PauseStep,
+    /// What asks for a pause, if one starts now.
+    pub(super) pause_reason: PauseReason,
     pub(super) tasks: TaskSummary,
+    pub(super) idleness: Idleness,
+    pub(super) node_drain: NodeDrain,
+    pub(super) policy: PolicyChange,
     /// Why the sandbox can get no pod at all.
     pub(super) spec_error: Option<Cause>,
     /// The value that the endpoints annotation, which lists the pods' IPs for clients, should have.
@@ -51,10 +63,21 @@ impl Deref for Assessment<'_> {
 }
 
 impl<'a> Assessment<'a> {
-    pub(super) fn new(observed: &'a Observed) -> Self {
+    pub(super) fn new(observed: &'a Observed, now: Timestamp) -> Self {
         let (sandbox, inputs) = (&observed.sandbox, &observed.inputs);
         let pause_request = request::latest(sandbox, &observed.stored_state);
-        let step = PauseStep::of(observed, request::pending(sandbox, pause_request.as_ref()));
+        let requested = request::pending(sandbox, pause_request.as_ref());
+        let (tasks, node_drain) = (TaskSummary::new(observed), NodeDrain::of(observed, now));
+        let idleness = Idleness::of(observed, &tasks, requested == Some(false), now);
+        let due = DuePauses {
+            idle: idleness.pause_due_since(),
+            node_drain: node_drain.move_due_since(),
+        };
+        let automatic = due.reason_to_pause(sandbox).filter(|_| requested.is_none());
+        let request = requested
+            .or(automatic.and(Some(true)))
+            .or(due.should_resume(sandbox, now).then_some(false));
+        let step = PauseStep::of(observed, request);
         let (records, lost) = if !sandbox.is_pooled() {
             own_pods::compare(observed, &step)
         } else if step.is_saved() || matches!(step, PauseStep::Saving) {
@@ -70,7 +93,11 @@ impl<'a> Assessment<'a> {
             records,
             lost,
             pause_request,
-            tasks: TaskSummary::new(observed),
+            pause_reason: automatic.unwrap_or_default(),
+            tasks,
+            idleness,
+            node_drain,
+            policy: children::policy_change(observed),
             spec_error: sandbox
                 .validate()
                 .err()
@@ -78,6 +105,15 @@ impl<'a> Assessment<'a> {
             unpublished_endpoints: unpublished_endpoints(observed, &step),
             step,
         }
+    }
+
+    /// What has to be ready before a pod is created: the snapshot of a fork, or the NetworkPolicy.
+    pub(super) fn blocker(&self) -> Option<&Readiness> {
+        self.sandbox
+            .fork
+            .as_ref()
+            .err()
+            .or(self.policy.blocker.as_ref())
     }
 
     /// Whether every pod of the sandbox has completed or was released, so that it needs none.
@@ -104,14 +140,16 @@ impl<'a> Assessment<'a> {
     }
 
     /// How many ready pods the sandbox should have: its replicas, less the pods that it does not
-    /// replace.
+    /// replace, and at most `maxParallel`.
     pub(super) fn wanted_pods(&self) -> usize {
         let replicas = self.sandbox.replicas();
-        if self.sandbox.is_pooled() {
-            return self.allocated.lists.wanted(replicas);
-        }
-        let indexes = 0..replicas.min(MAX_REPLICAS);
-        replicas - indexes.filter(|index| !self.needs_pod_at(*index)).count()
+        let remaining = if self.sandbox.is_pooled() {
+            self.allocated.lists.wanted(replicas)
+        } else {
+            let indexes = 0..replicas.min(MAX_REPLICAS);
+            replicas - indexes.filter(|index| !self.needs_pod_at(*index)).count()
+        };
+        remaining.min(self.sandbox.max_pods())
     }
 
     /// The indexes to create a pod for. A pod that is finished or terminating still occupies its
@@ -119,12 +157,16 @@ impl<'a> Assessment<'a> {
     pub(super) fn missing_indexes(&self) -> impl Iterator<Item = usize> {
         let sandbox = &self.sandbox;
         let may_create = self.spec_error.is_none()
+            && self.blocker().is_none()
             && !sandbox.is_pooled()
             && sandbox.wants_pods()
             && self.step.allows_new_pods();
         let taken: HashSet<_> = self.pods.iter().map(|pod| pod.index).collect();
         let end = if may_create { sandbox.replicas() } else { 0 };
-        (0..end).filter(move |index| !taken.contains(index) && self.needs_pod_at(*index))
+        let unfinished = self.pods.iter().filter(|pod| !pod.is_finished()).count();
+        (0..end)
+            .filter(move |index| !taken.contains(index) && self.needs_pod_at(*index))
+            .take(sandbox.max_pods().saturating_sub(unfinished))
     }
 
     /// The missing indexes whose pod may differ from the others, because it has an entry in

@@ -4,15 +4,17 @@
 //! OpenSandbox is the project that defines this API. Its server and its clients read the
 //! conditions, so their types, reasons and some messages are fixed.
 
-use drover_api::sandbox::SandboxPhase;
+use drover_api::sandbox::{PauseReason, SandboxPhase};
 use drover_core::{
     conditions::{Cause, READY},
     pod::FailureSummary,
 };
 
 use super::{
-    assessment::Assessment, lost_files, pause::step::PauseStep, problems::Problems, task_spec,
+    assessment::Assessment, lost_files, pause::step::PauseStep, problems::Problems, task_results,
+    task_spec,
 };
+use crate::model::pause_state;
 use crate::reasons::{
     self, PAUSE_FAILED, PAUSED, POD_FAILED, POD_REPLACED, POOL_ALLOCATION_PENDING, PROGRESSING,
     RESUME_FAILED, TASK_FAILED, TASK_PATCHES_IGNORED,
@@ -30,6 +32,9 @@ const WELL_KNOWN_REASONS: [&str; 4] = [
     "ErrImagePull",
     "CreateContainerConfigError",
 ];
+
+const IDLE_MESSAGE: &str =
+    "Sandbox is paused for lack of activity, until the annotation drover.dev/active-at changes";
 
 pub(super) fn of(
     assessed: &Assessment<'_>,
@@ -69,7 +74,15 @@ pub(super) fn of(
         }
         SandboxPhase::Succeed => ready = cause(reasons::PODS_READY, "Sandbox is running"),
         SandboxPhase::Pausing => progressing = cause(reasons::PAUSE_IN_PROGRESS, "Pausing sandbox"),
-        SandboxPhase::Paused => paused = cause(PAUSED, "Sandbox is paused"),
+        SandboxPhase::Paused => {
+            paused = match pause_state::current(&assessed.sandbox)
+                .unwrap_or_default()
+                .reason
+            {
+                PauseReason::Idle => cause(reasons::IDLE, IDLE_MESSAGE),
+                _ => cause(PAUSED, "Sandbox is paused"),
+            };
+        }
         SandboxPhase::Resuming => {
             progressing = cause(reasons::RESUME_IN_PROGRESS, "Resuming sandbox");
         }
@@ -90,6 +103,16 @@ pub(super) fn of(
         (POOL_ALLOCATION_PENDING, blocked.map(|it| it.cause.clone())),
         (TASK_FAILED, assessed.tasks.failure_summary()),
         (TASK_PATCHES_IGNORED, ignored_patches),
+        (
+            reasons::RESULTS_DROPPED,
+            task_results::dropped_cause(&assessed.tasks),
+        ),
+        (reasons::SHRUNK, problems.shrinking.shrunk.clone()),
+        (reasons::SHRINK_FAILED, problems.shrinking.problem.clone()),
+        (
+            reasons::OTHER_NETWORK_POLICIES,
+            assessed.policy.others.clone(),
+        ),
         (POD_REPLACED, lost_files::cause(assessed)),
     ]);
     conditions.extend(problems.executor_access.clone());

@@ -3,19 +3,19 @@
 
 use std::sync::Arc;
 
-use drover_api::sandbox::{SandboxPhase, SandboxSnapshot};
+use drover_api::sandbox::{PauseStatus, SandboxPhase, SandboxSnapshot};
 use drover_core::{
     conditions::{Cause, Readiness},
     meta::MetaExt,
     pod::PodView,
 };
-use drover_runtime::{Failure, FailureReason};
+use drover_runtime::{Failure, FailureReason, Write};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value};
 
 use super::{
     assessment::Assessment,
-    completion,
+    children, completion,
     conditions::{self, Conditions},
     executor_access,
     executors::{
@@ -25,16 +25,20 @@ use super::{
     field_checks, lost_files, metadata,
     observe::Observed,
     ownership::{self, OwnershipChange},
-    pause::step::{PauseStep, ResumeAction},
+    pause::{
+        automatic,
+        step::{PauseStep, ResumeAction},
+    },
     phase,
     pods::SandboxPod,
     problems::Problems,
     readiness,
     task_control::{self, StopProgress},
-    task_spec,
+    task_results, task_spec,
     waiting::{self, PoolAvailability},
+    workspaces::WorkspaceChanges,
 };
-use crate::model::{saved_volumes::UnsavedVolumes, template_record::TemplateRecord};
+use crate::model::{pause_state, saved_volumes::UnsavedVolumes, template_record::TemplateRecord};
 
 /// The most pods to dry-run after an edit. The entry in `spec.shardPatches` for a later pod is
 /// checked when that pod is created.
@@ -57,6 +61,7 @@ pub(super) struct Decision<'a> {
 pub(super) struct DesiredStatus {
     pub(super) phase: SandboxPhase,
     pub(super) pause_observed_generation: Option<i64>,
+    pub(super) pause: Option<PauseStatus>,
     pub(super) conditions: Conditions,
     pub(super) readiness: Option<Readiness>,
     /// The cause for the condition `Ready` of a completed sandbox, which is stored as false.
@@ -66,12 +71,14 @@ pub(super) struct DesiredStatus {
 pub(super) enum Action<'a> {
     /// Delete the sandbox, whose `expireTime` has passed.
     Expire,
+    /// Delete the sandbox, which has been idle for `deleteAfterSeconds`.
+    DeleteIdle,
     ChangeOwnership(OwnershipChange<'a>),
     /// Set `poolRef` to this Pool.
     AssignPool(String),
     /// Store [`PauseStep::edited_sandbox`]. Everything else depends on that edit.
     EditForPause,
-    Sync(Changes<'a>),
+    Sync(Box<Changes<'a>>),
 }
 
 /// Changes that do not depend on each other.
@@ -88,6 +95,9 @@ pub(super) struct Changes<'a> {
     pub(super) patched_creates: Vec<usize>,
     /// The indexes to create a pod for from the plain template.
     pub(super) creates: Vec<usize>,
+    pub(super) workspace_creates: Vec<Write>,
+    /// The writes for the other children, and the labels and the requests of the pods.
+    pub(super) others: Vec<Write>,
 }
 
 pub(super) enum PauseAction<'a> {
@@ -95,15 +105,17 @@ pub(super) enum PauseAction<'a> {
     DeleteSnapshot(Arc<SandboxSnapshot>),
     /// Delete the pods whose files are in the snapshot.
     DeleteSavedPods,
+    /// Delete the pods, and keep only their persistent volumes.
+    RemovePods,
     DeleteFailedPod(Arc<PodView>),
 }
 
 pub(super) fn decide<'a>(
     observed: &'a Observed,
-    failures: &[Failure],
+    failures: &'a [Failure],
     now: Timestamp,
 ) -> Decision<'a> {
-    let (sandbox, assessed) = (&observed.sandbox, Assessment::new(observed));
+    let (sandbox, assessed) = (&observed.sandbox, Assessment::new(observed, now));
     let problems = Problems::of(&assessed, failures, now);
     let ownership = ownership::change(observed);
     // The status waits until it is settled which pods belong to the sandbox.
@@ -112,8 +124,9 @@ pub(super) fn decide<'a>(
     let in_a_second = now.checked_add(SignedDuration::from_secs(1)).ok();
     let (mut warnings, mut deadlines) = (Vec::new(), Vec::new());
     let action = match (ownership, &assessed.assignment) {
-        _ if sandbox.is_terminating() => sync(&assessed, failures),
+        _ if sandbox.is_terminating() => sync(&assessed, &problems, failures, now),
         _ if sandbox.has_expired(now) => Action::Expire,
+        _ if assessed.idleness.should_delete => Action::DeleteIdle,
         (Some(change), _) => Action::ChangeOwnership(change),
         (None, Some(Ok(pool))) => Action::AssignPool(pool.clone()),
         (None, _) => {
@@ -125,11 +138,14 @@ pub(super) fn decide<'a>(
             if !is_final && phase::has_completed(&assessed) {
                 deadlines.extend(in_a_second);
             }
-            sync(&assessed, failures)
+            sync(&assessed, &problems, failures, now)
         }
     };
     if !sandbox.is_terminating() && !sandbox.has_expired(now) {
         deadlines.extend(sandbox.spec.expire_time.as_ref().map(|time| time.0));
+        deadlines.extend(assessed.idleness.next_step_at);
+        deadlines.extend(assessed.node_drain.deadline());
+        deadlines.extend(automatic::move_resumes_at(sandbox).filter(|time| *time > now));
     }
     // Nothing links the sandbox to a listed pod that the Pool deletes or gives to another sandbox,
     // so no watch event would enqueue the sandbox.
@@ -154,6 +170,7 @@ fn desired_status(assessed: &Assessment<'_>, problems: &Problems<'_>) -> Desired
     let mut status = DesiredStatus {
         phase,
         pause_observed_generation: stored.pause_observed_generation,
+        pause: pause_status(assessed, phase),
         conditions: conditions::of(assessed, problems, phase),
         readiness: readiness::of(assessed, problems, phase),
         completion: None,
@@ -172,11 +189,35 @@ fn desired_status(assessed: &Assessment<'_>, problems: &Problems<'_>) -> Desired
     status
 }
 
+/// The record of how a pause has begun, which is stored with the phase `Pausing` and kept until the sandbox runs again.
+fn pause_status(assessed: &Assessment<'_>, phase: SandboxPhase) -> Option<PauseStatus> {
+    let sandbox = &assessed.sandbox;
+    let pause = match (&assessed.step, phase) {
+        (PauseStep::Accepted, _) => Some(PauseStatus {
+            mode: pause_state::mode(sandbox),
+            reason: assessed.pause_reason,
+        }),
+        (_, SandboxPhase::Pausing | SandboxPhase::Paused | SandboxPhase::Resuming) => {
+            pause_state::current(sandbox)
+        }
+        (_, SandboxPhase::Failed) if pause_state::is_resuming(sandbox) => {
+            pause_state::current(sandbox)
+        }
+        _ => None,
+    };
+    pause.filter(|pause| *pause != PauseStatus::default())
+}
+
 fn warnings(assessed: &Assessment<'_>, problems: &Problems<'_>) -> Vec<Cause> {
     let mut warnings = problems.spec_errors.clone();
     warnings.extend(assessed.tasks.first_failure.clone());
     warnings.extend(field_checks::ignored_task_field(&assessed.sandbox));
     warnings.extend(task_spec::ignored_task_patches(&assessed.sandbox));
+    warnings.extend(task_results::dropped_cause(&assessed.tasks));
+    warnings.extend(problems.held_pods.as_ref().map(|it| it.cause().clone()));
+    warnings.extend(problems.shrinking.problem.clone());
+    warnings.extend(assessed.node_drain.problem.clone());
+    warnings.extend(assessed.policy.warning());
     warnings.extend(problems.restart.clone());
     warnings.extend(lost_files::first_ended(assessed));
     if let Some(snapshot) = &assessed.inputs.snapshot
@@ -192,18 +233,33 @@ fn warnings(assessed: &Assessment<'_>, problems: &Problems<'_>) -> Vec<Cause> {
     warnings
 }
 
-fn sync<'a>(assessed: &Assessment<'a>, failures: &[Failure]) -> Action<'a> {
+fn sync<'a>(
+    assessed: &Assessment<'a>,
+    problems: &Problems<'_>,
+    failures: &[Failure],
+    now: Timestamp,
+) -> Action<'a> {
     let mut changes = Changes::default();
     if assessed.allocated.awaits_adoption {
-        return Action::Sync(changes);
+        return Action::Sync(Box::new(changes));
     }
     let is_terminating = assessed.sandbox.is_terminating();
     if !is_terminating && assessed.step.edited_sandbox().is_some() {
         return Action::EditForPause;
     }
     changes.metadata = metadata::patch(assessed);
+    let workspaces = WorkspaceChanges::of(assessed);
     if !is_terminating {
         changes.pause = pause_action(assessed, changes.metadata.is_none());
+        changes.workspace_creates.clone_from(&workspaces.creates);
+        let (results, resizes) = (&assessed.tasks.results.writes, &problems.shrinking.writes);
+        changes.others = [
+            &results[..],
+            &workspaces.others,
+            &children::writes(assessed, now),
+            resizes,
+        ]
+        .concat();
     }
     if !is_terminating && changes.metadata.is_none() {
         changes.dry_run = dry_run(assessed);
@@ -229,8 +285,14 @@ fn sync<'a>(assessed: &Assessment<'a>, failures: &[Failure]) -> Action<'a> {
         changes.patched_creates = assessed.patched_missing_indexes().collect();
         let missing = assessed.missing_indexes();
         changes.creates = missing.skip(changes.patched_creates.len()).collect();
+        for indexes in [&mut changes.patched_creates, &mut changes.creates] {
+            indexes.retain(|index| workspaces.are_ready(assessed, *index));
+        }
     }
-    Action::Sync(changes)
+    if workspaces.delays_publishing && !is_terminating {
+        changes.metadata = None;
+    }
+    Action::Sync(Box::new(changes))
 }
 
 /// Returns `None` if the pod stays, or is left to its Pool or to the garbage collector.
@@ -268,6 +330,9 @@ fn pause_action<'a>(
         PauseStep::StoppingTasks if is_metadata_stored && pods().all(may_be_saved) => {
             pods().next().map(PauseAction::CreateSnapshot)
         }
+        PauseStep::RemovingPods(_) if is_metadata_stored && pods().all(may_be_saved) => {
+            Some(PauseAction::RemovePods)
+        }
         PauseStep::Saved(_) => Some(PauseAction::DeleteSavedPods),
         PauseStep::Resuming(Some(ResumeAction::DeleteFailedPod(pod))) => {
             Some(PauseAction::DeleteFailedPod(pod.clone()))
@@ -283,6 +348,7 @@ fn dry_run(assessed: &Assessment<'_>) -> Option<(TemplateRecord, usize)> {
     let is_due = !sandbox.is_pooled()
         && sandbox.metadata.generation > Some(1)
         && assessed.spec_error.is_none()
+        && assessed.blocker().is_none()
         && matches!(assessed.step, PauseStep::Running(_))
         && assessed.missing_indexes().next().is_none();
     // The record is stored with the first endpoints, which a sandbox with no replicas does not get.

@@ -33,7 +33,7 @@ fn pods_with_executors(observed: &Observed) -> impl Iterator<Item = &SandboxPod>
     let template_has_executor = LazyCell::new(move || {
         let template = match pool {
             Some(pool) => pool.spec.template.as_ref().map(|raw| raw.to_value()),
-            None => sandbox.templates.pod.clone(),
+            None => sandbox.templates.required_pod().ok().cloned(),
         };
         let template = template.and_then(|template| PodTemplate::parse(template).ok());
         template.is_some_and(|template| pod_defaults::names_executor(&template))

@@ -2,8 +2,11 @@
 
 use drover_core::{conditions::Cause, meta::MetaExt, pod};
 
-use super::{assessment::Assessment, pods::SandboxPod, restarts, restore::Restore};
-use crate::{model::state::Loss, reasons};
+use super::{assessment::Assessment, pods::SandboxPod, restarts};
+use crate::{
+    model::{restore::Restore, state::Loss},
+    reasons,
+};
 
 /// The most pods that one event names.
 const NAMES_IN_EVENT: usize = 5;
@@ -59,7 +62,7 @@ pub(super) fn total(assessed: &Assessment<'_>) -> Option<Loss> {
 /// The cause of the condition `PodReplaced`, if the sandbox has ever lost a pod.
 pub(super) fn cause(assessed: &Assessment<'_>) -> Option<Cause> {
     let loss = total(assessed)?;
-    let (count, last, rollback) = (loss.count, &loss.last, describe_rollback(&loss));
+    let (count, last, rollback) = (loss.count, &loss.last, describe_rollback(assessed, &loss));
     let message = format!("pods lost with their files: {count}; the last was {last}{rollback}");
     Some(Cause::new(reasons::POD_LOST, message))
 }
@@ -74,14 +77,27 @@ pub(super) fn event(assessed: &Assessment<'_>) -> Option<String> {
     if lost.len() > NAMES_IN_EVENT {
         names += &format!(" and {} more", lost.len() - NAMES_IN_EVENT);
     }
-    let rollback = describe_rollback(&total(assessed)?);
-    Some(format!("Lost pod {names} with its files{rollback}"))
+    let rollback = describe_rollback(assessed, &total(assessed)?);
+    let files = if assessed.inputs.related.workspaces.is_empty() {
+        "its files"
+    } else {
+        "the files outside its volumes"
+    };
+    Some(format!("Lost pod {names} with {files}{rollback}"))
 }
 
 /// The replacement of a resumed sandbox's pod starts from the snapshot of the last pause.
-fn describe_rollback(loss: &Loss) -> String {
-    match &*loss.snapshot {
+fn describe_rollback(assessed: &Assessment<'_>, loss: &Loss) -> String {
+    let mut text = match &*loss.snapshot {
         "" => String::new(),
         snapshot => format!("; the files went back to {snapshot}"),
+    };
+    if !assessed.inputs.related.workspaces.is_empty() {
+        text += if assessed.sandbox.is_pooled() {
+            "; its replacement has new volumes, and the old claims stay until the sandbox is deleted"
+        } else {
+            "; its persistent volumes were kept"
+        };
     }
+    text
 }

@@ -18,11 +18,13 @@ use super::{
     assessment::Assessment,
     field_checks, lost_files,
     pause::step::PauseStep,
-    restore::Restore,
+    pool_spec,
     task_control::{self, StopProgress},
+    task_outcomes,
 };
 use crate::model::{
-    allocation::Allocation, state::StateAnnotation, template_record::TemplateRecord,
+    allocation::Allocation, restore::Restore, state::StateAnnotation,
+    template_record::TemplateRecord,
 };
 
 /// The merge patch for `metadata`, or `None` if the stored metadata is up to date.
@@ -53,6 +55,11 @@ pub(super) fn patch(assessed: &Assessment<'_>) -> Option<Map<String, Value>> {
     (!patch.is_empty()).then_some(patch)
 }
 
+/// The value that the state annotation should have.
+pub(super) fn state_annotation(assessed: &Assessment<'_>) -> Option<String> {
+    desired_annotations(assessed).remove(StateAnnotation::ANNOTATION)?
+}
+
 /// The annotations to set, and with `None` the annotations to remove.
 fn desired_annotations(assessed: &Assessment<'_>) -> BTreeMap<&'static str, Option<String>> {
     let sandbox = &assessed.sandbox;
@@ -64,14 +71,23 @@ fn desired_annotations(assessed: &Assessment<'_>) -> BTreeMap<&'static str, Opti
         pods: (has_records && !sandbox.is_pooled()).then(|| assessed.records.clone()),
         pause: assessed.pause_request.clone(),
         outcomes: assessed.tasks.outcomes.clone(),
+        rerun_failed: task_outcomes::applied_rerun(assessed),
         ..StateAnnotation::default()
     };
     let mut annotations = BTreeMap::new();
-    let lists = release_pods(assessed, &mut state);
+    let mut lists = release_pods(assessed, &mut state);
+    start_reruns(assessed, &mut state, &mut lists);
+    while lists.pods.pop_if(|pod| pod.is_empty()).is_some() {}
     if sandbox.is_pooled() {
         annotations.extend(lists.annotations(sandbox.pool()));
     }
     let has_pool_pods = lists != Allocation::default();
+    if has_pool_pods {
+        annotations.insert(
+            pool_spec::ANNOTATION,
+            pool_spec::annotation(sandbox, pool_spec::current(assessed)),
+        );
+    }
     if !has_pool_pods || sandbox.kept_pool().is_none() {
         annotations.insert(KEPT_POOL_ANNOTATION, None);
     }
@@ -118,8 +134,29 @@ fn release_pods(assessed: &Assessment<'_>, state: &mut StateAnnotation) -> Alloc
             lists.release.insert(pod.name().to_owned());
         }
     }
-    while lists.pods.pop_if(|pod| pod.is_empty()).is_some() {}
     lists
+}
+
+/// Forgets the outcome of each task that runs again, once nothing is left of its last run. The index then gets a pod
+/// like any other.
+fn start_reruns(assessed: &Assessment<'_>, state: &mut StateAnnotation, lists: &mut Allocation) {
+    for (index, _) in assessed
+        .stored_state
+        .outcomes
+        .iter()
+        .filter(|(_, it)| it.rerun)
+    {
+        if assessed.pods.iter().all(|pod| pod.index != *index)
+            && assessed.sandbox.workspaces_at(*index).is_empty()
+        {
+            state.outcomes.remove(index);
+            lists
+                .pods
+                .get_mut(*index)
+                .into_iter()
+                .for_each(String::clear);
+        }
+    }
 }
 
 /// One finalizer keeps the sandbox until its tasks have stopped, and the other until its Pool has

@@ -7,15 +7,18 @@
 mod allocated_pods;
 mod assessment;
 mod assign;
+mod children;
 mod completion;
 mod conditions;
 mod decide;
 mod executor_access;
 mod executors;
 mod field_checks;
+mod idle;
 mod image_pulls;
 mod lost_files;
 mod metadata;
+mod node_drain;
 mod observe;
 mod own_pods;
 mod ownership;
@@ -23,38 +26,48 @@ mod pause;
 mod phase;
 mod plan;
 mod pods;
+mod pool_spec;
 mod problems;
 mod readiness;
 mod render;
 mod restarts;
-mod restore;
 mod source;
 mod spec;
 mod status;
 mod task_control;
 mod task_outcomes;
+mod task_results;
 mod task_spec;
 mod tasks;
 #[cfg(test)]
 mod tests;
 mod waiting;
+mod workspaces;
 
 use std::sync::Arc;
 
-use drover_api::sandbox::{ANY_POOL, BatchSandbox, NAME_LABEL, Pool};
-use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{Controller, Failure, Key, Manager, Plan, StatusUpdate, Watch};
+use drover_api::{
+    results::OWNER_LABEL,
+    sandbox::{ANY_POOL, BatchSandbox, NAME_LABEL, Pool},
+};
+use drover_core::meta::MetaExt;
+use drover_runtime::{
+    Controller, Failure, Key, Manager, Plan, StatusUpdate, Watch,
+    drain::{self, BudgetView, NodeView},
+    service::{self, ServiceView},
+};
 use jiff::Timestamp;
 
 use self::{
     decide::Decision,
     executors::{access_check::AccessCheck, client::ExecutorClient, worker::ExecutorWorker},
+    idle::probe::IdleProber,
     observe::{Observed, Sources},
     waiting::PoolAvailability,
 };
 use crate::{
     caches::Caches,
-    model::{pool_pod::PoolPod, source::SourceLookup},
+    model::{network::Subject, pool_pod::PoolPod, source::SourceLookup, workspace::Workspace},
     options::Options,
 };
 
@@ -62,17 +75,33 @@ const NAME: &str = "batchsandbox";
 
 /// Returns the function with which the snapshot reconciler finds the pods of a sandbox.
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) -> SourceLookup {
-    let own_pods = manager.watch::<PodView>(Watch::labelled(NAME_LABEL));
+    let own_pods = &caches.own_pods;
+    let pages = manager.watch::<task_results::Page>(Watch::labelled(OWNER_LABEL));
+    let services = manager.watch::<ServiceView>(Watch::labelled(service::LABEL));
     let profiles = options.profiles_namespace.as_deref().map(|namespace| {
         let cache = manager.watch(Watch::named(assign::CONFIG_MAP).in_namespace(Some(namespace)));
         (cache, Key::new(namespace, assign::CONFIG_MAP))
     });
-    let [for_pools, for_pool_pods] = [caches.clone(), caches.clone()];
+    let [for_pools, for_pool_pods, for_workspaces] = [(); 3].map(|()| caches.clone());
+    let policies = caches.policies.clone();
     let mut builder = manager
         .controller(NAME, &caches.sandboxes)
         .with_workers(options.workers(NAME))
-        .owns(&own_pods)
-        .watches(&own_pods, |pod| {
+        .owns(own_pods)
+        .owns(&pages)
+        .owns(&services)
+        .owns(&caches.workspaces)
+        .watches(&caches.workspaces, move |workspace| {
+            future_owner(&for_workspaces, workspace)
+        })
+        .watches(&caches.policies.own, |policy| {
+            Subject::Sandbox.key_of(policy)
+        })
+        .watches(&caches.policies.all, move |policy| {
+            policies.affected_by(Subject::Sandbox, policy)
+        })
+        .watches_referenced(&caches.snapshots, caches.sandboxes_by_snapshot.clone())
+        .watches(own_pods, |pod| {
             Some(Key::in_namespace_of(pod, orphan_of(pod)?))
         })
         .watches(&caches.snapshots, |snapshot| {
@@ -91,6 +120,26 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
             sandboxes.scan(|sandbox| sandbox.pool() == ANY_POOL)
         });
     }
+    let mut drains = None;
+    if options.watch_nodes {
+        let nodes = manager.watch::<NodeView>(Watch::all());
+        let budgets = manager.watch::<BudgetView>(Watch::labelled(drain::LABEL));
+        let sandboxes = caches.sandboxes.clone();
+        builder = builder
+            .owns(&budgets)
+            .watches_changes(&nodes, move |old, new| {
+                let [was, is] = [old, new].map(|node| node.is_some_and(|node| node.is_draining()));
+                if was == is {
+                    Vec::new()
+                } else {
+                    sandboxes.scan(node_drain::should_move)
+                }
+            });
+        drains = Some((
+            nodes.index_if(NodeView::is_draining),
+            budgets.index_by_controller(),
+        ));
+    }
     let keys = &caches.keys;
     keys.enqueue_all_on_change(builder.queue(), &caches.sandboxes);
 
@@ -101,6 +150,12 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         orphans: own_pods.index(orphan_of),
         all_pools: caches.pools.index_by_namespace(),
         profiles,
+        pages: pages.index_by_controller(),
+        services: services.index_by_controller(),
+        workspaces: caches.workspaces.index_by_controller(),
+        orphaned_workspaces: caches.workspaces.index(orphan_of),
+        drains,
+        probes: builder.tasks(IdleProber::new()),
         workers: builder.tasks(ExecutorWorker(client.clone())),
         access_checks: builder.tasks(AccessCheck(client)),
         options: Arc::new(options.snapshots.clone()),
@@ -112,12 +167,24 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     })
 }
 
-/// The sandbox that a pod without a controller names in its label.
-fn orphan_of(pod: &PodView) -> Option<&str> {
-    if pod.controller().is_some() {
+/// The sandbox that a pod or a workspace without a controller names in its label.
+fn orphan_of(child: &impl MetaExt) -> Option<&str> {
+    if child.controller().is_some() {
         return None;
     }
-    pod.label(NAME_LABEL)
+    child.label(NAME_LABEL)
+}
+
+/// The sandbox that should take over `workspace`, which is an orphan or belongs to a pool pod.
+fn future_owner(caches: &Caches, workspace: &Workspace) -> Option<Key> {
+    if let Some(sandbox) = orphan_of(workspace) {
+        return Some(Key::in_namespace_of(workspace, sandbox));
+    }
+    let pod = caches.pool_pods.get(&Key::in_namespace_of(
+        workspace,
+        &workspace.controller()?.name,
+    ))?;
+    holder_key(caches, &pod)
 }
 
 /// The sandboxes to enqueue for a change of a Pool. A Pool can have thousands of sandboxes, and it

@@ -3,11 +3,18 @@
 //! A sandbox either creates its own pods from its template, or is pooled: it holds pods that a Pool
 //! has granted to it, until it releases them back to that Pool.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
-use drover_api::sandbox::{ANY_POOL, BatchSandbox, Pool, SandboxSnapshot};
+use drover_api::sandbox::{ANY_POOL, BatchSandbox, Pool, SandboxSnapshot, SnapshotReference};
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{Cache, Index, Key, TaskStatus, Tasks};
+use drover_runtime::{
+    Cache, Index, Key, TaskStatus, Tasks,
+    drain::{BudgetView, NodeView},
+    service::ServiceView,
+};
 use k8s_openapi::api::core::v1::ConfigMap;
 
 use super::{
@@ -17,12 +24,21 @@ use super::{
         report::ExecutorReport,
         worker::ExecutorWorker,
     },
+    idle::probe::IdleProber,
+    node_drain,
     pods::SandboxPod,
     spec::ParsedSandbox,
+    task_results::Page,
 };
 use crate::{
     caches::Caches,
-    model::{allocation::Allocation, state::StateAnnotation},
+    model::{
+        allocation::Allocation,
+        fork::Fork,
+        network::{ObservedPolicies, Subject},
+        state::StateAnnotation,
+        workspace::{self, Workspace},
+    },
     options::SnapshotOptions,
     signing_keys::keyring::Keyring,
 };
@@ -37,6 +53,14 @@ pub(super) struct Sources {
     pub(super) all_pools: Index<Pool>,
     /// The ConfigMap that says how to choose a Pool, if one is configured.
     pub(super) profiles: Option<(Cache<ConfigMap>, Key)>,
+    pub(super) pages: Index<Page>,
+    pub(super) services: Index<ServiceView>,
+    pub(super) workspaces: Index<Workspace>,
+    /// The workspaces without a controller, by the sandbox that their label names.
+    pub(super) orphaned_workspaces: Index<Workspace>,
+    /// The nodes that are being drained, and the budgets by their controller, if Nodes are watched.
+    pub(super) drains: Option<(Index<NodeView>, Index<BudgetView>)>,
+    pub(super) probes: Arc<Tasks<IdleProber>>,
     pub(super) workers: Arc<Tasks<ExecutorWorker>>,
     pub(super) access_checks: Arc<Tasks<AccessCheck>>,
     pub(super) options: Arc<SnapshotOptions>,
@@ -59,6 +83,75 @@ pub(super) struct Inputs {
     /// else.
     pub(super) snapshot: Option<Arc<SandboxSnapshot>>,
     pub(super) options: Arc<SnapshotOptions>,
+    pub(super) related: Related,
+}
+
+/// The objects that a sandbox has only if it or its Pool uses an optional field.
+#[derive(Default)]
+pub(super) struct Related {
+    /// The snapshot that the sandbox's `snapshotRef` names.
+    pub(super) base_snapshot: Option<Arc<SandboxSnapshot>>,
+    /// The snapshot that the `snapshotRef` of the sandbox's Pool names.
+    pub(super) pool_snapshot: Option<Arc<SandboxSnapshot>>,
+    /// The ConfigMaps with the results of the tasks.
+    pub(super) pages: Vec<Arc<Page>>,
+    /// The workspaces that the sandbox controls.
+    pub(super) workspaces: Vec<Arc<Workspace>>,
+    pub(super) orphaned_workspaces: Vec<Arc<Workspace>>,
+    /// The workspaces that the sandbox's pool pods mount, whoever controls them, by name.
+    pub(super) pool_workspaces: HashMap<String, Arc<Workspace>>,
+    pub(super) service: Option<Arc<ServiceView>>,
+    pub(super) policies: ObservedPolicies,
+    pub(super) budget: Option<Arc<BudgetView>>,
+    /// The names of the nodes that are being drained. It is `None` if Nodes are not watched.
+    pub(super) draining_nodes: Option<HashSet<String>>,
+    /// Whether each pod that has been probed is idle, by its UID.
+    pub(super) probes: HashMap<String, bool>,
+}
+
+impl Related {
+    fn of(sandbox: &BatchSandbox, pool: Option<&Pool>, sources: &Sources) -> Self {
+        let (caches, uid) = (&sources.caches, sandbox.uid_str());
+        let snapshot = |reference: Option<&SnapshotReference>| {
+            caches
+                .snapshots
+                .get(&Key::in_namespace_of(sandbox, &reference?.name))
+        };
+        let (nodes, budgets) = sources
+            .drains
+            .as_ref()
+            .map(|(nodes, budgets)| (nodes, budgets))
+            .unzip();
+        let draining = nodes
+            .filter(|_| node_drain::should_move(sandbox))
+            .map(|it| it.all(sandbox));
+        let probes = sources.probes.of(&Key::of(sandbox)).into_iter();
+        Self {
+            base_snapshot: snapshot(sandbox.spec.snapshot_ref.as_ref()),
+            pool_snapshot: snapshot(pool.and_then(|pool| pool.spec.snapshot_ref.as_ref())),
+            pages: sources.pages.get(sandbox, uid),
+            workspaces: sources.workspaces.get(sandbox, uid),
+            orphaned_workspaces: sources.orphaned_workspaces.get(sandbox, sandbox.name()),
+            pool_workspaces: HashMap::new(),
+            service: sources.services.get(sandbox, uid).pop(),
+            policies: caches.policies.observe(
+                Subject::Sandbox,
+                sandbox,
+                &caches.pods_by_sandbox_name,
+            ),
+            budget: budgets.and_then(|it| it.get(sandbox, uid).pop()),
+            draining_nodes: draining
+                .map(|nodes| nodes.iter().map(|it| it.name().to_owned()).collect()),
+            probes: probes
+                .filter_map(|(id, task)| {
+                    Some((
+                        id.pod_uid,
+                        task.output.filter(|_| task.output_matches_input)?,
+                    ))
+                })
+                .collect(),
+        }
+    }
 }
 
 pub(super) struct Observed {
@@ -71,6 +164,8 @@ pub(super) struct Observed {
     /// Whether a container may still run in a pod that the sandbox has or had, even in a
     /// terminating pod.
     pub(super) may_have_running_containers: bool,
+    /// Whether such a container is in a pool pod.
+    pub(super) may_have_running_pool_pod: bool,
     /// This is empty unless the sandbox is pooled.
     pub(super) allocated: AllocatedPods,
     /// The Pool that the sandbox names, even if that Pool is being deleted.
@@ -94,6 +189,7 @@ pub(super) fn observe(object: Arc<BatchSandbox>, sources: &Sources) -> Observed 
     let (pool, ledger) = find_pool(sandbox.pool()).unzip();
     let workers = sources.workers.of(&key).into_iter();
     let reports = workers.map(|(id, task)| (id.pod_uid, ExecutorWorker::report(task)));
+    let related = Related::of(sandbox, pool.as_deref(), sources);
     let pools = PoolLookup {
         pool,
         ledger: ledger.unwrap_or_default(),
@@ -117,8 +213,23 @@ pub(super) fn observe(object: Arc<BatchSandbox>, sources: &Sources) -> Observed 
         reports: reports.collect(),
         access_checks: sources.access_checks.of(&key),
         keys: caches.keys.get(),
+        related,
     };
-    Observed::new(object.clone(), own_pods, pools, inputs)
+    let mut observed = Observed::new(object.clone(), own_pods, pools, inputs);
+    let pool_pods = observed
+        .pods
+        .iter()
+        .filter_map(|pod| pod.pool_pod.as_deref());
+    let mounted = pool_pods
+        .flat_map(workspace::names_of_pool_pod)
+        .filter_map(|name| {
+            let workspace = caches
+                .workspaces
+                .get(&Key::in_namespace_of(sandbox, &name))?;
+            Some((name, workspace))
+        });
+    observed.inputs.related.pool_workspaces = mounted.collect();
+    observed
 }
 
 impl Observed {
@@ -128,10 +239,15 @@ impl Observed {
         pools: PoolLookup<'_>,
         inputs: Inputs,
     ) -> Self {
-        let sandbox = ParsedSandbox::new(object);
+        let (reference, related) = (object.spec.snapshot_ref.as_ref(), &inputs.related);
+        let fork = Fork::resolve(reference, related.base_snapshot.as_deref(), &inputs.options);
+        let sandbox = ParsedSandbox::new(object)
+            .with_fork(fork)
+            .with_workspaces(&related.workspaces);
         let (lists, stored_state) = Allocation::of(&sandbox);
-        let marked = pools.marked.iter().map(|pod| &pod.view);
-        let may_have_running_containers = marked.chain(&own_pods).any(|pod| !pod.is_finished());
+        let may_have_running_pool_pod = pools.marked.iter().any(|pod| !pod.view.is_finished());
+        let may_have_running_containers =
+            may_have_running_pool_pod || own_pods.iter().any(|pod| !pod.is_finished());
         let (allocated, pool_pods) = AllocatedPods::new(&sandbox, lists, &stored_state, &pools);
         let (allocated, mut pods, pods_from_former_pool) = if sandbox.is_pooled() {
             (allocated, pool_pods, Vec::new())
@@ -149,6 +265,7 @@ impl Observed {
             pods,
             pods_from_former_pool,
             may_have_running_containers,
+            may_have_running_pool_pod,
             allocated,
             pool: pools.pool,
             inputs,

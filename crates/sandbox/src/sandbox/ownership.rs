@@ -1,4 +1,4 @@
-//! Makes sure that a sandbox keeps its pods and its snapshot when its `poolRef` is edited, or when
+//! Makes sure that a sandbox keeps its pods, its workspaces and its snapshot when its `poolRef` is edited, or when
 //! the sandbox is deleted with `--cascade=orphan` and created again.
 
 use std::sync::Arc;
@@ -6,15 +6,21 @@ use std::sync::Arc;
 use drover_api::sandbox::{ANY_POOL, BatchSandbox, POOL_LABEL, SandboxSnapshot};
 use drover_core::{meta::MetaExt, pod::PodView};
 
-use super::{observe::Observed, pods::index_of};
-use crate::model::snapshots::is_image_saved_by_pause;
+use super::{
+    observe::Observed, pause::edits, pods::index_of, pool_spec, spec::ParsedSandbox, workspaces,
+};
+use crate::model::{snapshots::is_image_saved_by_pause, workspace::Workspace};
 
 /// A change that must be stored before the sandbox's pods can be counted.
 pub(super) enum OwnershipChange<'a> {
     AdoptSnapshot(&'a SandboxSnapshot),
     AdoptPods(Vec<&'a PodView>),
-    /// Ignore `poolRef`, because the sandbox has already created pods from its own `spec.template`.
-    LeavePool,
+    AdoptWorkspaces(Vec<&'a Workspace>),
+    /// Edit the sandbox into this value, which creates its own pod with the workspaces of a lost pool pod.
+    FollowWorkspaces(Box<ParsedSandbox>),
+    /// Ignore `poolRef`, because the sandbox has already created pods itself. The value is what the sandbox keeps of
+    /// the Pool's spec.
+    LeavePool(Option<String>),
     /// Stay with this Pool, which `poolRef` no longer names.
     KeepPool(&'a str),
 }
@@ -28,6 +34,22 @@ pub(super) fn change(observed: &Observed) -> Option<OwnershipChange<'_>> {
         && is_orphaned_pause_snapshot(sandbox, snapshot)
     {
         return Some(OwnershipChange::AdoptSnapshot(snapshot));
+    }
+    let orphans = observed
+        .inputs
+        .related
+        .orphaned_workspaces
+        .iter()
+        .map(Arc::as_ref);
+    let orphans = Vec::from_iter(orphans.filter(|it| !it.is_terminating()));
+    if !orphans.is_empty() {
+        return Some(OwnershipChange::AdoptWorkspaces(orphans));
+    }
+    if workspaces::has_outlived_pool_pod(observed) {
+        let edited = edits::without_pool(observed, None);
+        if edited.templates.of_pool.is_some() {
+            return Some(OwnershipChange::FollowWorkspaces(Box::new(edited)));
+        }
     }
     override_pool_ref(observed).or_else(|| {
         // A pod beyond `replicas` is left alone, because the sandbox would delete it.
@@ -52,7 +74,7 @@ fn override_pool_ref(observed: &Observed) -> Option<OwnershipChange<'_>> {
     let has_own_pods = own_pods.iter().any(|pod| !pod.is_terminating());
     if has_own_pods && !pool_pods.iter().any(|pod| pod.is_published) {
         let uses_pool = sandbox.is_pooled() || !pool_pods.is_empty();
-        return uses_pool.then_some(OwnershipChange::LeavePool);
+        return uses_pool.then(|| OwnershipChange::LeavePool(pool_spec::recovered(observed)));
     }
     if !["", ANY_POOL].contains(&sandbox.pool()) {
         return None;

@@ -44,6 +44,7 @@ pub(super) fn of(assessed: &Assessment<'_>, problems: &Problems<'_>) -> SandboxP
         PauseStep::Saved(_) => stored.unwrap_or(SandboxPhase::Pausing),
         PauseStep::Accepted
         | PauseStep::StoppingTasks
+        | PauseStep::RemovingPods(_)
         | PauseStep::Saving
         | PauseStep::LeavingPool(_) => SandboxPhase::Pausing,
         PauseStep::Paused(_) => SandboxPhase::Paused,

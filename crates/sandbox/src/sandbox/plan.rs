@@ -3,10 +3,10 @@
 //! A write that depends on a dry run fails whenever pod creation does. Each such write therefore
 //! has a [tag](Write::tagged) of its own, so that its back-off delays no other deletion or patch.
 
-use std::cell::LazyCell;
+use std::{cell::LazyCell, sync::Arc};
 
 use drover_api::sandbox::{
-    BatchSandbox, KEPT_POOL_ANNOTATION, LEFT_POOL_ANNOTATION, SandboxSnapshot,
+    BatchSandbox, KEPT_POOL_ANNOTATION, LEFT_POOL_ANNOTATION, STATE_ANNOTATION, SandboxSnapshot,
 };
 use drover_core::meta::MetaExt;
 use drover_runtime::{FieldValidation, Plan, View, Write, template::controlled_by};
@@ -17,15 +17,21 @@ use super::{
     assessment::Assessment,
     decide::{Action, Changes, Decision, PauseAction},
     executors::{access_check::AccessCheck, worker::ExecutorWorker},
-    field_checks, lost_files,
+    field_checks,
+    idle::probe::{self, IdleProber},
+    lost_files, metadata,
     observe::{Observed, snapshot_name},
     ownership::OwnershipChange,
     pause::{edits, pool_template, step::PauseStep},
     pods::SandboxPod,
-    render, restore,
+    pool_spec, render,
     spec::ParsedSandbox,
+    workspaces,
 };
-use crate::{model::snapshots::target_annotations, reasons};
+use crate::{
+    model::{restore, snapshots::target_annotations},
+    reasons,
+};
 
 /// The grace period of a pod whose files a pause has saved. Its processes are frozen, and have
 /// nothing left to finish. With 0, the API server would remove the pod while it still runs.
@@ -42,6 +48,7 @@ pub(super) fn plan(decision: &Decision<'_>) -> Plan {
     let plan = Plan::default()
         .run_tasks::<ExecutorWorker>(decision.executor_requests.iter().cloned())
         .run_tasks::<AccessCheck>(decision.access_checks.iter().cloned())
+        .run_tasks::<IdleProber>(probe::requests(assessed))
         .warn(decision.warnings.iter().cloned())
         .requeue_at(decision.requeue_at);
     match &decision.action {
@@ -49,7 +56,11 @@ pub(super) fn plan(decision: &Decision<'_>) -> Plan {
             let message = "Deleted the sandbox with its files: spec.expireTime has passed";
             plan.write([Write::delete(sandbox).with_event(reasons::EXPIRED, message)])
         }
-        Action::ChangeOwnership(change) => plan.write(ownership_writes(sandbox, change)),
+        Action::DeleteIdle => {
+            let message = "Deleted the sandbox with its files: it was idle for spec.idlePolicy.deleteAfterSeconds";
+            plan.write([Write::delete(sandbox).with_event(reasons::IDLE, message)])
+        }
+        Action::ChangeOwnership(change) => plan.write(ownership_writes(assessed, change)),
         Action::AssignPool(pool) => {
             plan.write([Write::patch(sandbox, json!({"spec": {"poolRef": pool}}))])
         }
@@ -86,6 +97,8 @@ fn sync(plan: Plan, assessed: &Assessment<'_>, changes: &Changes<'_>) -> Plan {
     plan.write(pause.unwrap_or_default())
         .write(metadata)
         .write(dry_run)
+        .write(changes.others.iter().cloned())
+        .slow_start(changes.workspace_creates.iter().cloned())
         .write(changes.deletions.iter().map(|(pod, why)| delete(pod, why)))
         // The refusal of a patched pod says nothing about the other pods.
         .write(changes.patched_creates.iter().filter_map(create))
@@ -101,16 +114,36 @@ fn delete(pod: &SandboxPod, why: &str) -> Write {
     write.with_event(reasons::SUCCESSFUL_DELETE, message)
 }
 
-fn ownership_writes(sandbox: &BatchSandbox, change: &OwnershipChange<'_>) -> Vec<Write> {
+fn ownership_writes(assessed: &Assessment<'_>, change: &OwnershipChange<'_>) -> Vec<Write> {
+    let (parsed, sandbox) = (&assessed.sandbox, &*assessed.sandbox);
     match change {
+        OwnershipChange::AdoptWorkspaces(orphans) => {
+            let adopted = orphans
+                .iter()
+                .map(|it| workspaces::adopt(parsed, it, it.index()));
+            adopted.map(|write| write.if_alive(sandbox)).collect()
+        }
+        OwnershipChange::FollowWorkspaces(edited) => {
+            let message = "The pool's pod is gone; the sandbox leaves the pool, and creates a pod with the same volumes";
+            // The same write stores the loss, and the outcome of a task that has died with the pod.
+            let mut edited = (**edited).clone();
+            let state =
+                metadata::state_annotation(assessed).map(|it| (STATE_ANNOTATION.into(), it));
+            Arc::make_mut(&mut edited.object)
+                .annotations_mut()
+                .extend(state);
+            vec![edits::patch(parsed, &edited).with_warning(reasons::POD_LOST, message)]
+        }
         OwnershipChange::AdoptSnapshot(snapshot) => {
             vec![adopt(sandbox, *snapshot, "SandboxSnapshot")]
         }
         OwnershipChange::AdoptPods(pods) => {
             pods.iter().map(|pod| adopt(sandbox, *pod, "pod")).collect()
         }
-        OwnershipChange::LeavePool => {
-            let write = Write::annotate(sandbox, LEFT_POOL_ANNOTATION, Some(sandbox.uid_str()));
+        OwnershipChange::LeavePool(kept) => {
+            let annotations =
+                json!({LEFT_POOL_ANNOTATION: sandbox.uid_str(), pool_spec::ANNOTATION: kept});
+            let write = Write::patch(sandbox, json!({"metadata": {"annotations": annotations}}));
             let message =
                 "spec.poolRef is ignored, since the sandbox already has pods from its template";
             vec![write.with_warning(reasons::POOL_REF_IGNORED, message)]
@@ -137,6 +170,20 @@ fn pause_writes(assessed: &Assessment<'_>, action: &PauseAction<'_>) -> Vec<Writ
         PauseAction::CreateSnapshot(pod) => vec![create_snapshot(assessed, pod)],
         PauseAction::DeleteSnapshot(snapshot) => vec![Write::delete(&**snapshot)],
         PauseAction::DeleteFailedPod(pod) => vec![Write::delete(&**pod)],
+        PauseAction::RemovePods => {
+            let resumed = match &assessed.step {
+                PauseStep::RemovingPods(resumed) => Some(resumed),
+                _ => None,
+            };
+            let remove = |pod| {
+                if_resumable(
+                    assessed,
+                    delete(pod, "the sandbox is paused").tagged("saved"),
+                    resumed,
+                )
+            };
+            assessed.live_pods().map(remove).collect()
+        }
         PauseAction::DeleteSavedPods => {
             let resumed = match &assessed.step {
                 PauseStep::Saved(resumed) => resumed.as_ref(),
@@ -166,10 +213,10 @@ fn create_snapshot(observed: &Observed, pod: &SandboxPod) -> Write {
             .filled_from(&*pod.view, restore::record_pull_secrets);
         return if_resumable(observed, create, Some(sandbox));
     };
-    let create = pool_template::create_snapshot(&name, snapshot, pod, pool_pod)
+    let create = pool_template::create_snapshot(observed, &name, snapshot, pod, pool_pod)
         .filled_from(pool_pod, restore::record_pull_secrets);
-    let template = pool_template::if_unchanged(pod);
-    let resumed = template.map(|template| edits::without_pool(sandbox, Some(template)));
+    let template = pool_template::if_unchanged(observed, pod);
+    let resumed = template.map(|template| edits::without_pool(observed, Some(template)));
     if_resumable(observed, create, resumed.as_ref())
 }
 

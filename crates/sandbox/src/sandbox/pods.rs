@@ -5,6 +5,8 @@ use std::{net::IpAddr, ops::Deref, sync::Arc};
 
 use drover_api::sandbox::{INDEX_LABEL, Pool};
 use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
+use drover_runtime::Write;
+use serde_json::Value;
 
 use super::{executors::report::ExecutorReport, restarts, spec::ParsedSandbox};
 use crate::model::{containers, pool_pod::PoolPod, state::StateAnnotation};
@@ -61,6 +63,31 @@ impl SandboxPod {
             pool: None,
             is_published: true,
             is_released: false,
+        }
+    }
+
+    /// A merge patch of the pod. This and the next two methods address the cache that holds the pod.
+    pub(super) fn patch(&self, patch: Value) -> Write {
+        match self.pool_pod.as_deref() {
+            Some(pod) => Write::patch(pod, patch),
+            None => Write::patch(&*self.view, patch),
+        }
+    }
+
+    /// A strategic merge patch of the pod's `resize` subresource.
+    pub(super) fn resize(&self, patch: Value) -> Write {
+        let write = match self.pool_pod.as_deref() {
+            Some(pod) => Write::strategic_patch(pod, patch),
+            None => Write::strategic_patch(&*self.view, patch),
+        };
+        write.to_subresource("resize")
+    }
+
+    /// Lets `fill` complete `write` from a live read of the whole pod.
+    pub(super) fn filled(&self, write: Write, fill: fn(&mut Value, Value)) -> Write {
+        match self.pool_pod.as_deref() {
+            Some(pod) => write.filled_from(pod, fill),
+            None => write.filled_from(&*self.view, fill),
         }
     }
 

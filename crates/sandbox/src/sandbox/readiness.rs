@@ -23,10 +23,12 @@ pub(super) fn of(
 ) -> Option<Readiness> {
     let (sandbox, step) = (&assessed.sandbox, &assessed.step);
     match phase {
-        SandboxPhase::Paused if sandbox.spec.pause == Some(false) => match step {
-            PauseStep::Paused(Some(cause)) => Some(Readiness::Stalled(cause.clone())),
-            _ => sandbox.condition(RESUME_FAILED).map(Readiness::Stalled),
-        },
+        SandboxPhase::Paused if let PauseStep::Paused(Some(cause)) = step => {
+            Some(Readiness::Stalled(cause.clone()))
+        }
+        SandboxPhase::Paused if sandbox.spec.pause == Some(false) => {
+            sandbox.condition(RESUME_FAILED).map(Readiness::Stalled)
+        }
         SandboxPhase::Paused => None,
         SandboxPhase::Pausing => {
             let message = match step {
@@ -38,6 +40,14 @@ pub(super) fn of(
         }
         _ => worst_problem(assessed, problems)
             .or_else(|| outstanding_pause(assessed, problems))
+            .or_else(|| assessed.node_drain.problem.clone().map(Readiness::Stalled))
+            .or_else(|| {
+                problems
+                    .shrinking
+                    .pending_growth
+                    .clone()
+                    .map(Readiness::Working)
+            })
             .or_else(|| match phase {
                 SandboxPhase::Completed => Some(Readiness::Done(completion::cause(assessed))),
                 _ => Some(progress(assessed)),
@@ -53,8 +63,15 @@ fn worst_problem(assessed: &Assessment<'_>, problems: &Problems<'_>) -> Option<R
         .or(problems.restart.clone())
         .map(Readiness::Stalled))
     .or_else(|| problems.error.clone())
+    .or_else(|| {
+        problems
+            .held_pods
+            .clone()
+            .filter(|it| matches!(it, Readiness::Stalled(_)))
+    })
     .or_else(|| pod_failure(assessed, problems))
     .or_else(|| assessed.tasks.failure_summary().map(Readiness::Stalled))
+    .or_else(|| problems.held_pods.clone())
     .or(wait.map(Readiness::Working))
 }
 

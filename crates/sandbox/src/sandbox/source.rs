@@ -1,6 +1,7 @@
 //! Tells the SandboxSnapshot reconciler which of a sandbox's pods and containers it may save as
 //! images.
 
+use drover_api::sandbox::{SandboxPhase, SourceSpec};
 use drover_core::{
     conditions::Cause,
     meta::MetaExt,
@@ -9,26 +10,70 @@ use drover_core::{
 use drover_runtime::template::{PodTemplate, text};
 
 use super::{
-    executor_access, observe::Observed, pause::pool_template, pods::SandboxPod,
+    executor_access, observe::Observed, pause::pool_template, pods::SandboxPod, pool_spec,
     task_spec::Processes,
 };
 use crate::{
     model::{
-        containers,
+        containers, fork, pause_state,
         source::{SourcePod, SourceSandbox},
     },
     reasons::{self, EXECUTOR_UNPROTECTED},
 };
 
 pub(super) fn of(observed: &Observed) -> SourceSandbox {
+    let sandbox = &observed.sandbox;
+    let is_running =
+        |pod: &&SandboxPod| pod.status.phase == Phase::Running && !observed.is_unwanted(pod);
     let pods = observed
         .live_pods()
-        .filter(|pod| pod.status.phase == Phase::Running && !observed.is_unwanted(pod))
+        .filter(is_running)
         .map(|pod| source_pod(observed, pod));
+    let is_paused = sandbox.stored_phase() == Some(SandboxPhase::Paused);
     SourceSandbox {
+        spec: observed
+            .live_pods()
+            .find(is_running)
+            .and_then(|pod| spec_of(observed, pod)),
+        pause_snapshot: observed
+            .inputs
+            .snapshot
+            .clone()
+            .filter(|it| is_paused && pause_state::depends_on(sandbox, it)),
         sandbox: observed.sandbox.object.clone(),
         pods: (!observed.allocated.awaits_adoption).then(|| pods.collect()),
     }
+}
+
+/// What `pod` was created from. For a pool pod, that is the Pool's present spec.
+fn spec_of(observed: &Observed, pod: &SandboxPod) -> Option<SourceSpec> {
+    let sandbox = &observed.sandbox;
+    let (template, spec) = if pod.pool_pod.is_some() {
+        let Some(pool) = pod.pool.as_deref() else {
+            return pool_spec::stored(sandbox);
+        };
+        let spec = fork::spec_of_pool(
+            &pool.spec,
+            pool_spec::fork_of(observed, pool).ok()?.as_deref(),
+        );
+        (fork::restored_template(spec.template.as_ref(), None), spec)
+    } else {
+        let (volume_claim_templates, network) =
+            (sandbox.claim_templates.clone(), sandbox.network.clone());
+        (
+            sandbox.templates.pod_at(pod.index),
+            SourceSpec {
+                template: None,
+                volume_claim_templates,
+                network,
+            },
+        )
+    };
+    let template = template.ok().map(pool_template::for_fork);
+    Some(SourceSpec {
+        template: template.as_ref().map(Into::into),
+        ..spec
+    })
 }
 
 fn source_pod(observed: &Observed, pod: &SandboxPod) -> SourcePod {
@@ -70,7 +115,7 @@ fn template(observed: &Observed, pod: &SandboxPod) -> Option<PodTemplate> {
         return None;
     }
     match pod.pool_pod {
-        Some(_) => PodTemplate::parse(pool_template::if_unchanged(pod)?).ok(),
+        Some(_) => PodTemplate::parse(pool_template::if_unchanged(observed, pod)?).ok(),
         None => observed.sandbox.templates.pod_at(pod.index).ok(),
     }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use drover_api::{
-    sandbox::{BatchSandbox, BatchSandboxStatus, LABEL_OVERRIDES_ANNOTATION},
+    sandbox::{BatchSandbox, BatchSandboxStatus, LABEL_OVERRIDES_ANNOTATION, Network, SourceSpec},
     schema::RawObject,
 };
 use drover_core::{conditions::Cause, meta::MetaExt};
@@ -22,7 +22,13 @@ use drover_runtime::{
 };
 use serde_json::Value;
 
-use crate::model::{allocation::MAX_POOLED, pause_state::stored_condition};
+use super::pool_spec;
+use crate::model::{
+    allocation::MAX_POOLED,
+    fork::{self, ResolvedFork},
+    pause_state::stored_condition,
+    workspace::{ClaimTemplate, Workspace},
+};
 
 /// The endpoints of this many pods fit the API server's 256 KiB for annotations, even as IPv6
 /// addresses.
@@ -36,12 +42,23 @@ pub(super) struct ParsedSandbox {
     /// The current templates. An [edit](super::pause::edits) changes only these, and leaves the
     /// template text in `object` out of date.
     pub(super) templates: Templates,
+    pub(super) fork: ResolvedFork,
+    /// The claim templates of the spec, or else those of the snapshot or of the Pool that the sandbox has left.
+    pub(super) claim_templates: Vec<RawObject>,
+    /// The network, from the same places.
+    pub(super) network: Option<Network>,
+    /// The workspaces that the sandbox controls, by the index of their pod.
+    pub(super) workspaces: BTreeMap<usize, Vec<Arc<Workspace>>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Templates {
     /// `spec.template`.
     pub(super) pod: Option<Value>,
+    /// The template of the snapshot's source, which applies if the spec has none.
+    pub(super) of_snapshot: Option<Value>,
+    /// The template of the Pool that the sandbox has left without an edit of its spec. It overrides the spec.
+    pub(super) of_pool: Option<Value>,
     /// `spec.shardPatches`.
     pub(super) pod_patches: Option<Value>,
     /// `spec.taskTemplate`.
@@ -63,11 +80,64 @@ impl ParsedSandbox {
         let parse = |raw: &Option<RawObject>| raw.as_ref().map(RawObject::to_value);
         let templates = Templates {
             pod: parse(&object.spec.template),
+            of_snapshot: None,
+            of_pool: None,
             pod_patches: parse(&object.spec.shard_patches),
             task: parse(&object.spec.task_template),
             task_patches: parse(&object.spec.shard_task_patches),
         };
-        Self { object, templates }
+        let mut sandbox = Self {
+            templates,
+            fork: Ok(None),
+            claim_templates: object.spec.volume_claim_templates.clone(),
+            network: object.spec.network.clone(),
+            workspaces: BTreeMap::new(),
+            object,
+        };
+        sandbox.inherit_from_pool();
+        sandbox
+    }
+
+    /// Takes over what an annotation has stored of the Pool, if the sandbox has left that Pool.
+    pub(super) fn inherit_from_pool(&mut self) {
+        if self.has_left_pool()
+            && let Some(spec) = pool_spec::stored(self)
+        {
+            self.templates.of_pool = self.inherit(&spec);
+        }
+    }
+
+    pub(super) fn with_fork(mut self, fork: ResolvedFork) -> Self {
+        if let Ok(Some(fork)) = &fork {
+            self.templates.of_snapshot = self.inherit(&fork.source);
+        }
+        Self { fork, ..self }
+    }
+
+    /// Takes the fields that the sandbox lacks from `source`, and returns its template.
+    fn inherit(&mut self, source: &SourceSpec) -> Option<Value> {
+        if self.claim_templates.is_empty() {
+            self.claim_templates
+                .clone_from(&source.volume_claim_templates);
+        }
+        self.network = self.network.take().or_else(|| source.network.clone());
+        source.template.as_ref().map(RawObject::to_value)
+    }
+
+    pub(super) fn with_workspaces(mut self, workspaces: &[Arc<Workspace>]) -> Self {
+        for workspace in workspaces {
+            if let Some(index) = workspace.index() {
+                self.workspaces
+                    .entry(index)
+                    .or_default()
+                    .push(workspace.clone());
+            }
+        }
+        self
+    }
+
+    pub(super) fn workspaces_at(&self, index: usize) -> &[Arc<Workspace>] {
+        self.workspaces.get(&index).map_or(&[], Vec::as_slice)
     }
 
     /// The stored status, or an empty status if there is none.
@@ -90,12 +160,26 @@ impl ParsedSandbox {
             MAX_REPLICAS
         };
         count("spec.replicas", self.spec.replicas, limit)?;
-        if self.is_pooled() {
+        if self.spec.max_parallel.is_some() && self.spec.task_template.is_none() {
+            return Err(invalid("spec.maxParallel", "needs spec.taskTemplate"));
+        }
+        // Until its snapshot is ready, a fork may have no template.
+        if self.is_pooled() || self.fork.is_err() {
             return Ok(());
+        }
+        ClaimTemplate::parse_all(&self.claim_templates)?;
+        if self.spec.snapshot_ref.is_some() && self.templates.required_pod().is_err() {
+            return Err(fork::missing_template());
         }
         patch_list("spec.shardPatches", &self.templates.pod_patches)?;
         self.label_overrides()?;
-        PodTemplate::parse(self.templates.required_pod()?).map(drop)
+        let mut template = PodTemplate::parse(self.templates.required_pod()?)?;
+        match &self.fork {
+            Ok(Some(fork)) if self.templates.pod_patches.is_none() => {
+                fork.restore_into(&mut template)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The labels to set on new pods, or to remove if the value is `None`. The server of
@@ -113,9 +197,10 @@ impl ParsedSandbox {
 }
 
 impl Templates {
-    fn required_pod(&self) -> Result<&Value, Cause> {
+    pub(super) fn required_pod(&self) -> Result<&Value, Cause> {
         let missing = || invalid("spec", "either template or poolRef is required");
-        self.pod.as_ref().ok_or_else(missing)
+        let template = self.of_pool.as_ref().or(self.pod.as_ref());
+        template.or(self.of_snapshot.as_ref()).ok_or_else(missing)
     }
 
     pub(super) fn pod_patch_count(&self) -> usize {
@@ -125,7 +210,8 @@ impl Templates {
     /// The pod template with the shard patch of `index`.
     pub(super) fn pod_at(&self, index: usize) -> Result<PodTemplate, Cause> {
         let patches = patch_list("spec.shardPatches", &self.pod_patches)?;
-        let Some(patch) = patch_at(patches, index) else {
+        // The patches had no effect on a Pool's pods, and have none on their successors.
+        let Some(patch) = patch_at(patches, index).filter(|_| self.of_pool.is_none()) else {
             return PodTemplate::parse(self.required_pod()?);
         };
         let field = format!("spec.shardPatches[{index}]");

@@ -5,7 +5,7 @@ use drover_core::{
     conditions::{self, Editor, READY, RECONCILING, STALLED},
     meta::MetaExt,
 };
-use drover_runtime::{StatusUpdate, spec::count_i32};
+use drover_runtime::{StatusUpdate, service, spec::count_i32};
 
 use super::decide::Decision;
 use crate::reasons::ALL_READY;
@@ -20,7 +20,10 @@ pub(super) fn update(decision: &Decision<'_>) -> StatusUpdate<BatchSandbox> {
     let has_new_reason = stored.iter().any(|old| {
         conditions::find(&status.conditions, &old.type_).is_some_and(|new| new.reason != old.reason)
     });
-    if has_new_reason {
+    // Deadlines count from these times, so they must not be lost.
+    let old = decision.assessed.sandbox.stored_status();
+    let has_new_time = old.idle != status.idle || old.node_drain != status.node_drain;
+    if has_new_reason || has_new_time {
         StatusUpdate::immediate(status)
     } else {
         StatusUpdate::debounced(status)
@@ -65,6 +68,17 @@ pub(super) fn build(decision: &Decision<'_>) -> Option<BatchSandboxStatus> {
         task_failed: tasks.failed,
         task_pending: tasks.pending,
         task_unknown: tasks.unknown,
+        address: assessed
+            .inputs
+            .related
+            .service
+            .as_deref()
+            .filter(|_| sandbox.spec.service.is_some())
+            .map(service::address)
+            .unwrap_or_default(),
+        pause: desired.pause,
+        idle: assessed.idleness.status.clone(),
+        node_drain: assessed.node_drain.status(),
         conditions,
     })
 }

@@ -89,6 +89,9 @@ fn desired(assessed: &Assessment<'_>, pod: &SandboxPod) -> Option<ExecutorReques
     if assessed.is_unwanted(pod) {
         return (!is_stop_stored(assessed, pod)).then_some(ExecutorRequest::Stop);
     }
+    if assessed.tasks.results.unstored.contains(&pod.index) {
+        return Some(ExecutorRequest::Idle);
+    }
     if outcome.is_some() && outcome == stored_outcome {
         return must_delete_for_pause(assessed, pod).then_some(ExecutorRequest::Stop);
     }
@@ -98,13 +101,12 @@ fn desired(assessed: &Assessment<'_>, pod: &SandboxPod) -> Option<ExecutorReques
         let is_refreshed = report.is_some_and(|it| {
             it.is_refreshed || matches!(it.state, TaskState::Stopping | TaskState::Stopped)
         });
-        return match assessed.step {
-            PauseStep::StoppingTasks if is_refreshed && outcome.is_none() => {
-                Some(ExecutorRequest::Stop)
-            }
-            PauseStep::StoppingTasks => Some(ExecutorRequest::Refresh),
-            _ => None,
+        let request = if is_refreshed && outcome.is_none() {
+            ExecutorRequest::Stop
+        } else {
+            ExecutorRequest::Refresh
         };
+        return assessed.step.stops_tasks().then_some(request);
     }
     Some(match assessed.tasks.phases.get(pod.index) {
         Some(TaskPhase::ReadyToStart(task, process)) if !assessed.allocated.awaits_adoption => {

@@ -13,10 +13,13 @@ use drover_core::{
 };
 use drover_executor::api::START_ERROR;
 
-use super::{executors::report::TaskState, observe::Observed, pods::SandboxPod, restarts};
+use super::{
+    executors::report::TaskState, observe::Observed, pods::SandboxPod, restarts, task_results,
+    task_spec::Processes,
+};
 use crate::{
     compat::task_counts,
-    model::{allocation::MAX_POOLED, containers, state::TaskOutcome},
+    model::{allocation::MAX_POOLED, containers, pause_state, state::TaskOutcome},
     reasons::{self, FAILED, OOM_KILLED, POD_FAILED},
 };
 
@@ -41,21 +44,40 @@ pub(super) fn collect(
 ) -> BTreeMap<usize, TaskOutcome> {
     let (sandbox, status) = (&observed.sandbox, observed.sandbox.stored_status());
     // A pod that a pause is saving is not released.
-    let releases_pods = sandbox.spec.task_resource_policy_when_completed == "Release"
-        && !sandbox.is_pausing_or_paused();
+    let releases_pods = sandbox.releases_pods() && !sandbox.is_pausing_or_paused();
     // A sandbox has a status but no stored outcomes after `kubectl replace`, and if another
     // controller has managed it. The outcomes for pods that are gone then come from the counts.
     let has_no_state = observed.stored_state.uid.is_empty();
-    let mut from_counts = task_counts::outcomes(stored_counts(observed));
+    let is_rerun_requested =
+        !has_no_state && applied_rerun(observed) > observed.stored_state.rerun_failed;
+    // Stored results say more than the counts.
+    let count = sandbox.replicas().min(MAX_POOLED);
+    let exit_codes =
+        task_results::stored_exit_codes(observed, if has_no_state { count } else { 0 });
+    let mut counts = stored_counts(observed);
+    for code in exit_codes.values() {
+        let count = &mut counts[if *code == 0 { 1 } else { 2 }];
+        *count = count.saturating_sub(1);
+    }
+    let mut from_counts = task_counts::outcomes(counts);
     let had_released_all = releases_pods
         && status.replicas == 0
         && status.task_succeed.saturating_add(status.task_failed) == sandbox.spec.replicas;
 
+    let processes = Processes::of(sandbox);
     let (mut outcomes, mut failure_count) = (BTreeMap::new(), 0);
-    for index in 0..sandbox.replicas().min(MAX_POOLED) {
+    for index in 0..count {
         let is_released = observed.allocated.is_released_at(index);
         let pod = pods.get(&index).copied();
         let mut outcome = observed.stored_state.outcomes.get(&index).cloned();
+        if let Some(code) = exit_codes.get(&index) {
+            let pod = pod.map(|pod| short_uid(pod)).unwrap_or_default();
+            outcome = Some(TaskOutcome {
+                pod,
+                code: *code,
+                ..TaskOutcome::default()
+            });
+        }
         if outcome.is_none() && !sandbox.is_pausing_or_paused() && !is_released {
             outcome = match observed.allocated.ended.get(&index) {
                 Some(ended_pod) => killed_outcome(ended_pod),
@@ -65,11 +87,15 @@ pub(super) fn collect(
             };
         }
         outcome = outcome.or_else(|| reported_outcome(observed, pod?));
+        if outcome.is_none() && sandbox.spec.max_parallel.is_some() {
+            outcome = pod.and_then(|pod| invalid_outcome(observed, pod, processes.as_ref()?));
+        }
         if outcome.is_none() && has_no_state && (is_released || had_released_all) {
             outcome = from_counts.next();
         }
         let Some(mut outcome) = outcome else { continue };
-        if releases_pods || is_released {
+        outcome.rerun |= is_rerun_requested && outcome.code != 0;
+        if releases_pods || is_released || outcome.rerun {
             outcome.pod.clear();
         }
         failure_count += usize::from(outcome.code != 0);
@@ -79,6 +105,14 @@ pub(super) fn collect(
         outcomes.insert(index, outcome);
     }
     outcomes
+}
+
+/// The value of `spec.rerunFailed` that is applied now. A request waits for the end of a pause.
+pub(super) fn applied_rerun(observed: &Observed) -> i32 {
+    if pause_state::is_in_pause(&observed.sandbox) {
+        return observed.stored_state.rerun_failed;
+    }
+    observed.sandbox.spec.rerun_failed
 }
 
 /// The outcome that follows from what the executor of `pod` has reported.
@@ -100,6 +134,18 @@ fn reported_outcome(observed: &Observed, pod: &SandboxPod) -> Option<TaskOutcome
     };
     outcome.task = (*task != pod.index).then_some(*task);
     Some(outcome)
+}
+
+/// The outcome of an invalid task that is due to start in `pod`. Without one, the task would keep the pod, and with
+/// `maxParallel` the later tasks would wait for ever.
+fn invalid_outcome(
+    observed: &Observed,
+    pod: &SandboxPod,
+    processes: &Processes<'_>,
+) -> Option<TaskOutcome> {
+    let is_due = matches!(observed.report(pod)?.state, TaskState::NoTask);
+    let cause = is_due.then(|| processes.get(pod.index).err()).flatten()?;
+    Some(outcome(pod, NOT_STARTED, &cause.reason, &cause.message))
 }
 
 /// Whether the task has died with a container. On cgroup v2, the OOM killer ends the executor
@@ -143,9 +189,13 @@ fn killed_outcome(pod: &PodView) -> Option<TaskOutcome> {
     Some(outcome(pod, KILLED, restarts::reason(exit), &message))
 }
 
+fn short_uid(pod: &PodView) -> String {
+    pod.uid_str().get(..8).unwrap_or(pod.uid_str()).into()
+}
+
 fn outcome(pod: &PodView, code: i32, reason: &str, message: &str) -> TaskOutcome {
     let mut outcome = TaskOutcome {
-        pod: pod.uid_str().get(..8).unwrap_or(pod.uid_str()).into(),
+        pod: short_uid(pod),
         code,
         ..TaskOutcome::default()
     };

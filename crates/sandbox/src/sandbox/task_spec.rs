@@ -41,19 +41,31 @@ pub(super) fn ignored_task_patches(sandbox: &ParsedSandbox) -> Option<Cause> {
 /// The process of each task, or why the task has none.
 pub(super) struct Processes<'a> {
     templates: &'a Templates,
-    ignores_unknown_fields: bool,
+    options: ParseOptions,
     unpatched: Result<Arc<Process>, Cause>,
+}
+
+#[derive(Clone, Copy)]
+struct ParseOptions {
+    ignores_unknown_fields: bool,
+    /// How much of the task's output the executor should report.
+    output_bytes: Option<u16>,
 }
 
 impl<'a> Processes<'a> {
     /// Returns `None` if the sandbox has no task template.
     pub(super) fn of(sandbox: &'a ParsedSandbox) -> Option<Self> {
         let template = sandbox.templates.task.as_ref()?;
-        let ignores_unknown_fields = field_checks::ignored_task_field(sandbox).is_some();
+        let options = ParseOptions {
+            ignores_unknown_fields: field_checks::ignored_task_field(sandbox).is_some(),
+            output_bytes: sandbox
+                .result_limits()
+                .and_then(|it| it.max_bytes().try_into().ok()),
+        };
         Some(Self {
             templates: &sandbox.templates,
-            ignores_unknown_fields,
-            unpatched: parse(template, "spec.taskTemplate", ignores_unknown_fields),
+            options,
+            unpatched: parse(template, "spec.taskTemplate", options),
         })
     }
 
@@ -65,7 +77,7 @@ impl<'a> Processes<'a> {
         let source = format!("spec.taskTemplate with spec.shardTaskPatches[{index}]");
         let patched = strategic::apply(template, patch, Schema::TASK)
             .map_err(|error| Cause::new(reasons::INVALID_TASK, format!("{source}: {error}")))?;
-        parse(&patched, &source, self.ignores_unknown_fields)
+        parse(&patched, &source, self.options)
     }
 }
 
@@ -83,9 +95,11 @@ struct TaskSpec {
 }
 
 /// `source` names the fields that `task` comes from, for the error message.
-fn parse(task: &Value, source: &str, ignores_unknown_fields: bool) -> Result<Arc<Process>, Cause> {
+fn parse(task: &Value, source: &str, options: ParseOptions) -> Result<Arc<Process>, Cause> {
     let invalid = |fault: String| Cause::new(reasons::INVALID_TASK, format!("{source}: {fault}"));
-    if !ignores_unknown_fields && let Some(field) = field_checks::unknown_task_field(task) {
+    if !options.ignores_unknown_fields
+        && let Some(field) = field_checks::unknown_task_field(task)
+    {
         return Err(invalid(format!("{UNKNOWN_TASK_FIELD} {}", json!(field))));
     }
     let TaskTemplate { spec } =
@@ -102,5 +116,6 @@ fn parse(task: &Value, source: &str, ignores_unknown_fields: bool) -> Result<Arc
     let measure = format!("the size of {source} in bytes");
     within(&measure, json_size(&process), SIZE_LIMIT)?;
     process.timeout_seconds = spec.timeout_seconds.or(process.timeout_seconds);
+    process.output_bytes = options.output_bytes;
     Ok(Arc::new(process))
 }

@@ -10,7 +10,11 @@ use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_executor::api::Process;
 
 use super::{
-    executors::report::TaskState, observe::Observed, pods::SandboxPod, task_outcomes,
+    executors::report::TaskState,
+    observe::Observed,
+    pods::SandboxPod,
+    task_outcomes,
+    task_results::{self, ResultChanges},
     task_spec::Processes,
 };
 use crate::{
@@ -25,6 +29,7 @@ pub(super) struct TaskSummary {
     pub(super) outcomes: BTreeMap<usize, TaskOutcome>,
     /// The phase at each index. The list is empty if the sandbox has no tasks.
     pub(super) phases: Vec<TaskPhase>,
+    pub(super) results: ResultChanges,
     pub(super) first_failure: Option<Cause>,
     /// The error of the first executor that does not answer.
     pub(super) first_unreachable: Option<Cause>,
@@ -64,7 +69,8 @@ impl TaskSummary {
         let pods = observed.pods.iter();
         let pods = pods.filter(|pod| pod.index < count && !pod.is_terminating());
         let pods: BTreeMap<_, _> = pods.map(|pod| (pod.index, pod)).collect();
-        let outcomes = task_outcomes::collect(observed, &pods);
+        let mut outcomes = task_outcomes::collect(observed, &pods);
+        summary.results = task_results::sync(observed, count, &pods, &mut outcomes);
         let tasks = assign_tasks(count, |index| match outcomes.get(&index) {
             Some(outcome) => Some(outcome.task.unwrap_or(index)),
             None => observed.report(pods.get(&index)?)?.state.task(),
@@ -76,6 +82,8 @@ impl TaskSummary {
         for (index, task) in tasks.into_iter().enumerate() {
             let pod = pods.get(&index).copied();
             summary.phases.push(match outcomes.get(&index) {
+                None if summary.results.unstored.contains(&index) => TaskPhase::Running,
+                Some(outcome) if outcome.rerun => TaskPhase::Pending,
                 Some(outcome) if outcome.code == 0 => TaskPhase::Succeeded,
                 Some(outcome) => {
                     TaskPhase::Failed(task_outcomes::failure(sandbox.name(), index, outcome))

@@ -2,7 +2,11 @@
 //! Pool is not about to assign the pods, because a grant takes less time than a status write.
 
 use drover_api::sandbox::Pool;
-use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_core::{
+    conditions::{Cause, Readiness},
+    meta::MetaExt,
+};
+use drover_runtime::{Failure, FailureReason};
 use jiff::{SignedDuration, Timestamp};
 
 use super::assessment::Assessment;
@@ -77,6 +81,48 @@ impl PoolWait {
     pub(super) fn is_pool_missing_or_exhausted(&self) -> bool {
         [PoolAvailability::Missing, PoolAvailability::Exhausted].contains(&self.availability)
     }
+}
+
+/// Says that the pods of finished tasks fill the Pool or the quota that the other tasks wait for. The sandbox is
+/// stalled if those pods are all that the Pool may have.
+pub(super) fn held_by_finished_tasks(
+    assessed: &Assessment<'_>,
+    wait: Option<&PoolWait>,
+    failures: &[Failure],
+) -> Option<Readiness> {
+    let is_kept = |index| {
+        assessed
+            .tasks
+            .outcomes
+            .get(index)
+            .is_some_and(|it| !it.is_pod_released())
+    };
+    let held = assessed
+        .live_pods()
+        .filter(|pod| is_kept(&pod.index))
+        .count();
+    let quota = failures
+        .iter()
+        .find(|it| it.kind == "Pod" && it.reason == FailureReason::QuotaExceeded);
+    let exhausted = wait.filter(|it| it.availability == PoolAvailability::Exhausted);
+    let limit = exhausted
+        .map(|it| &it.cause)
+        .or(quota.map(|it| &it.cause))
+        .filter(|_| held > 0)?;
+    let message = format!(
+        "tasks that have ended keep their pods ({held}), while other tasks wait for one ({}); set spec.maxParallel, \
+         which releases each pod when its task has ended; {}",
+        assessed.tasks.pending, limit.message
+    );
+    let cause = Cause::new(reasons::PODS_HELD_BY_FINISHED_TASKS, message);
+    let pool_max = assessed
+        .pool
+        .as_ref()
+        .and_then(|it| usize::try_from(it.spec.capacity_spec.pool_max).ok());
+    Some(match pool_max {
+        Some(max) if held >= max => Readiness::Stalled(cause),
+        _ => Readiness::Working(cause),
+    })
 }
 
 fn missing_pods(assessed: &Assessment<'_>) -> usize {

@@ -1,10 +1,11 @@
 //! The steps that a snapshot can take. Each step depends on the one before, so a decision has at
 //! most one. [`super`] explains the commit Job, the unpause Job, and freezing and thawing.
 
+use drover_api::sandbox::SandboxSnapshot;
 use drover_core::{conditions::Cause, job::JobView};
 use jiff::Timestamp;
 
-use super::target::Target;
+use super::{image_cleanup::record::ImageRecord, target::Target};
 use crate::model::{pool_pod::PoolPod, source::SourcePod};
 
 pub(super) const FINALIZER: &str = "sandboxsnapshot.sandbox.opensandbox.io/cleanup";
@@ -27,6 +28,14 @@ pub(super) enum Action<'a> {
         is_pullable: bool,
         saved_volumes: Option<String>,
     },
+    /// Take the annotations that describe the images of this snapshot of a paused sandbox.
+    CopyAnnotations(&'a SandboxSnapshot),
+    /// Record the images for deletion, which happens once nothing names them.
+    RecordImages,
+    /// Give this other snapshot `deletionPolicy: Retain`.
+    RetainImagesOf(&'a SandboxSnapshot),
+    /// Delete a record, so that its images are kept.
+    DeleteRecord(&'a ImageRecord),
     DeleteJob(&'a JobView),
     /// Delete a Job in the foreground, so that it stays visible until its pods have stopped.
     StopJob(&'a JobView),

@@ -16,6 +16,7 @@ use crate::{
     options::SnapshotOptions,
 };
 
+#[derive(Clone)]
 pub(super) struct Children {
     pub(super) jobs: Cache<JobView>,
     pub(super) pods: Cache<CommitPod>,

@@ -77,6 +77,9 @@ fn next_step<'a>(context: Context<'a>, stage: &SnapshotStage<'a>) -> NextStep<'a
             Action::StoreTarget(target.clone()).into()
         }
         _ if !snapshot.has_finalizer(FINALIZER) => Action::AddFinalizer.into(),
+        SnapshotStage::Copying(source) if !stage::has_copied(snapshot, source) => {
+            Action::CopyAnnotations(source).into()
+        }
         SnapshotStage::ReadyToCommit(target) => start_commit(context, target).into(),
         SnapshotStage::Committing(end) => {
             NextStep::wait_until(*end).with_warning(unsaved_volumes())
@@ -165,6 +168,7 @@ fn phase(
         Some(failure) => (phase, Readiness::Working(failure.cause.clone())),
         None => (phase, Readiness::working(reason, message)),
     };
+    let ready = || Readiness::done(reasons::SNAPSHOT_READY, "Snapshot is ready");
     let unchanged = context.snapshot.stored_phase().unwrap_or(Pending);
     let starting = "the commit Job is about to be created";
     Some(match (stage, final_failure) {
@@ -180,6 +184,12 @@ fn phase(
         (SnapshotStage::Chosen(..) | SnapshotStage::ReadyToCommit(_), _) => {
             working(unchanged, reasons::STARTING, starting)
         }
+        (SnapshotStage::Copying(_), _) if action.is_none() => (Succeed, ready()),
+        (SnapshotStage::Copying(_), _) => working(
+            Pending,
+            reasons::STARTING,
+            "the snapshot gets the images of the pause",
+        ),
         (SnapshotStage::Waiting, _) => {
             let why = "the pod is busy with another snapshot, or not yet known to be the sandbox's";
             working(unchanged, reasons::WAITING_FOR_POD, why)
@@ -191,8 +201,7 @@ fn phase(
         (SnapshotStage::Succeeded(result), _)
             if store_result(context.snapshot, result).is_none() =>
         {
-            let ready = Readiness::done(reasons::SNAPSHOT_READY, "Snapshot is ready");
-            (Succeed, ready)
+            (Succeed, ready())
         }
         (SnapshotStage::Committing(_) | SnapshotStage::Succeeded(_), _) => {
             let message = "the images are being built and pushed";

@@ -1,15 +1,17 @@
-//! What must happen before a deleted snapshot loses its finalizer: its sandbox is resumed, its pod
-//! is thawed, and its Jobs are deleted.
+//! What must happen before a deleted snapshot loses its finalizer: its sandbox is resumed, its forks
+//! are deleted, its pod is thawed, its Jobs are deleted, and its images are recorded for deletion.
 //!
 //! The commit Job runs the committer, a program that freezes the pod's processes while it saves
 //! their files. The unpause Job thaws the processes, which lets them continue.
 
+use drover_api::sandbox::{DeletionPolicy, SandboxSnapshot};
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::FailureReason;
 
 use super::{
     action::{Action, NextStep},
     context::Context,
+    image_cleanup::record,
     job::JobRole,
     outcome::{END_TIMEOUT, JobOutcome},
     target, thaw,
@@ -26,6 +28,15 @@ pub(super) fn next_step(context: Context<'_>) -> NextStep<'_> {
         let warning = Cause::new(reasons::SNAPSHOT_IN_USE, message);
         return NextStep::default().with_warning(Some(warning));
     }
+    if let Some(fork) = observed
+        .fork
+        .as_ref()
+        .filter(|_| pause_state::has_succeeded(context.snapshot))
+    {
+        let message = format!("the snapshot stays for as long as {fork} names it in snapshotRef");
+        return NextStep::default()
+            .with_warning(Some(Cause::new(reasons::SNAPSHOT_IN_USE, message)));
+    }
     let step = stop_and_thaw(context, "the snapshot was deleted");
     if let Some(step) = step.or_else(|| thaw_after_pause(context)) {
         return step;
@@ -35,7 +46,37 @@ pub(super) fn next_step(context: Context<'_>) -> NextStep<'_> {
     let mut jobs = observed.commit.iter().chain(&observed.unpause);
     match jobs.find(|it| !it.job.is_terminating()) {
         Some(it) => Action::DeleteJob(&it.job).into(),
-        None => Action::RemoveFinalizer.into(),
+        None => record_images(context),
+    }
+}
+
+/// If the record is refused, as in a namespace that is being deleted, the images stay and the snapshot goes.
+fn record_images(context: Context<'_>) -> NextStep<'_> {
+    let observed = context.observed;
+    // A snapshot of a paused sandbox has the images of the pause, which must not take them along later.
+    let retains = |it: &SandboxSnapshot| it.spec.deletion_policy == Some(DeletionPolicy::Retain);
+    if retains(context.snapshot) {
+        if let Some(pause) = observed.shared_pause.as_deref().filter(|it| !retains(it)) {
+            return Action::RetainImagesOf(pause).into();
+        }
+        if let Some(record) = observed
+            .records_of_images
+            .iter()
+            .find(|it| !it.is_terminating())
+        {
+            return Action::DeleteRecord(record).into();
+        }
+    }
+    let create = record::create(context.snapshot, &observed.options);
+    let Some(create) = create.filter(|_| !observed.has_image_record) else {
+        return Action::RemoveFinalizer.into();
+    };
+    match create.failure(context.failures) {
+        Some(failure) if failure.reason.is_refusal() => {
+            let warning = Cause::new(reasons::IMAGES_NOT_DELETED, &failure.cause.message);
+            NextStep::from(Action::RemoveFinalizer).with_warning(Some(warning))
+        }
+        _ => Action::RecordImages.into(),
     }
 }
 

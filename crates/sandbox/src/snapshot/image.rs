@@ -40,16 +40,41 @@ pub(super) fn of_container(
 pub(super) fn of_volume(snapshot: &SandboxSnapshot, volume: &str) -> Option<String> {
     let (repository, first_tag) = snapshot.containers().first()?.image_uri.rsplit_once(':')?;
     let infix = first_tag.split('-').nth(1)?;
-    // No container's name has a dot, so this tag cannot collide with a container's.
-    let tag = tag(snapshot, infix, &format!("volume.{volume}"));
+    let tag = tag(snapshot, infix, &volume_part(volume));
     Some(format!("{repository}:{tag}"))
+}
+
+/// Whether this controller has named `image` for `part` of `snapshot`, in the repository of the snapshot's namespace.
+/// A snapshot may also list the images of another snapshot, of another controller or of an earlier release.
+pub(super) fn is_own(
+    snapshot: &SandboxSnapshot,
+    part: &str,
+    image: &str,
+    options: &SnapshotOptions,
+) -> bool {
+    image.starts_with(&prefix(Key::of(snapshot).namespace(), options))
+        && image.ends_with(&tag_end(snapshot, part))
+}
+
+/// How the name of each saved image of `namespace` starts.
+pub(super) fn prefix(namespace: &str, options: &SnapshotOptions) -> String {
+    format!("{}/{namespace}:{TAG_PREFIX}", options.registry)
+}
+
+/// What stands for `volume` in a tag. No container's name has a dot, so it cannot collide with a container's.
+fn volume_part(volume: &str) -> String {
+    format!("volume.{volume}")
+}
+
+fn tag_end(snapshot: &SandboxSnapshot, part: &str) -> String {
+    hash::sha256_prefix(&format!("{}/{part}", snapshot.uid_str()), 12)
 }
 
 /// The names are truncated to fit. A hash of the snapshot's UID and of the whole `part` keeps the
 /// tags unique.
 fn tag(snapshot: &SandboxSnapshot, infix: &str, part: &str) -> String {
     let start = format!("{TAG_PREFIX}{infix}");
-    let end = hash::sha256_prefix(&format!("{}/{part}", snapshot.uid_str()), 12);
+    let end = tag_end(snapshot, part);
     let room = TAG_LIMIT.saturating_sub(start.len() + end.len() + 3);
     let sandbox = &snapshot.spec.sandbox_name;
     let part = &part[..part.floor_char_boundary(room.saturating_sub(sandbox.len()).max(room / 2))];

@@ -15,6 +15,7 @@ mod context;
 mod decide;
 mod deletion;
 mod image;
+mod image_cleanup;
 mod job;
 mod observe;
 mod outcome;
@@ -31,14 +32,15 @@ mod volumes;
 
 use std::sync::Arc;
 
-use drover_api::sandbox::{SandboxSnapshot, SnapshotPhase};
+use drover_api::sandbox::{BatchSandbox, Pool, SandboxSnapshot, SnapshotPhase, SnapshotReference};
 use drover_core::meta::MetaExt;
-use drover_runtime::{Controller, Failure, Index, Key, Manager, Plan, StatusUpdate};
+use drover_runtime::{Controller, Failure, Index, Key, Manager, Plan, StatusUpdate, View, Watch};
 use jiff::Timestamp;
 
 use self::{
     children::{Children, snapshot_of},
     decide::Decision,
+    image_cleanup::record::{self, ImageRecord},
     observe::{Observed, Sources},
 };
 use crate::{caches::Caches, model::source::SourceLookup, options::SnapshotOptions};
@@ -54,6 +56,11 @@ pub(crate) fn register(
     // Without a registry, the controller needs no permission on Jobs.
     let watch_children = || Children::watch(manager, options.job_namespace.as_deref());
     let children = options.is_configured().then(watch_children);
+    let records = children.as_ref().map(|children| {
+        let watch = Watch::labelled(record::LABEL).in_namespace(options.job_namespace.as_deref());
+        let records = manager.watch::<ImageRecord>(watch);
+        image_cleanup::register(manager, caches, children, &records, &options)
+    });
     let by_sandbox = caches.snapshots.index(|it| Some(&it.spec.sandbox_name));
     let index = by_sandbox.clone();
     let to_siblings = move |changed: &SandboxSnapshot| pending_siblings(changed, &index);
@@ -63,7 +70,15 @@ pub(crate) fn register(
         // the other has frozen.
         .with_lock(|snapshot| snapshot.spec.sandbox_name.clone())
         .watches_referenced(&caches.sandboxes, by_sandbox.clone())
-        .watches(&caches.snapshots, to_siblings);
+        .watches(&caches.snapshots, to_siblings)
+        .watches_changes(
+            &caches.sandboxes,
+            released_snapshot(|it: &BatchSandbox| &it.spec.snapshot_ref),
+        )
+        .watches_changes(
+            &caches.pools,
+            released_snapshot(|it: &Pool| &it.spec.snapshot_ref),
+        );
     if let Some(children) = &children {
         let pods = children.pods.clone();
         builder = builder
@@ -85,8 +100,23 @@ pub(crate) fn register(
         find_source,
         by_sandbox,
         children,
+        records,
+        caches: caches.clone(),
     };
     builder.build(manager, SnapshotReconciler(sources));
+}
+
+/// Maps a change of a sandbox or a Pool to the snapshot that it no longer uses.
+fn released_snapshot<V: View>(
+    reference: fn(&V) -> &Option<SnapshotReference>,
+) -> impl Fn(Option<&Arc<V>>, Option<&Arc<V>>) -> Option<Key> {
+    move |old, new| {
+        let old = &**old?;
+        let name = &reference(old).as_ref()?.name;
+        let is_kept =
+            new.is_some_and(|new| !new.is_terminating() && reference(new) == reference(old));
+        (!is_kept).then(|| Key::in_namespace_of(old, name))
+    }
 }
 
 /// The other snapshots of the same sandbox that may be waiting for `changed`.

@@ -11,12 +11,18 @@ use drover_runtime::{Index, Key};
 
 use super::{
     children::Children,
+    image_cleanup::{
+        Records,
+        record::{self, ImageRecord},
+    },
     job::{CommitPod, JobRole},
     outcome::ObservedJob,
     target,
 };
 use crate::{
+    caches::Caches,
     model::{
+        fork,
         snapshots::POD_ANNOTATION,
         source::{SourceLookup, SourcePod, SourceSandbox},
     },
@@ -30,6 +36,8 @@ pub(super) struct Sources {
     pub(super) find_source: SourceLookup,
     pub(super) by_sandbox: Index<SandboxSnapshot>,
     pub(super) children: Option<Children>,
+    pub(super) records: Option<Records>,
+    pub(super) caches: Caches,
 }
 
 pub(super) fn observe(snapshot: Arc<SandboxSnapshot>, sources: &Sources) -> Observed {
@@ -53,7 +61,22 @@ pub(super) fn observe(snapshot: Arc<SandboxSnapshot>, sources: &Sources) -> Obse
         .by_sandbox
         .get(&*snapshot, &snapshot.spec.sandbox_name);
     others.retain(|other| other.uid_str() != snapshot.uid_str());
+    let record_key = record::key(&snapshot, &sources.options);
     Observed {
+        fork: first_fork(&snapshot, &sources.caches).filter(|_| !fork::is_of_a_pause(&snapshot)),
+        shared_pause: others
+            .iter()
+            .find(|other| fork::is_of_a_pause(other) && other.containers() == snapshot.containers())
+            .cloned(),
+        records_of_images: sources
+            .records
+            .as_ref()
+            .map(|it| it.of_images(&snapshot))
+            .unwrap_or_default(),
+        has_image_record: sources
+            .records
+            .as_ref()
+            .is_some_and(|it| it.cache.lookup(&record_key).is_some()),
         snapshot: snapshot.clone(),
         options: sources.options.clone(),
         source: (sources.find_source)(&Key::in_namespace_of(
@@ -68,7 +91,26 @@ pub(super) fn observe(snapshot: Arc<SandboxSnapshot>, sources: &Sources) -> Obse
     }
 }
 
+/// The kind and the name of an object whose `snapshotRef` names `snapshot`.
+fn first_fork(snapshot: &SandboxSnapshot, caches: &Caches) -> Option<String> {
+    let sandboxes = caches.sandboxes_by_snapshot.get(snapshot, snapshot.name());
+    if let Some(sandbox) = sandboxes.iter().find(|it| !it.is_terminating()) {
+        return Some(format!("BatchSandbox {}", sandbox.name()));
+    }
+    let pools = caches.pools_by_snapshot.get(snapshot, snapshot.name());
+    let pool = pools.iter().find(|it| !it.is_terminating())?;
+    Some(format!("Pool {}", pool.name()))
+}
+
 pub(super) struct Observed {
+    /// A sandbox or a Pool that starts its pods from the snapshot.
+    pub(super) fork: Option<String>,
+    /// Whether the snapshot's images are already recorded for deletion.
+    pub(super) has_image_record: bool,
+    /// The snapshot of a pause that has the same images.
+    pub(super) shared_pause: Option<Arc<SandboxSnapshot>>,
+    /// The records that list the snapshot's images.
+    pub(super) records_of_images: Vec<Arc<ImageRecord>>,
     pub(super) snapshot: Arc<SandboxSnapshot>,
     pub(super) options: Arc<SnapshotOptions>,
     /// `None` if there is no such sandbox.

@@ -1,21 +1,23 @@
 //! Turns the decision for a snapshot into a write. [`Action`] describes each write.
 
-use drover_api::sandbox::SandboxSnapshot;
 use drover_core::meta::MetaExt;
 use drover_runtime::{Plan, Write};
 use kube::ResourceExt;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::{
     action::{Action, FINALIZER},
     decide::Decision,
+    image_cleanup::record,
     observe::Observed,
     render,
+    stage::COPIED_ANNOTATIONS,
     target::{FROZEN_ANNOTATION, Target, VOLUMES_ANNOTATION},
     thaw, volumes,
 };
 use crate::{
     model::{
+        restore,
         saved_volumes::{SAVED_ANNOTATION, UNSAVED_ANNOTATION},
         snapshots::{CONTAINERS_ANNOTATION, POD_ANNOTATION, PULLABLE_ANNOTATION},
     },
@@ -34,7 +36,7 @@ fn write_of(observed: &Observed, action: &Action<'_>) -> Option<Write> {
     let snapshot = &*observed.snapshot;
     let job_namespace = observed.options.job_namespace.as_deref();
     Some(match action {
-        Action::StoreTarget(target) => store_target(snapshot, target),
+        Action::StoreTarget(target) => store_target(observed, target),
         Action::AddFinalizer => Write::add_finalizer(snapshot, FINALIZER)?,
         Action::RemoveFinalizer => Write::remove_finalizer(snapshot, FINALIZER)?,
         Action::AnnotateAsSnapshotted(pod) => pod.annotate_as_snapshotted(),
@@ -54,28 +56,50 @@ fn write_of(observed: &Observed, action: &Action<'_>) -> Option<Write> {
             Write::patch(snapshot, json!({"metadata": {"annotations": annotations}}))
                 .with_event(reasons::JOB_SUCCEEDED, "The images are pushed")
         }
+        Action::CopyAnnotations(source) => {
+            let annotations = Map::from_iter(
+                COPIED_ANNOTATIONS.map(|key| (key.into(), json!(source.annotation(key)))),
+            );
+            Write::patch(snapshot, json!({"metadata": {"annotations": annotations}}))
+        }
+        Action::RecordImages => record::create(snapshot, &observed.options)?,
+        Action::RetainImagesOf(other) => {
+            Write::patch(*other, json!({"spec": {"deletionPolicy": "Retain"}}))
+        }
+        Action::DeleteRecord(record) => Write::delete(*record).in_namespace(job_namespace),
         Action::DeleteJob(job) => Write::delete(*job).in_namespace(job_namespace),
         Action::StopJob(job) => Write::delete_in_foreground(*job).in_namespace(job_namespace),
     })
 }
 
-fn store_target(snapshot: &SandboxSnapshot, target: &Target<'_>) -> Write {
+fn store_target(observed: &Observed, target: &Target<'_>) -> Write {
+    let snapshot = &*observed.snapshot;
     let annotations = json!({
         POD_ANNOTATION: target.pod.view.uid_str(),
         CONTAINERS_ANNOTATION: json!(target.ids).to_string(),
         FROZEN_ANNOTATION: null,
         UNSAVED_ANNOTATION: null,
-        VOLUMES_ANNOTATION: target.is_for_pause.then(|| volumes::criteria(target)),
+        VOLUMES_ANNOTATION: target.saves_volumes.then(|| volumes::criteria(target)),
     });
     let mut finalizers = snapshot.finalizers().to_vec();
     finalizers.retain(|finalizer| finalizer != FINALIZER);
     finalizers.push(FINALIZER.into());
     let patch = json!({"metadata": {"annotations": annotations, "finalizers": finalizers}});
     let write = Write::patch(snapshot, patch);
-    // The caches do not hold a pod's volumes, so they are chosen from a live read of the pod.
+    // The caches hold neither a pod's volumes nor its pull Secrets, so they come from a live read of the pod. The
+    // sandbox has already recorded the pull Secrets for a pause.
+    let needs_secrets = !target.is_for_pause && !observed.options.pull_secret.is_empty();
+    let fill: fn(&mut Value, Value) = match (target.saves_volumes, needs_secrets) {
+        (false, false) => return write,
+        (true, false) => volumes::choose,
+        (false, true) => restore::record_pull_secrets,
+        (true, true) => |patch, pod| {
+            volumes::choose(patch, pod.clone());
+            restore::record_pull_secrets(patch, pod);
+        },
+    };
     match &target.pod.pool_pod {
-        _ if !target.is_for_pause => write,
-        Some(pod) => write.filled_from(&**pod, volumes::choose),
-        None => write.filled_from(&*target.pod.view, volumes::choose),
+        Some(pod) => write.filled_from(&**pod, fill),
+        None => write.filled_from(&*target.pod.view, fill),
     }
 }

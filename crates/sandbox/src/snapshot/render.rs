@@ -1,11 +1,12 @@
-//! The writes that create a snapshot's Jobs. Both Jobs run the committer, a program that works
+//! The writes that create a snapshot's Jobs. The Jobs run the committer, a program that works
 //! through the node's containerd. In the commit Job, it freezes the pod's processes and saves each
-//! container's files as an image. In the unpause Job, it lets frozen processes continue.
+//! container's files as an image. In the unpause Job, it lets frozen processes continue. A third
+//! Job deletes the images.
 
 use std::fmt::Display;
 
 use drover_core::{job::JobView, meta::MetaExt, names::LABEL_LIMIT, pod::PodView};
-use drover_runtime::{Key, Write, template::controlled_by};
+use drover_runtime::{Key, View, Write, template::controlled_by};
 use serde_json::{Value, json};
 
 use super::{
@@ -20,6 +21,7 @@ use crate::{
         committer_pod::{self, CommitterInputs, SNAPSHOT_ANNOTATION},
         snapshots::CONTAINERD,
     },
+    options::SnapshotOptions,
     reasons,
 };
 
@@ -31,6 +33,11 @@ fn common_inputs<'a>(observed: &'a Observed, pod: &'a PodView) -> CommitterInput
     let mut env = vec![("SOURCE_POD_UID", pod.uid_str().to_owned())];
     if target::should_leave_pod_frozen(&observed.snapshot) {
         env.push(("SNAPSHOT_FOR_PAUSE", "true".into()));
+    }
+    // With volumes, all containers are frozen, so the Job that thaws them must know too.
+    let volumes = volumes::chosen(&observed.snapshot);
+    if !volumes.is_empty() {
+        env.push(("SNAPSHOT_VOLUMES", join_pairs(volumes.into_iter())));
     }
     CommitterInputs {
         snapshot: key.to_string(),
@@ -55,26 +62,70 @@ pub(super) fn commit(observed: &Observed, target: &Target<'_>) -> Write {
     let ids = ids.map(|(name, id)| (name, id.trim_start_matches(CONTAINERD)));
     let env = &mut inputs.env;
     env.push(("SOURCE_CONTAINER_IDS", join_pairs(ids)));
-    let volumes = volumes::chosen(snapshot);
-    if !volumes.is_empty() {
-        env.push(("SNAPSHOT_VOLUMES", join_pairs(volumes.into_iter())));
-    }
-    if options.is_insecure {
-        env.push(("SNAPSHOT_REGISTRY_INSECURE", "true".into()));
-    }
     if options.allows_public {
         env.push(("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true".into()));
     }
-    inputs.push_secret = Some(&*options.push_secret).filter(|secret| !secret.is_empty());
-    let spec = json!({
-        "backoffLimit": 3,
-        "activeDeadlineSeconds": options.timeout.as_secs().max(1),
-        // The committer has already retried temporary errors, and each new attempt would freeze the
-        // sandbox again.
-        "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1]}}]},
-    });
+    let spec = use_registry(&mut inputs, options);
     // The caches do not hold a pod's probes.
     create(observed, JobRole::Commit, spec, &inputs).filled_from(pod, probes::limit_freeze)
+}
+
+/// Gives the committer access to the registry, and returns the spec of its Job, without the template.
+fn use_registry<'a>(inputs: &mut CommitterInputs<'a>, options: &'a SnapshotOptions) -> Value {
+    if options.is_insecure {
+        inputs
+            .env
+            .push(("SNAPSHOT_REGISTRY_INSECURE", "true".into()));
+    }
+    inputs.push_secret = Some(&*options.push_secret).filter(|secret| !secret.is_empty());
+    json!({
+        "backoffLimit": 3,
+        "activeDeadlineSeconds": options.timeout.as_secs().max(1),
+        // The committer has already retried temporary errors, and each new attempt at a commit would
+        // freeze the sandbox again.
+        "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1]}}]},
+    })
+}
+
+/// Creates the Job that deletes the `images` of `snapshot` from the registry. It can run on any node.
+pub(super) fn delete_images<'a>(
+    name: &str,
+    owner: &impl View,
+    snapshot: &Key,
+    images: impl Iterator<Item = &'a str>,
+    options: &SnapshotOptions,
+) -> Write {
+    let mut inputs = CommitterInputs {
+        snapshot: snapshot.to_string(),
+        image: &options.committer_image,
+        args: ["delete"]
+            .into_iter()
+            .chain(images)
+            .map(String::from)
+            .collect(),
+        ..CommitterInputs::default()
+    };
+    let mut spec = use_registry(&mut inputs, options);
+    spec["template"] = committer_pod::without_node(patched_template(&inputs, options));
+    let labels = job_labels(&spec["template"], snapshot.name());
+    let metadata = json!({"labels": labels, "ownerReferences": [owner.controller_owner_ref(&())]});
+    Write::create::<JobView>(name, json!({"metadata": metadata, "spec": spec}))
+}
+
+fn patched_template(inputs: &CommitterInputs<'_>, options: &SnapshotOptions) -> Value {
+    let template = committer_pod::template(inputs);
+    match &options.pod_patch {
+        Some(patch) => patch.apply(template),
+        None => template,
+    }
+}
+
+/// A Job has its pod's labels, so that the patch can also name a queue of Kueue.
+fn job_labels(template: &Value, snapshot: &str) -> Value {
+    let mut labels = template["metadata"]["labels"].clone();
+    let truncated = snapshot.get(..LABEL_LIMIT).unwrap_or(snapshot);
+    labels[SNAPSHOT_LABEL] = json!(truncated.trim_end_matches(['-', '.']));
+    labels
 }
 
 /// Formats pairs as `a:1 b:2`.
@@ -102,19 +153,12 @@ fn create(
 ) -> Write {
     let (snapshot, options) = (&*observed.snapshot, &observed.options);
     let name = job::name(snapshot, role, options);
-    let mut template = committer_pod::template(inputs);
-    if let Some(patch) = &options.pod_patch {
-        template = patch.apply(template);
-    }
+    let template = patched_template(inputs, options);
     spec["template"] = template.clone();
     // Together with `activeDeadlineSeconds`, the TTL removes a Job that has no owner even if the
     // snapshot loses its finalizer.
     spec["ttlSecondsAfterFinished"] = json!(300);
-    let truncated = snapshot.name().get(..LABEL_LIMIT);
-    let label = truncated.unwrap_or(snapshot.name());
-    // The Job has its pod's labels, so that the patch can also name a queue of Kueue.
-    let mut labels = template["metadata"]["labels"].clone();
-    labels[SNAPSHOT_LABEL] = json!(label.trim_end_matches(['-', '.']));
+    let mut labels = job_labels(&template, snapshot.name());
     labels[PRIVILEGE_LABEL] = json!("true");
     let metadata = json!({
         "labels": labels,

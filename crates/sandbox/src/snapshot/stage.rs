@@ -4,8 +4,8 @@
 //! container's files as an image. If it fails, the unpause Job thaws the processes, which lets
 //! them continue.
 
-use drover_api::sandbox::{ContainerSnapshot, SnapshotPhase};
-use drover_core::conditions::Cause;
+use drover_api::sandbox::{ContainerSnapshot, SandboxSnapshot, SnapshotPhase};
+use drover_core::{conditions::Cause, meta::MetaExt};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
@@ -20,7 +20,10 @@ use super::{
 };
 use crate::{
     model::{
-        deadline::after, saved_volumes::UnsavedVolumes, snapshots::not_configured,
+        deadline::after,
+        restore::PULL_SECRETS_ANNOTATION,
+        saved_volumes::{SAVED_ANNOTATION, UnsavedVolumes},
+        snapshots::{POD_ANNOTATION, PULLABLE_ANNOTATION, not_configured},
         source::SourcePod,
     },
     reasons,
@@ -29,11 +32,20 @@ use crate::{
 /// Once a Job has been created to thaw the pod, a commit can no longer be trusted.
 const STARTED_TOO_LATE: &str = "the committer started only after its Job had been abandoned";
 
+/// The annotations that a snapshot of a paused sandbox takes from the snapshot of the pause.
+pub(super) const COPIED_ANNOTATIONS: [&str; 3] = [
+    PULLABLE_ANNOTATION,
+    SAVED_ANNOTATION,
+    PULL_SECRETS_ANNOTATION,
+];
+
 pub(super) enum SnapshotStage<'a> {
     /// The stored phase is final.
     Finished,
     /// The pod is not known yet, or is busy with another snapshot.
     Waiting,
+    /// The sandbox is paused, so the snapshot gets the images of this snapshot of the pause.
+    Copying(&'a SandboxSnapshot),
     /// The pod and the images of its containers are chosen. The choice is stored in the
     /// annotations, and then in the status.
     Chosen(Target<'a>, Vec<ContainerSnapshot>),
@@ -55,6 +67,13 @@ pub(super) struct Thaw<'a> {
     /// only once.
     pub(super) is_needed: bool,
     pub(super) deadline: Option<Timestamp>,
+}
+
+/// Whether `snapshot` has the [`COPIED_ANNOTATIONS`] of `source`.
+pub(super) fn has_copied(snapshot: &SandboxSnapshot, source: &SandboxSnapshot) -> bool {
+    COPIED_ANNOTATIONS
+        .iter()
+        .all(|key| snapshot.annotation(key) == source.annotation(key))
 }
 
 /// Adds to the `cause` of a failed commit that the unpause Job has failed too.
@@ -95,6 +114,14 @@ pub(super) fn of(context: Context<'_>) -> SnapshotStage<'_> {
 
 fn without_commit_job(observed: &Observed) -> Result<SnapshotStage<'_>, Cause> {
     let snapshot = &*observed.snapshot;
+    if let Some(pause) = observed
+        .source
+        .as_ref()
+        .and_then(|it| it.pause_snapshot.as_deref())
+        && (snapshot.annotation(POD_ANNOTATION).is_none() && snapshot.containers().is_empty())
+    {
+        return Ok(SnapshotStage::Copying(pause));
+    }
     let Some((source, pod)) = observed.pod()? else {
         return Ok(SnapshotStage::Waiting);
     };
@@ -110,7 +137,9 @@ fn without_commit_job(observed: &Observed) -> Result<SnapshotStage<'_>, Cause> {
     }
     let names = snapshot.containers().iter().map(|it| &it.container_name);
     let target = Target::new(snapshot, &source.sandbox, pod, names)?;
-    UnsavedVolumes::of(snapshot).check()?;
+    if target.is_for_pause {
+        UnsavedVolumes::of(snapshot).check()?;
+    }
     let has_started = snapshot.stored_phase() == Some(SnapshotPhase::Committing)
         || target::is_freezing_pod(snapshot);
     if observed.is_pod_frozen_by_pause || (observed.is_another_snapshot_committing && !has_started)

@@ -26,6 +26,11 @@ pub(super) fn build(observed: &Observed, decision: &Decision<'_>) -> Option<Sand
             status.source_pod_name = target.pod.view.name().into();
             status.source_node_name = target.pod.view.spec.node_name.clone();
             status.containers.clone_from(containers);
+            status.source_spec = observed.source.as_ref().and_then(|it| it.spec.clone());
+        }
+        SnapshotStage::Copying(source) if *phase == SnapshotPhase::Succeed => {
+            status.containers = source.containers().to_vec();
+            status.source_spec = source.status.as_ref().and_then(|it| it.source_spec.clone());
         }
         SnapshotStage::Succeeded(result) if *phase == SnapshotPhase::Succeed => {
             for container in &mut status.containers {

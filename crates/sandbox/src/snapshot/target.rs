@@ -19,8 +19,8 @@ use crate::{
 /// is removed once the snapshot is being deleted and the processes run again.
 pub(super) const FROZEN_ANNOTATION: &str = "drover.dev/keeps-frozen";
 
-/// The annotation with a JSON list of the names of the volumes to save. Only a snapshot that was
-/// taken to pause a sandbox has it.
+/// The annotation with a JSON list of the names of the volumes to save. Only a snapshot that saves
+/// volumes has it.
 pub(super) const VOLUMES_ANNOTATION: &str = "drover.dev/source-volumes";
 
 /// The pod and the containers that a snapshot saves.
@@ -29,6 +29,7 @@ pub(super) struct Target<'a> {
     pub(super) pod: &'a SourcePod,
     pub(super) ids: ContainerIds,
     pub(super) is_for_pause: bool,
+    pub(super) saves_volumes: bool,
 }
 
 impl<'a> Target<'a> {
@@ -59,6 +60,7 @@ impl<'a> Target<'a> {
             pod,
             ids: names.into_iter().map(id).collect::<Result<_, _>>()?,
             is_for_pause: is_for_pause(snapshot, sandbox),
+            saves_volumes: is_for_pause(snapshot, sandbox) || snapshot.spec.save_volumes,
         })
     }
 
@@ -66,7 +68,7 @@ impl<'a> Target<'a> {
     pub(super) fn is_stored_in(&self, snapshot: &SandboxSnapshot) -> bool {
         snapshot.annotation(POD_ANNOTATION) == Some(self.pod.view.uid_str())
             && stored_ids(snapshot).as_ref() == Some(&self.ids)
-            && snapshot.annotation(VOLUMES_ANNOTATION).is_some() == self.is_for_pause
+            && snapshot.annotation(VOLUMES_ANNOTATION).is_some() == self.saves_volumes
             && !should_leave_pod_frozen(snapshot)
     }
 }

@@ -1,5 +1,5 @@
-//! Chooses the `emptyDir` volumes that a snapshot saves. Only the snapshot that a sandbox takes in
-//! order to pause saves volumes.
+//! Chooses the `emptyDir` volumes that a snapshot saves. The snapshot of a pause saves volumes, and so does one with
+//! `spec.saveVolumes`.
 
 use drover_api::sandbox::SandboxSnapshot;
 use drover_core::{meta::MetaExt, names::is_dns_subdomain};
@@ -19,11 +19,8 @@ use crate::model::{
 };
 
 /// The name and the image of each volume to save.
-///
-/// Users can write the annotation, so it counts only for a pause, which stops the processes of
-/// every container that can write to a volume.
 pub(super) fn chosen(snapshot: &SandboxSnapshot) -> Vec<(String, String)> {
-    if !target::should_leave_pod_frozen(snapshot) {
+    if !target::should_leave_pod_frozen(snapshot) && !snapshot.spec.save_volumes {
         return Vec::new();
     }
     let names: Option<Vec<String>> = snapshot.json_annotation(VOLUMES_ANNOTATION);

@@ -5,9 +5,12 @@ mod array;
 mod batch;
 mod claimset;
 mod collaset;
+mod evaluation;
+mod fork;
 mod pause;
 mod pool;
 mod sandbox;
+mod workspace;
 
 use serde_json::{Value, json};
 
@@ -15,11 +18,14 @@ use super::{Edit, NamespaceState, Step, Subject};
 use crate::{Binary, Json, kinds::POD};
 
 /// Every subject.
-pub const ALL: [Subject; 8] = [
+pub const ALL: [Subject; 11] = [
     sandbox::SUBJECT,
     POOLS,
     PAUSES,
     pause::FAILING_COMMITS,
+    EVALUATIONS,
+    FORKS,
+    WORKSPACES,
     batch::SUBJECT,
     ARRAYS,
     collaset::SUBJECT,
@@ -31,6 +37,15 @@ pub const POOLS: Subject = pool::SUBJECT;
 
 /// The sandbox controller's pause and resume.
 pub const PAUSES: Subject = pause::SUBJECT;
+
+/// The sandbox controller's task results.
+pub const EVALUATIONS: Subject = evaluation::SUBJECT;
+
+/// The sandbox controller's forks, and its deletion of images.
+pub const FORKS: Subject = fork::SUBJECT;
+
+/// The sandbox controller's workspaces, Services, network policies, idle policies and moves.
+pub const WORKSPACES: Subject = workspace::SUBJECT;
 
 /// The batch controller's arrays, retries and stages.
 pub const ARRAYS: Subject = array::SUBJECT;

@@ -194,7 +194,7 @@ fn edit_spec() -> Step {
 }
 
 /// Returns the pods that do not belong to a Job.
-fn sandbox_pods(namespace: &NamespaceState) -> Vec<&Value> {
+pub(super) fn sandbox_pods(namespace: &NamespaceState) -> Vec<&Value> {
     namespace
         .all(POD)
         .into_iter()

@@ -20,7 +20,7 @@ const LEDGER_ANNOTATION: &str = "drover.dev/ledger";
 const NO_WRITES: [&str; 0] = [];
 
 fn spec_of(pool: &Value) -> ValidatedSpec {
-    ValidatedSpec::new(&decode::<Pool>(pool).spec)
+    ValidatedSpec::new(&decode::<Pool>(pool).spec, Ok(None))
 }
 
 fn empty_cluster() -> (Cluster, Caches) {

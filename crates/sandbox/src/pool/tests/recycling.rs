@@ -144,6 +144,9 @@ fn a_restarted_pod_stays_held_while_its_command_runs() {
             find_sandbox: &|_| None,
             find_pod: &|_| None,
             keys: Arc::default(),
+            fork: Ok(None),
+            workspaces: Vec::new(),
+            policies: Default::default(),
         };
         Observed::new(decode(&recycling("Restart")), inputs)
     };

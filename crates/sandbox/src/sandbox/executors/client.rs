@@ -6,9 +6,10 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use drover_api::results::MAX_RESULT_BYTES;
 use drover_core::text::{error_chain, shorten};
 use drover_executor::{
-    api::{self, ErrorReply, Task, Terminated},
+    api::{self, ErrorReply, Output, Task, Terminated},
     signature::{Call, Challenge},
 };
 use drover_runtime::Fence;
@@ -247,10 +248,24 @@ impl Reply {
                 exit_code: end.exit_code,
                 reason: shorten(&end.reason, TEXT_LIMIT),
                 message: shorten(&end.message, TEXT_LIMIT),
+                output: end
+                    .output
+                    .take()
+                    .map(|output| Box::new(within_limits(*output))),
                 ..Terminated::default()
             };
         }
         Ok(tasks)
+    }
+}
+
+fn within_limits(output: Output) -> Output {
+    let limited = |text: &str| shorten(text, MAX_RESULT_BYTES);
+    Output {
+        stdout: limited(&output.stdout),
+        stderr: limited(&output.stderr),
+        result: output.result.as_deref().map(limited),
+        ..output
     }
 }
 

@@ -4,7 +4,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use drover_core::text::shorten;
-use drover_executor::api::{Process, Task as ExecutorTask};
+use drover_executor::api::{Process, Task as ExecutorTask, Variable};
 use drover_runtime::{Task, TaskContext, TaskStatus};
 use tokio::time::Instant;
 
@@ -13,6 +13,8 @@ use super::{
     report::{ExecutorId, ExecutorReport, ExecutorRequest, TaskState},
 };
 
+/// The variable that holds the index of a task.
+const INDEX_VARIABLE: &str = "DROVER_INDEX";
 /// Polls begin at the shortest interval, for short tasks, and slow down to the longest one.
 const SHORTEST_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_POLL_INTERVAL: Duration = Duration::from_secs(3);
@@ -192,9 +194,17 @@ impl Session {
     }
 
     async fn start(&mut self, index: usize, process: &Process) -> Result<TaskState, Error> {
+        let mut process = process.clone();
+        // The executor lets a later variable override an earlier one, so the user's own value wins.
+        let variable = Variable {
+            name: INDEX_VARIABLE.into(),
+            value: index.to_string(),
+            value_from: None,
+        };
+        process.env.insert(0, variable);
         let task = ExecutorTask {
             name: format!("{}{index}", self.task_name_prefix),
-            process: Some(process.clone()),
+            process: Some(process),
             process_status: None,
         };
         let answer = self.client.set_tasks(self.address, &[task]).await;

@@ -19,10 +19,11 @@ use serde_json::{Value, json};
 
 use crate::{
     model::{
-        containers,
+        containers, fork, original_requests,
         pool_pod::{PoolPod, TEMPLATE_KEYS_ANNOTATION},
+        workspace,
     },
-    sandbox::pods::SandboxPod,
+    sandbox::{observe::Observed, pods::SandboxPod, pool_spec},
 };
 
 const ANNOTATION: &str = "drover.dev/pod-template";
@@ -39,30 +40,42 @@ const FILLED_IN: [&str; 5] = [
 ];
 
 /// The Pool's template, if `pod` was created from its current revision.
-pub(in crate::sandbox) fn if_unchanged(pod: &SandboxPod) -> Option<Value> {
+pub(in crate::sandbox) fn if_unchanged(observed: &Observed, pod: &SandboxPod) -> Option<Value> {
     let pool = pod.pool.as_deref()?;
     let status = pool.status.as_ref()?;
     let is_current = status.observed_generation == pool.metadata.generation
         && pod.label(REVISION_LABEL) == Some(&status.revision);
-    if is_current { of_pool(pool) } else { None }
+    if is_current {
+        of_pool(observed, pool)
+    } else {
+        None
+    }
 }
 
-fn of_pool(pool: &Pool) -> Option<Value> {
-    let template = PodTemplate::parse(pool.spec.template.as_ref()?.to_value());
+/// The template from which `pool` creates pods now, with the files of its snapshot.
+pub(in crate::sandbox) fn of_pool(observed: &Observed, pool: &Pool) -> Option<Value> {
+    let fork = pool_spec::fork_of(observed, pool).ok()?;
+    let spec = fork::spec_of_pool(&pool.spec, fork.as_deref());
+    let template = fork::restored_template(spec.template.as_ref(), fork.as_deref());
     template.ok().map(without_pool_metadata)
 }
 
 /// The write that creates `snapshot`, with the template of `pod` in its annotation.
 pub(in crate::sandbox) fn create_snapshot(
+    observed: &Observed,
     name: &str,
     mut snapshot: Value,
     pod: &SandboxPod,
     pool_pod: &PoolPod,
 ) -> Write {
-    let template = pod.pool.as_deref().and_then(of_pool).unwrap_or_default();
+    let template = pod
+        .pool
+        .as_deref()
+        .and_then(|pool| of_pool(observed, pool))
+        .unwrap_or_default();
     snapshot["metadata"]["annotations"][ANNOTATION] = json!(template.to_string());
     let create = Write::create::<SandboxSnapshot>(name, snapshot);
-    match if_unchanged(pod) {
+    match if_unchanged(observed, pod) {
         Some(_) => create,
         None => create.filled_from(pool_pod, derive_from_pod),
     }
@@ -73,6 +86,8 @@ fn derive_from_pod(snapshot: &mut Value, pod: Value) {
     let Ok(mut template) = PodTemplate::parse(pod) else {
         return;
     };
+    original_requests::restore_in(&mut template);
+    drop_workspaces(&mut template);
     let stored = &mut snapshot["metadata"]["annotations"][ANNOTATION];
     let (annotations, spec) = (&mut template.annotations, &mut template.spec);
     if let Some(names) = annotations.get(containers::ANNOTATION).cloned() {
@@ -101,6 +116,18 @@ fn derive_from_pod(snapshot: &mut Value, pod: Value) {
     drop_token_mounts(&mut template);
     drop_unused_volumes(&mut template);
     *stored = json!(without_pool_metadata(template).to_string());
+}
+
+/// The sandbox adds its workspaces to each of its pods. In the template they would reach its forks and its copies.
+fn drop_workspaces(template: &mut PodTemplate) {
+    let names = template
+        .annotations
+        .get(workspace::POD_ANNOTATION)
+        .cloned()
+        .unwrap_or_default();
+    if let Some(Value::Array(volumes)) = template.spec.get_mut("volumes") {
+        volumes.retain(|volume| names.split(',').all(|name| volume["name"] != name));
+    }
 }
 
 /// Admission mounts the service account's token again, if the pod should have it.
@@ -137,15 +164,27 @@ fn without_pool_metadata(mut template: PodTemplate) -> Value {
     template.into_json()
 }
 
+/// `template` without the labels that name its sandbox or its Pool, so that a fork is not taken for its source.
+pub(in crate::sandbox) fn for_fork(mut template: PodTemplate) -> Value {
+    template.labels.remove(ID_LABEL);
+    without_pool_metadata(template)
+}
+
 /// The template that `snapshot` stores. A snapshot from another controller or from an earlier
 /// release of Drover stores none, and the Pool's template is then the best substitute.
-pub(super) fn saved(snapshot: &SandboxSnapshot, pool: Option<&Pool>) -> Option<Value> {
+pub(super) fn saved(
+    observed: &Observed,
+    snapshot: &SandboxSnapshot,
+    pool: Option<&Pool>,
+) -> Option<Value> {
     let stored = snapshot.json_annotation(ANNOTATION);
-    stored.filter(Value::is_object).or_else(|| of_pool(pool?))
+    stored
+        .filter(Value::is_object)
+        .or_else(|| of_pool(observed, pool?))
 }
 
 /// Adapts `template` for use as the sandbox's own template.
-pub(super) fn for_sandbox(sandbox: &BatchSandbox, template: Value) -> Value {
+pub(in crate::sandbox) fn for_sandbox(sandbox: &BatchSandbox, template: Value) -> Value {
     let id_label = sandbox.label(ID_LABEL).map(|id| (ID_LABEL, id));
     match PodTemplate::parse(&template) {
         Ok(parsed) => parsed.with_labels(id_label).into_json(),
@@ -158,19 +197,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pod_that_lists_nothing_keeps_no_token_and_no_annotation_that_its_pool_lacks() {
+    fn a_pod_that_lists_nothing_keeps_no_token_no_workspace_and_no_annotation_that_its_pool_lacks()
+    {
         let present = json!({"metadata": {"annotations": {"own": "new"}}});
         let mut snapshot = json!({"metadata": {"annotations": {ANNOTATION: present.to_string()}}});
         let spec = json!({
             "nodeName": "n",
             "serviceAccount": "default",
             "serviceAccountName": "default",
-            "containers": [{"name": "c", "volumeMounts": [{"name": "kube-api-access-x"}, {"name": "work"}]}],
-            "volumes": [{"name": "kube-api-access-x"}, {"name": "work"}],
+            "containers": [{"name": "c", "volumeMounts": [{"name": "kube-api-access-x"}, {"name": "work"}, {"name": "data"}]}],
+            "volumes": [{"name": "kube-api-access-x"}, {"name": "work"}, {"name": "data"}],
         });
         derive_from_pod(
             &mut snapshot,
-            json!({"metadata": {"annotations": {"own": "old", "cni": "1"}}, "spec": spec}),
+            json!({"metadata": {"annotations": {"own": "old", "cni": "1", workspace::POD_ANNOTATION: "data"}}, "spec": spec}),
         );
         let template: Value = serde_json::from_str(
             snapshot["metadata"]["annotations"][ANNOTATION]
@@ -179,10 +219,10 @@ mod tests {
         )
         .unwrap();
         assert_eq!(template["metadata"]["annotations"], json!({"own": "old"}));
-        let work = json!([{"name": "work"}]);
+        let mounts = json!([{"name": "work"}, {"name": "data"}]);
         assert_eq!(
             template["spec"],
-            json!({"containers": [{"name": "c", "volumeMounts": work}], "volumes": work})
+            json!({"containers": [{"name": "c", "volumeMounts": mounts}], "volumes": [{"name": "work"}]})
         );
     }
 }

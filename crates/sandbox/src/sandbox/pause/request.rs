@@ -11,18 +11,20 @@ use crate::{
         state::{PauseRequest, StateAnnotation},
     },
     reasons::PAUSE_FAILED,
-    sandbox::spec::ParsedSandbox,
+    sandbox::{node_drain, spec::ParsedSandbox},
 };
 
 /// The latest pause or resume request, to store in the sandbox's state annotation. It is `None` for a
-/// sandbox that has never had `spec.pause`.
+/// sandbox that has never had `spec.pause`, and that the controller does not pause by itself.
 pub(in crate::sandbox) fn latest(
     sandbox: &ParsedSandbox,
     stored_state: &StateAnnotation,
 ) -> Option<PauseRequest> {
     let (pause, generation) = (sandbox.spec.pause, sandbox.metadata.generation.unwrap_or(0));
+    // The failure of such a pause must not be taken for the answer to a later request.
+    let may_pause_itself = sandbox.spec.idle_policy.is_some() || node_drain::should_move(sandbox);
     match &stored_state.pause {
-        None if pause.is_none() => return None,
+        None if pause.is_none() && !may_pause_itself => return None,
         Some(stored) if stored.generation == generation => return Some(stored.clone()),
         _ => {}
     }

@@ -6,24 +6,24 @@
 
 use std::sync::Arc;
 
-use drover_api::sandbox::{SandboxPhase, SandboxSnapshot, SnapshotPhase};
+use drover_api::sandbox::{PauseMode, PauseReason, SandboxPhase, SandboxSnapshot, SnapshotPhase};
 use drover_core::{
     conditions::{self, Cause},
     meta::MetaExt,
     pod::{Phase, PodView},
 };
 
-use super::{edits, pool_template};
+use super::{edits, pool_template, volumes};
 use crate::{
     model::{
         containers,
-        pause_state::{has_succeeded, is_own_snapshot, is_resuming},
+        pause_state::{self, has_succeeded, is_own_snapshot, is_resuming},
         snapshots,
     },
     reasons::{self, FAILED, PAUSE_FAILED},
     sandbox::{
         observe::{Observed, snapshot_name},
-        render,
+        pool_spec, render,
         spec::ParsedSandbox,
     },
 };
@@ -43,6 +43,9 @@ pub(in crate::sandbox) enum PauseStep {
     /// The pod's IP is removed from the endpoints annotation, and its task is stopped. The snapshot
     /// is created after that.
     StoppingTasks,
+    /// With `pauseMode: Volumes`, the tasks are stopped in the same way, and the pods are then deleted. The value is
+    /// the sandbox as it will be when it creates its next pods.
+    RemovingPods(ParsedSandbox),
     /// The snapshot exists, and has yet to succeed or fail.
     Saving,
     /// The files are saved, and the pod has yet to be deleted or to stop. The value is the sandbox
@@ -62,7 +65,7 @@ pub(in crate::sandbox) enum PauseStep {
 #[derive(Debug)]
 pub(in crate::sandbox) enum ResumeAction {
     /// Edit the sandbox into this value, which names the saved images.
-    StoreImages(ParsedSandbox),
+    StoreImages(Box<ParsedSandbox>),
     /// Delete the pod of a resume that has failed.
     DeleteFailedPod(Arc<PodView>),
 }
@@ -73,8 +76,25 @@ pub(in crate::sandbox) fn not_resumable(cause: &Cause) -> Cause {
     Cause::new(reasons::NOT_RESUMABLE, message)
 }
 
+/// Checks that the sandbox's `pauseMode` suits its replicas and the controller's flags.
+pub(in crate::sandbox) fn check_mode(observed: &Observed) -> Result<(), Cause> {
+    let replicas = observed.sandbox.spec.replicas;
+    if pause_state::mode(&observed.sandbox) == PauseMode::Volumes {
+        Ok(())
+    } else if replicas != 1 {
+        let message = format!(
+            "only a sandbox of one pod can be paused, and spec.replicas is {replicas}; pauseMode: Volumes works for any number"
+        );
+        Err(Cause::new(reasons::UNSUPPORTED_REPLICAS, message))
+    } else if !observed.inputs.options.is_configured() {
+        Err(snapshot_failed(snapshots::not_configured().message))
+    } else {
+        Ok(())
+    }
+}
+
 impl PauseStep {
-    /// `request` is the value of `spec.pause`, if the controller has not handled that value yet.
+    /// `request` is `true` for a pause and `false` for a resume, if the controller has yet to handle one.
     pub(in crate::sandbox) fn of(observed: &Observed, request: Option<bool>) -> Self {
         let (sandbox, snapshot) = (&observed.sandbox, observed.inputs.snapshot.as_ref());
         let own_snapshot = snapshot.filter(|snapshot| is_own_snapshot(sandbox, snapshot));
@@ -91,12 +111,16 @@ impl PauseStep {
         facts.step()
     }
 
-    /// Whether the sandbox's files are in its snapshot, so that it no longer needs the pod that it
-    /// had.
+    /// Whether the sandbox's files are in its snapshot or on its volumes, so that it no longer needs the
+    /// pods that it had.
     pub(in crate::sandbox) fn is_saved(&self) -> bool {
         matches!(
             self,
-            Self::Saved(_) | Self::LeavingPool(_) | Self::Paused(_) | Self::ResumeAccepted
+            Self::RemovingPods(_)
+                | Self::Saved(_)
+                | Self::LeavingPool(_)
+                | Self::Paused(_)
+                | Self::ResumeAccepted
         )
     }
 
@@ -107,7 +131,7 @@ impl PauseStep {
             Self::Running(_) | Self::Refused(_) | Self::Paused(Some(_)) => true,
             Self::Accepted | Self::ResumeAccepted => true,
             Self::Requested(_) | Self::StoppingTasks | Self::Saving => false,
-            Self::Saved(_) | Self::LeavingPool(_) => false,
+            Self::RemovingPods(_) | Self::Saved(_) | Self::LeavingPool(_) => false,
             Self::Paused(None) => pause != Some(false),
             Self::Resuming(_) => pause != Some(true),
         }
@@ -120,6 +144,11 @@ impl PauseStep {
             Self::Resuming(Some(ResumeAction::StoreImages(edited))) => Some(edited),
             _ => None,
         }
+    }
+
+    /// Whether the unfinished tasks are being stopped.
+    pub(in crate::sandbox) fn stops_tasks(&self) -> bool {
+        matches!(self, Self::StoppingTasks | Self::RemovingPods(_))
     }
 
     /// Whether clients must be kept away from the pod.
@@ -157,6 +186,11 @@ struct PauseFacts<'a> {
 impl PauseFacts<'_> {
     fn step(&self) -> PauseStep {
         match (self.sandbox.stored_phase(), self.saved_snapshot) {
+            _ if pause_state::current(self.sandbox)
+                .is_some_and(|it| it.mode == PauseMode::Volumes) =>
+            {
+                volumes::step(self.observed, self.request)
+            }
             (Some(SandboxPhase::Pausing), Some(snapshot)) => self.after_saving(snapshot),
             (Some(SandboxPhase::Pausing), None) => self.before_saving(),
             (Some(SandboxPhase::Paused), _) => self.paused(),
@@ -183,8 +217,8 @@ impl PauseFacts<'_> {
     }
 
     fn leaving_pool(&self, snapshot: &SandboxSnapshot) -> PauseStep {
-        let template = pool_template::saved(snapshot, self.observed.pool.as_deref());
-        PauseStep::LeavingPool(edits::without_pool(self.sandbox, template))
+        let template = pool_template::saved(self.observed, snapshot, self.observed.pool.as_deref());
+        PauseStep::LeavingPool(edits::without_pool(self.observed, template))
     }
 
     fn requested(&self) -> PauseStep {
@@ -194,14 +228,10 @@ impl PauseFacts<'_> {
         if let Some(loss) = stored_failure.filter(|it| it.reason == reasons::POD_NOT_FOUND) {
             return PauseStep::Refused(loss);
         }
-        let (replicas, phase) = (self.sandbox.spec.replicas, self.sandbox.stored_phase());
+        let phase = self.sandbox.stored_phase();
         let mut pods = self.observed.live_pods();
-        if replicas != 1 {
-            let message =
-                format!("only a sandbox of one pod can be paused, and spec.replicas is {replicas}");
-            PauseStep::Refused(Cause::new(reasons::UNSUPPORTED_REPLICAS, message))
-        } else if !self.observed.inputs.options.is_configured() {
-            PauseStep::Refused(snapshot_failed(snapshots::not_configured().message))
+        if let Err(cause) = check_mode(self.observed) {
+            PauseStep::Refused(cause)
         } else if matches!(phase, None | Some(SandboxPhase::Pending)) {
             PauseStep::Requested(None)
         } else if !pods.any(|pod| pod.status.phase == Phase::Running) {
@@ -217,6 +247,10 @@ impl PauseFacts<'_> {
 
     /// Checks that the current pod can be saved whole, and that a pod can be created from it later.
     fn check_saveable(&self) -> Result<(), Cause> {
+        pool_spec::check_known(self.observed).map_err(|cause| not_resumable(&cause))?;
+        if pause_state::mode(self.sandbox) == PauseMode::Volumes {
+            return volumes::check(self.observed);
+        }
         if self.observed.inputs.snapshot.is_some() && self.own_snapshot.is_none() {
             let name = snapshot_name(self.sandbox);
             let message = format!("SandboxSnapshot {name} belongs to something else");
@@ -284,11 +318,24 @@ impl PauseFacts<'_> {
             PauseStep::Saved(None)
         } else if self.request != Some(false) {
             PauseStep::Paused(None)
+        } else if let Some(cause) = self.automatic_resume_error() {
+            PauseStep::Paused(Some(cause))
         } else if is_saved || self.has_pod {
             PauseStep::ResumeAccepted
         } else {
             PauseStep::Paused(Some(self.unusable_snapshot()))
         }
+    }
+
+    /// The controller's own request to resume never counts as handled, so it must not be accepted only to fail.
+    fn automatic_resume_error(&self) -> Option<Cause> {
+        pause_state::current(self.sandbox).filter(|it| it.reason != PauseReason::Requested)?;
+        edits::resumed(
+            self.observed,
+            self.saved_snapshot?,
+            self.observed.pool.as_deref(),
+        )
+        .err()
     }
 
     fn resuming(&self) -> PauseStep {
@@ -317,7 +364,7 @@ impl PauseFacts<'_> {
         let failed_pod = pods().find(|pod| pod.is_finished());
         PauseStep::Resuming(match resumed {
             Ok(resumed) if edits::differ(sandbox, &resumed) => {
-                Some(ResumeAction::StoreImages(resumed))
+                Some(ResumeAction::StoreImages(Box::new(resumed)))
             }
             Ok(_) if self.request == Some(false) => {
                 failed_pod.map(|pod| ResumeAction::DeleteFailedPod(pod.view.clone()))

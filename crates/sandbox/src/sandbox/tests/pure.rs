@@ -30,6 +30,7 @@ fn without_pods(sandbox: &Value) -> Observed {
         access_checks: Default::default(),
         keys: Arc::default(),
         snapshot: None,
+        related: Default::default(),
         options: Arc::new(parse_args(&[REGISTRY])),
     };
     Observed::new(decode(sandbox), Vec::new(), pools, inputs)

@@ -2,6 +2,7 @@
 //! which holds the pool pod `a`. The tests act as the Job controller and the kubelet.
 
 mod committing;
+mod images;
 mod names;
 mod starting;
 mod thawing;
@@ -9,10 +10,10 @@ mod volumes;
 
 use std::sync::Arc;
 
-use drover_api::sandbox::{NAME_LABEL, SandboxSnapshot};
-use drover_core::{conditions, meta::MetaExt, pod::PodView};
+use drover_api::sandbox::SandboxSnapshot;
+use drover_core::{conditions, meta::MetaExt};
 use drover_runtime::{
-    Key, Verb, Watch,
+    Key, Verb,
     testing::{Cluster, parse_args},
 };
 use serde_json::{Value, json};
@@ -48,7 +49,12 @@ fn source_lookup(caches: Caches) -> SourceLookup {
         let sandbox = caches.sandboxes.get(key)?;
         let pods = caches.pods_by_holder.get(&*sandbox, sandbox.uid_str());
         let pods = Some(pods.into_iter().map(source_pod).collect());
-        Some(SourceSandbox { sandbox, pods })
+        Some(SourceSandbox {
+            sandbox,
+            pods,
+            spec: None,
+            pause_snapshot: None,
+        })
     })
 }
 
@@ -59,8 +65,6 @@ fn cluster(snapshot: Value, flags: &[&str]) -> Cluster {
         let mut all: crate::Options = parse_args(&[]);
         all.snapshots = options(&[flags, &["--commit-job-in-sandbox-namespace"]].concat());
         let caches = Caches::watch(manager, &all);
-        // The live read of a pod goes through this cache, which the sandbox reconciler would add.
-        manager.watch::<PodView>(Watch::labelled(NAME_LABEL));
         super::register(
             manager,
             &caches,

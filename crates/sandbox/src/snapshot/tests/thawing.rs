@@ -160,7 +160,10 @@ fn a_deletion_waits_for_the_thaw_after_a_killed_committer() {
     assert_retries_a_failed_thaw(&mut cluster);
     add_pod(&mut cluster, UNPAUSE, exited(0, ""));
     assert_eq!(cluster.settle().find(SNAPSHOT, "n"), None);
-    assert!(cluster.all("Job").is_empty());
+    assert_eq!(
+        [COMMIT, UNPAUSE].map(|job| cluster.find("Job", job)),
+        [None, None]
+    );
 }
 
 #[test]
@@ -179,10 +182,9 @@ fn a_deleted_pause_stays_until_its_pod_is_thawed() {
 fn a_deleted_pause_does_not_thaw_the_pod_of_a_resumed_sandbox() {
     let mut cluster = pause_without_job("Succeed");
     replace_pod(&mut cluster);
-    assert_eq!(
-        cluster.delete(SNAPSHOT, "n").settled_writes(),
-        [UPDATE_SNAPSHOT]
-    );
+    let mut writes = cluster.delete(SNAPSHOT, "n").settled_writes();
+    writes.retain(|write| !write.contains("snapshot-images-"));
+    assert_eq!(writes, [UPDATE_SNAPSHOT]);
     assert_eq!(cluster.find(SNAPSHOT, "n"), None);
 }
 

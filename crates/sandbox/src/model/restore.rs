@@ -1,4 +1,4 @@
-//! The images and volumes that a resumed sandbox's pod starts from.
+//! The images and volumes that a pod starts from, in a resumed sandbox or with a `snapshotRef`.
 //!
 //! A pause saves the pod's files as images, which a SandboxSnapshot lists. The resume copies that
 //! list into an annotation of the sandbox, because applying the user's manifest may reset the spec.
@@ -27,11 +27,11 @@ use crate::{
     reasons,
 };
 
-/// The annotation of a pause's snapshot with the names of the pod's pull Secrets, as a JSON list.
-const PULL_SECRETS_ANNOTATION: &str = "drover.dev/pull-secrets";
+/// The annotation of a snapshot with the names of the pod's pull Secrets, as a JSON list.
+pub(crate) const PULL_SECRETS_ANNOTATION: &str = "drover.dev/pull-secrets";
 
 /// Adds the names of the pull Secrets of `pod` to a new snapshot.
-pub(super) fn record_pull_secrets(snapshot: &mut Value, pod: Value) {
+pub(crate) fn record_pull_secrets(snapshot: &mut Value, pod: Value) {
     let secrets = items(&pod["spec"]["imagePullSecrets"]);
     let names: Vec<_> = secrets.filter_map(|it| it["name"].as_str()).collect();
     snapshot["metadata"]["annotations"][PULL_SECRETS_ANNOTATION] = json!(names).to_string().into();
@@ -51,7 +51,7 @@ fn pull_secrets(snapshot: &SandboxSnapshot, options: &SnapshotOptions) -> Vec<St
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Restore {
+pub(crate) struct Restore {
     /// When the snapshot was created. It is empty if that is not known.
     #[serde(skip_serializing_if = "is_default")]
     time: String,
@@ -66,9 +66,9 @@ pub(super) struct Restore {
 impl Restore {
     /// This annotation is on the sandbox, and on each pod that starts from the snapshot. `{}`
     /// restores nothing.
-    pub(super) const ANNOTATION: &str = "drover.dev/restore";
+    pub(crate) const ANNOTATION: &str = "drover.dev/restore";
 
-    pub(super) fn of(sandbox: &BatchSandbox) -> Result<Option<Self>, Cause> {
+    pub(crate) fn of(sandbox: &BatchSandbox) -> Result<Option<Self>, Cause> {
         let Some(text) = sandbox.annotation(Self::ANNOTATION) else {
             return Ok(None);
         };
@@ -78,7 +78,7 @@ impl Restore {
         Ok((!restore.images.is_empty()).then_some(restore))
     }
 
-    pub(super) fn from_snapshot(snapshot: &SandboxSnapshot, options: &SnapshotOptions) -> Self {
+    pub(crate) fn from_snapshot(snapshot: &SandboxSnapshot, options: &SnapshotOptions) -> Self {
         let containers = snapshot.containers().iter();
         let images = containers.map(|it| (it.container_name.clone(), pinned_image(snapshot, it)));
         let created = snapshot.metadata.creation_timestamp.as_ref();
@@ -93,7 +93,7 @@ impl Restore {
     /// The annotation for a sandbox that has none, although `pod` has started from a pause's
     /// snapshot. That happens after `kubectl replace`, after the pod was adopted, and if another
     /// controller or an earlier release of Drover has resumed the sandbox.
-    pub(super) fn recovered(sandbox: &BatchSandbox, pod: &PodView) -> Option<String> {
+    pub(crate) fn recovered(sandbox: &BatchSandbox, pod: &PodView) -> Option<String> {
         if sandbox.annotation(Self::ANNOTATION).is_some() {
             return None;
         }
@@ -106,15 +106,18 @@ impl Restore {
         restore.images = saved
             .map(|it| (it.name.clone(), it.image.clone()))
             .collect();
-        // A sandbox that was never paused has such an image only because its user has chosen it.
-        (sandbox.spec.pause.is_some() && !restore.images.is_empty()).then(|| restore.to_text())
+        // A sandbox that was never paused has such an image only because its user has chosen it, or has forked it.
+        (sandbox.spec.pause.is_some()
+            && sandbox.spec.snapshot_ref.is_none()
+            && !restore.images.is_empty())
+        .then(|| restore.to_text())
     }
 
-    pub(super) fn to_text(&self) -> String {
+    pub(crate) fn to_text(&self) -> String {
         json!(self).to_string()
     }
 
-    pub(super) fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         match &*self.time {
             "" => "the snapshot of the last pause".into(),
             time => format!("the snapshot of {time}"),
@@ -122,7 +125,7 @@ impl Restore {
     }
 
     /// Makes the pod of `template` start with the saved files, or says why it cannot.
-    pub(super) fn apply(&self, template: &mut PodTemplate) -> Result<(), Cause> {
+    pub(crate) fn apply(&self, template: &mut PodTemplate) -> Result<(), Cause> {
         let containers = &mut template.containers;
         let has = |name: &str| containers.iter().any(|it| text(it, "name") == name);
         if let Some(name) = self.images.keys().find(|name| !has(name)) {
@@ -141,7 +144,7 @@ impl Restore {
     }
 
     /// Gives `container` its saved image. That image is in a registry, so it must be pulled.
-    pub(super) fn set_image(&self, container: &mut Object) {
+    pub(crate) fn set_image(&self, container: &mut Object) {
         let Some(image) = self.images.get(text(container, "name")) else {
             return;
         };
@@ -151,7 +154,7 @@ impl Restore {
         }
     }
 
-    pub(super) fn add_pull_secrets(&self, pod_spec: &mut Object) {
+    pub(crate) fn add_pull_secrets(&self, pod_spec: &mut Object) {
         let existing = pod_spec.get("imagePullSecrets").into_iter().flat_map(items);
         let mut secrets: Vec<_> = existing.cloned().collect();
         for name in &self.pull_secrets {
