@@ -24,6 +24,7 @@ cases! {
         pools_survive_sampled_faults,
         pauses_survive_sampled_faults,
         evaluations_survive_sampled_faults,
+        a_result_survives_a_restart_before_its_outcome_is_stored,
         forks_survive_sampled_faults,
         workspaces_survive_sampled_faults,
         batches_survive_sampled_faults,
@@ -54,6 +55,22 @@ async fn pauses_survive_sampled_faults(env: TestEnv) -> Result<()> {
 
 async fn evaluations_survive_sampled_faults(env: TestEnv) -> Result<()> {
     assert_survives_sampled_faults(&env, subjects::EVALUATIONS).await
+}
+
+async fn a_result_survives_a_restart_before_its_outcome_is_stored(env: TestEnv) -> Result<()> {
+    manifests::install_all_crds(&env.cluster.client()).await?;
+    let subject = subjects::EVALUATIONS;
+    let mut scenario = (subject.scenarios)().remove(1);
+    scenario.steps.truncate(1);
+    // The first result is among these writes. Its exact position depends on timing.
+    let kills =
+        |points: &mut Vec<_>| *points = (5..12).map(|write| (write, Fault::KillAfter)).collect();
+    let summary = faults::sweep(&env, &subject, &scenario, kills).await;
+    assert!(
+        summary.violations.is_empty() && summary.injected == 7,
+        "{summary:?}"
+    );
+    Ok(())
 }
 
 async fn forks_survive_sampled_faults(env: TestEnv) -> Result<()> {

@@ -83,13 +83,19 @@ pub(super) fn sync(
             wanted.push((*index, task.to_string(), Some(to_json(end))));
         }
     }
-    // The result of an earlier run must not pass for that of a task which has not ended.
+    // The result of an earlier run must not pass for that of a task which has not ended. But a controller that has just
+    // started may find a result whose outcome was not stored yet, so it keeps that until the executor has answered.
     let ended = BTreeSet::from_iter(outcomes.iter().map(|(index, it)| it.task.unwrap_or(*index)));
-    wanted.extend(
-        (0..count)
-            .filter(|task| !ended.contains(task))
-            .map(|task| (task, task.to_string(), None)),
-    );
+    let has_answered = |pod: &&SandboxPod| {
+        let state = observed.report(pod).map(|it| &it.state);
+        !matches!(
+            state,
+            None | Some(TaskState::NotPolled | TaskState::NeverAnswered)
+        )
+    };
+    let unfinished =
+        (0..count).filter(|task| !ended.contains(task) && pods.get(task).is_none_or(has_answered));
+    wanted.extend(unfinished.map(|task| (task, task.to_string(), None)));
     let store = Store {
         pages: observed.inputs.related.pages.clone(),
         label: OWNER_LABEL,
