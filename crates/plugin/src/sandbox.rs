@@ -112,6 +112,13 @@ pub(crate) fn is_activity_observed(sandbox: &Object) -> bool {
             .is_none_or(|it| it.starts_with(observed) && it.is_empty() == observed.is_empty())
 }
 
+/// Returns the UID of the sandbox that is marked on a pool pod as its holder.
+pub(crate) fn holder_uid(pod: &Object) -> Option<String> {
+    pod.json_annotation(HOLDER_ANNOTATION)["uid"]
+        .as_str()
+        .map(str::to_owned)
+}
+
 /// Finds the pod at an index of a sandbox.
 pub(crate) struct PodLocator<'a> {
     sandbox: &'a Object,
@@ -146,9 +153,7 @@ impl<'a> PodLocator<'a> {
             .filter(|pod| !pod.is_terminating())
             .find(|pod| {
                 if pool_pod == Some(pod.name()) {
-                    return pod.json_annotation(HOLDER_ANNOTATION)["uid"]
-                        .as_str()
-                        .is_none_or(|holder| holder == uid);
+                    return holder_uid(pod).is_none_or(|holder| holder == uid);
                 }
                 pod.label(INDEX_LABEL) == index
                     && pod

@@ -39,6 +39,11 @@ pub(crate) fn print(text: &str) -> Result<(), Error> {
         .map_err(Error::Output)
 }
 
+/// Writes untrusted lines, such as those of a log, to standard output.
+pub(crate) fn print_lines<'a>(lines: impl Iterator<Item = &'a str>) -> Result<(), Error> {
+    print(&lines.map(|line| escape(line) + "\n").collect::<String>())
+}
+
 /// Writes `value` to standard output as JSON or YAML.
 pub(crate) fn print_as(format: Format, value: &impl Serialize) -> Result<(), Error> {
     if format == Format::Yaml {

@@ -85,14 +85,7 @@ async fn print_attempts(
             terminal::sanitize(&text)
         ))
     };
-    let body = |text: &str| {
-        terminal::print(
-            &text
-                .lines()
-                .map(|line| terminal::escape(line) + "\n")
-                .collect::<String>(),
-        )
-    };
+    let body = |text: &str| terminal::print_lines(text.lines());
     let attempts = job.status.list("/podStatuses");
     let describe = |name: &str| match attempts.iter().find(|attempt| attempt["name"] == name) {
         Some(attempt) if attempt["exitCode"].is_number() => {

@@ -80,13 +80,7 @@ fn print_failed(rows: &[Row], tail: Option<u32>) -> Result<(), Error> {
 fn print(output: &TaskOutput, tail: Option<u32>) -> Result<(), Error> {
     for text in [&output.stdout, &output.stderr] {
         let skipped = tail.map_or(0, |tail| text.lines().count().saturating_sub(tail as usize));
-        terminal::print(
-            &text
-                .lines()
-                .skip(skipped)
-                .map(|line| terminal::escape(line) + "\n")
-                .collect::<String>(),
-        )?;
+        terminal::print_lines(text.lines().skip(skipped))?;
     }
     Ok(())
 }

@@ -9,13 +9,14 @@ use std::collections::HashMap;
 use drover_api::{
     claimset::{CNClaim, keys::CLAIMED_BY_LABEL},
     collaset::PodDecoration,
-    sandbox::{ALLOC_RELEASE_ANNOTATION, ALLOC_STATUS_ANNOTATION, HOLDER_ANNOTATION},
+    sandbox::{ALLOC_RELEASE_ANNOTATION, ALLOC_STATUS_ANNOTATION},
 };
 use drover_core::conditions::RECONCILING;
 
 use crate::{
     kind::Kind,
     object::{Fields, Object},
+    sandbox::holder_uid,
 };
 
 /// An index of the objects of one namespace.
@@ -24,13 +25,6 @@ pub(crate) struct ChildIndex<'a> {
     by_name: HashMap<(Kind, &'a str), &'a Object>,
     /// The objects by the UID of their controller, and pool pods also by the UID of their holder.
     by_parent: HashMap<String, Vec<&'a Object>>,
-}
-
-/// Returns the UID of the sandbox that is marked on a pool pod as its holder.
-pub(super) fn holder_uid(pod: &Object) -> Option<String> {
-    pod.json_annotation(HOLDER_ANNOTATION)["uid"]
-        .as_str()
-        .map(str::to_owned)
 }
 
 impl<'a> ChildIndex<'a> {

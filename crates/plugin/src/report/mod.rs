@@ -26,7 +26,7 @@ use serde::{Serialize, Serializer};
 use crate::{
     kind::Kind,
     object::{Fields, Object},
-    sandbox::Task,
+    sandbox::{Task, holder_uid},
 };
 
 /// One object in the tree. Its serialized form is the output of `-o json`.
@@ -92,7 +92,7 @@ impl TreeNode {
             Lifetime::LongRunning
         };
         let node = |child: &Object| match child.kind {
-            Kind::Pod if object.kind == Kind::Pool && children::holder_uid(child).is_some() => {
+            Kind::Pod if object.kind == Kind::Pool && holder_uid(child).is_some() => {
                 // A problem of a pod that is granted to a sandbox is not the pool's problem.
                 let mut granted = pod::node(child, lifetime);
                 if let Some(cause) = &mut granted.cause {

@@ -13,6 +13,7 @@ use serde::Serialize;
 use crate::{
     kind::Kind,
     object::{Fields, Object, unsigned},
+    sandbox,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -30,7 +31,7 @@ impl Progress {
                 let status = object.status::<BatchSandbox>();
                 let replicas = unsigned(object.sandbox_spec()?.replicas);
                 // A sandbox with a task template runs a command, its task, in each of its pods.
-                if object.at("/spec/taskTemplate").is_object() {
+                if sandbox::has_tasks(object) {
                     let finished = unsigned(status.task_succeed) + unsigned(status.task_failed);
                     (finished, replicas, "tasks")
                 } else {

@@ -26,7 +26,7 @@ pub(super) fn policy_change(observed: &Observed) -> PolicyChange {
     let network = match &sandbox.network {
         // The snapshot may supply a network.
         _ if sandbox.fork.is_err() => return PolicyChange::default(),
-        // The annotation with the Pool's spec is lost, and with it the network that the pods should have.
+        // The copy of the Pool's spec has been removed, so the wanted network is not known, and the policy stays.
         None if sandbox.has_left_pool() && sandbox.templates.required_pod().is_err() => {
             return PolicyChange::default();
         }

@@ -50,7 +50,7 @@ pub(super) fn collect(
     let has_no_state = observed.stored_state.uid.is_empty();
     let is_rerun_requested =
         !has_no_state && applied_rerun(observed) > observed.stored_state.rerun_failed;
-    // Stored results say more than the counts.
+    // A task that has a stored result gets its exit code from there, and is taken out of the counts.
     let count = sandbox.replicas().min(MAX_POOLED);
     let exit_codes =
         task_results::stored_exit_codes(observed, if has_no_state { count } else { 0 });

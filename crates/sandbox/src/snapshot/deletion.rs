@@ -4,7 +4,6 @@
 //! The commit Job runs the committer, a program that freezes the pod's processes while it saves
 //! their files. The unpause Job thaws the processes, which lets them continue.
 
-use drover_api::sandbox::{DeletionPolicy, SandboxSnapshot};
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::FailureReason;
 
@@ -53,10 +52,14 @@ pub(super) fn next_step(context: Context<'_>) -> NextStep<'_> {
 /// If the record is refused, as in a namespace that is being deleted, the images stay and the snapshot goes.
 fn record_images(context: Context<'_>) -> NextStep<'_> {
     let observed = context.observed;
-    // A snapshot of a paused sandbox has the images of the pause, which must not take them along later.
-    let retains = |it: &SandboxSnapshot| it.spec.deletion_policy == Some(DeletionPolicy::Retain);
-    if retains(context.snapshot) {
-        if let Some(pause) = observed.shared_pause.as_deref().filter(|it| !retains(it)) {
+    // A snapshot of a paused sandbox shares its images with the snapshot of the pause. If this snapshot retains them,
+    // they must not be deleted after the other snapshot either.
+    if record::retains_images(context.snapshot) {
+        if let Some(pause) = observed
+            .shared_pause
+            .as_deref()
+            .filter(|it| !record::retains_images(it))
+        {
             return Action::RetainImagesOf(pause).into();
         }
         if let Some(record) = observed

@@ -94,6 +94,10 @@ impl ImageRecord {
     }
 }
 
+pub(in crate::snapshot) fn retains_images(snapshot: &SandboxSnapshot) -> bool {
+    snapshot.spec.deletion_policy == Some(DeletionPolicy::Retain)
+}
+
 /// The key of the record for `snapshot`.
 pub(in crate::snapshot) fn key(snapshot: &SandboxSnapshot, options: &SnapshotOptions) -> Key {
     let name = format!(
@@ -111,10 +115,7 @@ pub(in crate::snapshot) fn create(
     snapshot: &SandboxSnapshot,
     options: &SnapshotOptions,
 ) -> Option<Write> {
-    if !options.is_configured()
-        || options.keeps_images
-        || snapshot.spec.deletion_policy == Some(DeletionPolicy::Retain)
-    {
+    if !options.is_configured() || options.keeps_images || retains_images(snapshot) {
         return None;
     }
     let images = own_images(snapshot, options);

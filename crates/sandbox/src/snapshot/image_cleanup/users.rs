@@ -6,14 +6,14 @@
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use drover_api::{
-    sandbox::{BatchSandbox, DeletionPolicy, Pool, SandboxSnapshot},
+    sandbox::{BatchSandbox, Pool, SandboxSnapshot},
     schema::RawObject,
 };
 use drover_core::{pod::PodView, text::error_chain};
 use drover_runtime::{Index, Task, TaskContext, View};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
-use super::record::ImageRecord;
+use super::record::{ImageRecord, retains_images};
 use crate::{
     caches::Caches,
     model::{pool_pod::PoolPod, snapshots::TAG_PREFIX},
@@ -140,9 +140,7 @@ impl Users {
     pub(super) fn usage(&self, record: &ImageRecord) -> Usage {
         let keys = record.image_keys();
         let snapshots = users(&self.snapshots, record, &keys);
-        let retains =
-            |it: &Arc<SandboxSnapshot>| it.spec.deletion_policy == Some(DeletionPolicy::Retain);
-        let is_in_use = !snapshots.iter().all(retains)
+        let is_in_use = !snapshots.iter().all(|it| retains_images(it))
             || !users(&self.sandboxes, record, &keys).is_empty()
             || !users(&self.pools, record, &keys).is_empty()
             || !users(&self.own_pods, record, &keys).is_empty()
