@@ -12,6 +12,7 @@ use std::{
     process::ExitCode,
     str::FromStr,
     sync::Arc,
+    time::Instant,
 };
 
 use anyhow::{Result, anyhow, bail};
@@ -38,6 +39,9 @@ pub const HELM_VARIABLE: &str = "DROVER_E2E_HELM_VERSION";
 
 /// This variable names a file that gets the first lines of each failure.
 pub const FAILURES_VARIABLE: &str = "DROVER_E2E_FAILURES";
+
+/// This variable names a file that gets a line for each test, with the seconds that it took.
+const DURATIONS_VARIABLE: &str = "DROVER_E2E_DURATIONS";
 
 /// The variable and the value that make the suite use `provider`.
 pub fn provider_variable(provider: &Provider) -> (&'static str, String) {
@@ -164,9 +168,15 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
     let trial = |case: Case| {
         let (suite, runtime) = (suite.clone(), runtime.handle().clone());
         Trial::ignorable_test(case.name.clone(), move || {
+            let start = Instant::now();
             let result = runtime
                 .block_on(suite.run(&case))
                 .map_err(|error| format!("{error:#}"));
+            let seconds = start.elapsed().as_secs_f32();
+            drop(append_to(
+                DURATIONS_VARIABLE,
+                &format!("{seconds:.1} {}\n", case.name),
+            ));
             Ok(result.inspect_err(|error| drop(append_to_failure_file(&case.name, error)))?)
         })
     };
@@ -187,18 +197,21 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
 }
 
 fn append_to_failure_file(test: &str, error: &str) -> io::Result<()> {
-    let Some(path) = env::var_os(FAILURES_VARIABLE) else {
-        return Ok(());
-    };
     let head: String = error
         .lines()
         .take(12)
         .map(|line| format!("  {line:.600}\n"))
         .collect();
-    File::options()
-        .append(true)
-        .open(path)?
-        .write_all(format!("\n{test}\n{head}").as_bytes())
+    append_to(FAILURES_VARIABLE, &format!("\n{test}\n{head}"))
+}
+
+/// Appends `text` to the file that `variable` names, if the variable is set.
+fn append_to(variable: &str, text: &str) -> io::Result<()> {
+    let Some(path) = env::var_os(variable) else {
+        return Ok(());
+    };
+    let mut file = File::options().create(true).append(true).open(path)?;
+    file.write_all(text.as_bytes())
 }
 
 impl Suite {

@@ -60,7 +60,10 @@ impl<'a> Processes<'a> {
         command
             .args(args)
             .env_clear()
-            .env("PATH", self.tools.path_variable());
+            .env("PATH", self.tools.path_variable())
+            // The components are Go programs with small heaps. Collecting garbage less often costs
+            // some memory, and saves CPU time, which is what limits the tests.
+            .env("GOGC", "400");
         Ok(command)
     }
 
