@@ -1,7 +1,7 @@
 //! Runs the fault sweep, which injects each fault at each write of a controller, and then the runs
 //! with random faults. Prints a table with a row for each scenario.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -39,11 +39,15 @@ pub(crate) struct Faults {
     /// How many random runs for each controller
     #[arg(long, value_name = "N", default_value_t = 16)]
     seeds: u32,
+    /// The directory with Drover's binaries [default: they are built]
+    #[arg(long, value_name = "DIRECTORY")]
+    binaries: Option<PathBuf>,
 }
 
 impl Faults {
     pub(crate) async fn run(self) -> Result<()> {
-        let binaries = binaries::build(binaries::Profile::Debug)?;
+        let build = || binaries::build(binaries::Profile::Debug);
+        let binaries = self.binaries.clone().map_or_else(build, Ok)?;
         // Each row of the table gets a new cluster, because deleting a namespace for each run would
         // cost more than the run.
         let new_env = async || {

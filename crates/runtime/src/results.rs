@@ -5,7 +5,7 @@
 
 use std::{
     borrow::Cow,
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     fmt::Debug,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
@@ -76,6 +76,13 @@ struct Summary<E> {
     /// The results, sorted by the hashes of their keys.
     entries: Vec<Entry<E>>,
     bytes: usize,
+    /// The first and the last key, in the [order](sort_key) in which results tend to be stored.
+    key_range: [Box<str>; 2],
+}
+
+/// Orders indexes as numbers.
+fn sort_key(key: &str) -> (usize, &str) {
+    (key.len(), key)
 }
 
 #[derive(Clone, Debug)]
@@ -90,6 +97,7 @@ impl<E> Summary<E> {
         Self {
             entries: Vec::new(),
             bytes: 0,
+            key_range: Default::default(),
         }
     }
 }
@@ -104,7 +112,13 @@ fn summarize<'de, D: Deserializer<'de>, E: Excerpt>(json: D) -> Result<Summary<E
     let mut entries: Vec<_> = data.iter().map(entry).collect();
     entries.sort_unstable_by_key(|entry| entry.key_hash);
     let bytes = data.values().map(|text| size(text)).sum();
-    Ok(Summary { entries, bytes })
+    let keys = || data.keys().map(|key| sort_key(key));
+    let key_range = [keys().min(), keys().max()].map(|key| key.unwrap_or_default().1.into());
+    Ok(Summary {
+        entries,
+        bytes,
+        key_range,
+    })
 }
 
 fn hash(text: &str) -> u64 {
@@ -175,11 +189,10 @@ impl<E: Excerpt> Store<E> {
         let (mut changes, mut additions) = (Changes::default(), Vec::new());
         let mut patches = BTreeMap::<usize, Value>::new();
         let mut total: usize = self.pages.iter().map(|page| page.data.bytes).sum();
+        let wanted = Vec::from_iter(wanted);
+        let stored = self.find(wanted.iter().map(|(key, _)| *key));
         for (key, result) in wanted {
-            let key_hash = hash(key);
-            let mut pages = self.pages.iter().enumerate();
-            let stored = pages.find_map(|(at, page)| Some((at, page.entry(key_hash)?.result_hash)));
-            match (stored, result) {
+            match (stored.get(key).copied(), result) {
                 (None, None) => continue,
                 (Some((_, stored)), Some(text)) if stored == hash(text) => continue,
                 // A new result may not fit the page of the old one, so the old one is removed first.
@@ -204,6 +217,24 @@ impl<E: Excerpt> Store<E> {
             |(at, data): (usize, Value)| Write::patch(&*self.pages[at], json!({"data": data}));
         changes.writes.extend(patches.into_iter().map(patch));
         changes
+    }
+
+    /// The position of the page and the hash of the result, for each of `keys` that is stored. A page is searched
+    /// only for the keys in its range, so the pages of earlier results cost next to nothing.
+    fn find<'a>(&self, keys: impl Iterator<Item = &'a str>) -> HashMap<&'a str, (usize, u64)> {
+        let mut keys = Vec::from_iter(keys.map(sort_key));
+        keys.sort_unstable();
+        let mut found = HashMap::new();
+        for (at, page) in self.pages.iter().enumerate() {
+            let [first, last] = page.data.key_range.each_ref().map(|key| sort_key(key));
+            let from_first = keys.iter().skip(keys.partition_point(|key| *key < first));
+            for (_, key) in from_first.take_while(|key| **key <= last) {
+                if let Some(entry) = page.entry(hash(key)) {
+                    found.entry(*key).or_insert((at, entry.result_hash));
+                }
+            }
+        }
+        found
     }
 
     /// Adds as many of `additions` as fit to the patch of the last page. If none fits, returns the write that
@@ -246,5 +277,32 @@ impl<E: Excerpt> Store<E> {
         let mut page = json!({"metadata": metadata});
         fill(&mut page["data"], &Summary::empty());
         Some(Write::create::<Page<E>>(&name, page))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_result_is_found_in_pages_whose_ranges_overlap() {
+        let page = |keys: &[&str]| {
+            let data = Value::from_iter(keys.iter().map(|key| (*key, "result")));
+            Arc::new(serde_json::from_value(json!({"metadata": {}, "data": data})).unwrap())
+        };
+        let store = Store::<()> {
+            pages: vec![
+                page(&["2", "9", "11"]),
+                page(&[]),
+                page(&["10", "job", "1"]),
+            ],
+            label: "",
+            max_bytes: 0,
+            max_total_bytes: 0,
+        };
+        let found = store.find(["job", "11", "3", "1", "10", "2", "12"].into_iter());
+        let pages = BTreeMap::from_iter(found.iter().map(|(key, (at, _))| (*key, *at)));
+        let expected = [("1", 2), ("10", 2), ("11", 0), ("2", 0), ("job", 2)];
+        assert_eq!(pages, expected.into());
     }
 }

@@ -43,7 +43,7 @@ fn expected_requests(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
             vec![("list pods", 2), ("patch batchsandboxes/status", 1)],
         ),
         "batch/complete" => (SIZE + 1, vec![("create jobs", SIZE), ("patch jobs", SIZE)]),
-        "batch/array" => (
+        "batch/array" | "batch/array-end" => (
             2 * SIZE + 1,
             vec![
                 ("create jobs", SIZE),

@@ -18,10 +18,42 @@ use crate::{Sample, trial::Trial};
 const PARALLEL: usize = 100;
 const ITEMS_PER_CHUNK: usize = 1000;
 const LINES_PER_CONFIG_MAP: usize = 50_000;
+const MOST_LAST_JOBS: usize = 2000;
+const RESULTS_PER_CONFIG_MAP: usize = 400;
+/// About as many results fit the default `results.maxTotalBytes`.
+const MOST_EARLIER_RESULTS: usize = 200_000;
 
 /// Runs a job for each of `size` indexes.
 pub(super) async fn indexes(trial: &Trial, size: usize) -> Result<Sample> {
     complete(trial, json!({"count": size}), size, size).await
+}
+
+/// Runs the last jobs of an array in which `size` jobs have finished already, and have left their results.
+pub(super) async fn last_jobs(trial: &Trial, size: usize) -> Result<Sample> {
+    let (batches, jobs) = (trial.env.api(BATCH), size.min(MOST_LAST_JOBS));
+    let (items, results) = (size + jobs, size.min(MOST_EARLIER_RESULTS));
+    trial.stop_controller().await?;
+    let batch = json!({"array": {"count": items}, "template": template(), "suspend": true});
+    let batch = batches.create("a", spec(batch)).await?;
+    let status = json!({"array": {"items": items, "next": size}});
+    trial.user.patch_status(BATCH, "a", status).await?;
+    let owner = json!({"apiVersion": BATCH.api_version, "kind": BATCH.name, "name": "a", "uid": batch.uid(), "controller": true});
+    let metadata = json!({"labels": {OWNER_LABEL: batch.uid()}, "ownerReferences": [owner]});
+    for (number, first) in (0..results).step_by(RESULTS_PER_CONFIG_MAP).enumerate() {
+        let indexes = first..results.min(first + RESULTS_PER_CONFIG_MAP);
+        let data = Value::from_iter(indexes.map(|index| (index.to_string(), "done")));
+        let page = json!({"metadata": metadata, "data": data});
+        let name = format!("a-earlier-{number}");
+        trial.user.create(CONFIG_MAP, &name, page).await?;
+    }
+    trial.start_controller()?;
+    if trial.floor.is_none() {
+        batches.until_is("a", "Paused").await?;
+    }
+    let resume = trial
+        .user
+        .patch(BATCH, "a", spec(json!({"suspend": false})));
+    measure(trial, resume, items, jobs, results + jobs).await
 }
 
 /// Runs `size` lines of ConfigMaps, with many lines in each job.
@@ -59,16 +91,28 @@ fn template() -> Value {
 }
 
 async fn complete(trial: &Trial, array: Value, items: usize, jobs: usize) -> Result<Sample> {
+    let batch = spec(json!({"array": array, "template": template()}));
+    measure(
+        trial,
+        trial.user.create(BATCH, "a", batch),
+        items,
+        jobs,
+        jobs,
+    )
+    .await
+}
+
+/// Measures from `start` until the batch of `items` has run `jobs` jobs, and checks that it then has `results`.
+async fn measure(
+    trial: &Trial,
+    start: impl Future<Output = Result<()>>,
+    items: usize,
+    jobs: usize,
+    results: usize,
+) -> Result<Sample> {
     let batches = trial.cache(BATCH).await?;
     let run = async {
-        trial
-            .user
-            .create(
-                BATCH,
-                "a",
-                spec(json!({"array": array, "template": template()})),
-            )
-            .await?;
+        start.await?;
         if let Some(floor) = &trial.floor {
             let cache = trial.cache(JOB).await?;
             let run_job = async |index: usize| {
@@ -103,10 +147,13 @@ async fn complete(trial: &Trial, array: Value, items: usize, jobs: usize) -> Res
         let pages = config_maps
             .iter()
             .filter(|it| it["metadata"]["labels"][OWNER_LABEL].is_string());
-        let results: usize = pages
+        let stored: usize = pages
             .filter_map(|page| Some(page["data"].as_object()?.len()))
             .sum();
-        ensure!(results == jobs, "{results} of {jobs} results are stored");
+        ensure!(
+            stored == results,
+            "{stored} of {results} results are stored"
+        );
     }
     Ok(sample)
 }

@@ -54,7 +54,7 @@ macro_rules! workload {
 }
 
 /// All workloads.
-pub const WORKLOADS: [Workload; 10] = [
+pub const WORKLOADS: [Workload; 11] = [
     workload!(
         "sandbox/one-pooled",
         Sandbox,
@@ -76,6 +76,7 @@ pub const WORKLOADS: [Workload; 10] = [
         built_in: Some(|trial, size| Box::pin(arrays::indexed_job(trial, size))),
         ..workload!("batch/array", Batch, 2000, 1.0, arrays::indexes)
     },
+    workload!("batch/array-end", Batch, 99_000, 1.0, arrays::last_jobs),
     workload!("batch/chunks", Batch, 100_000, 1.0, arrays::chunks),
     workload!("collaset/rollout", CollaSet, 500, 0.5, rollout::in_place),
     workload!(
