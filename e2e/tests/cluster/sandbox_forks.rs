@@ -105,7 +105,7 @@ async fn ten_forks_have_the_files_and_leave_no_image_behind(env: TestEnv) -> Res
     }
     assert_eq!(prepared.image_count(), 2);
 
-    // A template that names the image keeps it too.
+    // A template that names the image keeps it too, and so does a pod that belongs to no sandbox.
     let image = env
         .api(POD)
         .get("forks-0")
@@ -114,6 +114,7 @@ async fn ten_forks_have_the_files_and_leave_no_image_behind(env: TestEnv) -> Res
         .clone();
     let mut by_hand = idle_pod();
     by_hand["spec"]["containers"][0]["image"] = image;
+    env.api(POD).create("plain", by_hand.clone()).await?;
     env.api(SANDBOX)
         .create("by-hand", spec(json!({"template": by_hand})))
         .await?;
@@ -126,7 +127,11 @@ async fn ten_forks_have_the_files_and_leave_no_image_behind(env: TestEnv) -> Res
         .until_all("there are none", <[_]>::is_empty)
         .await?;
     env.api(POD)
-        .until_all("one is left", |pods| names(pods) == ["by-hand-0"])
+        .until_all("two are left", |pods| names(pods) == ["by-hand-0", "plain"])
+        .await?;
+    env.api(SANDBOX).delete("by-hand").await?;
+    env.api(POD)
+        .until_all("one is left", |pods| names(pods) == ["plain"])
         .await?;
     let is_deletion = |job: &Value| job.name().ends_with("-delete");
     assert!(
@@ -140,7 +145,7 @@ async fn ten_forks_have_the_files_and_leave_no_image_behind(env: TestEnv) -> Res
             && prepared.image_count() == 2
     );
 
-    env.api(SANDBOX).delete("by-hand").await?;
+    env.api(POD).delete("plain").await?;
     jobs.until("the deletion starts", |all| all.iter().any(is_deletion))
         .await?;
     prepared.until_cleaned_up().await?;

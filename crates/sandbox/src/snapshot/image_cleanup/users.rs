@@ -20,8 +20,9 @@ use crate::{
 };
 
 const PAGE_SIZE: u32 = 500;
-const RESCAN_INTERVAL: Duration = Duration::from_mins(10);
-const RETRY_INTERVAL: Duration = Duration::from_secs(10);
+/// A pod that the first scan finds is often about to go, so the delay between scans starts short, and doubles.
+const FIRST_RESCAN_DELAY: Duration = Duration::from_secs(1);
+const MAX_RESCAN_DELAY: Duration = Duration::from_mins(10);
 
 /// An object that can name saved images.
 pub(super) trait NamesImages: View {
@@ -173,17 +174,18 @@ impl Task for PodScan {
     type Output = Result<bool, String>;
 
     async fn run(&self, context: &TaskContext<Self>) {
+        let mut delay = FIRST_RESCAN_DELAY;
         loop {
             let found = self
                 .is_named(&context.input())
                 .await
                 .map_err(|error| error_chain(&error));
             context.report(found.clone());
-            match found {
-                Ok(false) => return,
-                Ok(true) => tokio::time::sleep(RESCAN_INTERVAL).await,
-                Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
+            if found == Ok(false) {
+                return;
             }
+            tokio::time::sleep(delay).await;
+            delay = MAX_RESCAN_DELAY.min(delay * 2);
         }
     }
 }
