@@ -206,6 +206,20 @@ pub(crate) async fn until_webhooks_apply(config_maps: &Objects) -> Result<()> {
     poll("the webhook to be called", is_called).await
 }
 
+/// The TLS settings of a server that presents `identity`.
+pub fn server_config(identity: &rcgen::CertifiedKey<rcgen::KeyPair>) -> Result<ServerConfig> {
+    let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+    #[expect(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but it is what the controllers use"
+    )]
+    let builder = ServerConfig::builder_with_provider(ring::default_provider().into());
+    Ok(builder
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(vec![identity.cert.der().clone()], key.into())?)
+}
+
 /// Returns a webhook's item for a MutatingWebhookConfiguration, and the future that serves it.
 fn listen(
     cluster: &Cluster,
@@ -215,15 +229,7 @@ fn listen(
     calls: Arc<Calls>,
 ) -> Result<(Value, impl Future<Output = ()> + Send + use<>)> {
     let serving = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
-    let key = PrivatePkcs8KeyDer::from(serving.signing_key.serialize_der());
-    #[expect(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but it is what the controllers use"
-    )]
-    let tls = ServerConfig::builder_with_provider(ring::default_provider().into())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(vec![serving.cert.der().clone()], key.into())?;
+    let tls = server_config(&serving)?;
     let listener = cluster.listen()?;
     let webhook = json!({
         "name": "test.drover.dev",

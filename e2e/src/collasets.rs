@@ -7,10 +7,11 @@
 use std::{cell::Cell, time::Duration};
 
 use anyhow::{Result, ensure};
+use drover_api::collaset::keys::PRE_PULL_LABEL;
 use serde_json::{Value, json};
 
 use crate::{
-    Binary, Json, Process, TestEnv,
+    Binary, History, Json, Process, TestEnv,
     fixtures::{IDLE_SCRIPT, container, spec},
     kinds::{COLLASET, POD, SERVICE},
     poll,
@@ -64,10 +65,39 @@ pub async fn start_with_set(env: &TestEnv, set: Value) -> Result<(Process, Vec<V
     Ok((controller, until_rolled_out(env).await?))
 }
 
-/// Returns the pods that have an owner and are not terminating, in order of instance ID.
+/// Whether `pod` only pulls the images for an update.
+pub fn is_pull_pod(pod: &Value) -> bool {
+    pod["metadata"]["labels"][PRE_PULL_LABEL].is_string()
+}
+
+/// Starts to record the states of all pods but those that only pull images.
+pub async fn pod_history(env: &TestEnv) -> Result<History> {
+    env.api(POD).history_of(&format!("!{PRE_PULL_LABEL}")).await
+}
+
+/// Returns a list with one container `c` that answers on port 8080 with the name of its pod. It exits instead if
+/// its image has the file `/crash`.
+pub fn server_containers(image: &str) -> Value {
+    let script = "trap exit TERM; test -e /crash && exit 1; sleep 1; hostname >/tmp/index.html; httpd -f -p 8080 -h /tmp & wait";
+    let mut server = container("c", image, script);
+    server["readinessProbe"] = json!({"httpGet": {"port": 8080}, "periodSeconds": 1});
+    json!([server])
+}
+
+/// Creates the Service `s` for port 8080 of the set's pods.
+pub async fn create_service(env: &TestEnv) -> Result<Value> {
+    let service = json!({"selector": {"app": "s"}, "ports": [{"port": 8080}]});
+    env.api(SERVICE).create("s", spec(service)).await
+}
+
+/// Returns the replicas' pods that have an owner and are not terminating, in order of instance ID.
 pub async fn live_pods(env: &TestEnv) -> Result<Vec<Value>> {
     let mut pods = env.api(POD).all().await?;
-    pods.retain(|pod| !pod.is_terminating() && !pod.list("/metadata/ownerReferences").is_empty());
+    pods.retain(|pod| {
+        !pod.is_terminating()
+            && !pod.list("/metadata/ownerReferences").is_empty()
+            && !is_pull_pod(pod)
+    });
     pods.sort_by_key(|pod| pod.label(INSTANCE_ID_LABEL).to_owned());
     Ok(pods)
 }

@@ -93,6 +93,12 @@ pub const RESOURCE_CONTEXT: Kind = kind(
     "ResourceContext",
     "resourcecontexts",
 );
+pub const OPERATION_JOB: Kind = kind(
+    "apps.kusionstack.io/v1alpha1",
+    "OperationJob",
+    "operationjobs",
+);
+pub const STATEFUL_SET: Kind = kind("apps/v1", "StatefulSet", "statefulsets");
 pub const DECORATION: Kind = kind(
     "apps.kusionstack.io/v1alpha1",
     "PodDecoration",

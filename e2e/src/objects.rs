@@ -271,7 +271,16 @@ impl Objects {
 
     /// Starts to record every stored version from now on.
     pub async fn history(&self) -> Result<History> {
-        let events = watcher::watcher(self.api.clone(), watcher::Config::default()).boxed();
+        self.history_of("").await
+    }
+
+    /// Like [`history`](Self::history), for the objects that match a label selector.
+    pub async fn history_of(&self, selector: &str) -> Result<History> {
+        let events = watcher::watcher(
+            self.api.clone(),
+            watcher::Config::default().labels(selector),
+        )
+        .boxed();
         let mut history = History {
             kind: self.kind,
             events,

@@ -29,3 +29,4 @@ priorityClass.value: {minimum: 1, maximum: 1000000000}
 networkPolicy.apiServerPorts: {minItems: 1, items: {type: integer, minimum: 1, maximum: 65535}}
 commonLabels: {additionalProperties: {type: string}}
 extraObjects: {items: {type: [object, string]}}
+webhookHosts: {items: {type: string, pattern: "^[-A-Za-z0-9.:\\[\\]]+$"}}

@@ -6,3 +6,11 @@ defaults:
   operationDelay: 5s
   # Recreate lets an update give a pod new, empty PVCs.
   claimUpdatePolicy: Patch
+  # Keeps a pod in service until its node has pulled the new images.
+  prePull: true
+
+# Lets the controller read Nodes and manage PodDisruptionBudgets, which sets with onNodeDrain: Replace need.
+watchNodes: false
+
+# The hosts that the webhooks of PodTransitionRules may call, each as HOST or HOST:PORT.
+webhookHosts: []

@@ -79,6 +79,15 @@ spec:
                   selects.
                 format: int32
                 type: integer
+              minReadySeconds:
+                description: >-
+                  How long a pod must have been ready before it counts as available. Defaults to
+                  0.
+                format: int32
+                type: integer
+                x-kubernetes-validations:
+                - message: must not be negative
+                  rule: self >= 0
               namingStrategy:
                 description: How pods are named.
                 properties:
@@ -95,6 +104,25 @@ spec:
                         self == '' || self == 'Random' || self == 'PersistentSequence' ||
                         (oldSelf.hasValue() && oldSelf.value() == self)
                 type: object
+              nodeDrainTimeoutSeconds:
+                description: >-
+                  How long a replacement may hold up a drain. After that, the pod can be evicted.
+                  Defaults to 600.
+                format: int32
+                minimum: 1.0
+                type: integer
+              onNodeDrain:
+                description: >-
+                  With Replace, a pod on a cordoned node cannot be evicted until its replacement
+                  on another node is available. That does not apply to pods with PVCs. With Evict,
+                  a drain evicts the pods like any others. Defaults to Evict.
+                type: string
+                x-kubernetes-validations:
+                - message: must be Evict or Replace
+                  optionalOldSelf: true
+                  rule: >-
+                    self == '' || self == 'Evict' || self == 'Replace' || (oldSelf.hasValue() &&
+                    oldSelf.value() == self)
               paused:
                 description: >-
                   If true, the set does not start to scale or update. Updates in progress are
@@ -108,6 +136,12 @@ spec:
                 x-kubernetes-validations:
                 - message: must not be negative
                   rule: self >= 0
+              restartAt:
+                description: >-
+                  Restarts the containers of all pods that were created up to this time, within
+                  the limits of an update. A time in the future takes effect then.
+                format: date-time
+                type: string
               scaleStrategy:
                 description: How pods are added and removed.
                 properties:
@@ -224,6 +258,17 @@ spec:
                       requirements are ANDed.
                     type: object
                 type: object
+              serviceName:
+                description: >-
+                  The name of a headless Service, under which each pod gets the DNS name
+                  `SET-ID.SERVICE`. A change recreates the pods.
+                type: string
+                x-kubernetes-validations:
+                - message: must be an object's name
+                  optionalOldSelf: true
+                  rule: >-
+                    self == '' || self.matches('^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$') ||
+                    (oldSelf.hasValue() && oldSelf.value() == self)
               template:
                 description: >-
                   The template for the pods. By default, changes to images, CPU, memory and
@@ -233,6 +278,32 @@ spec:
               updateStrategy:
                 description: Which pods are updated, and how.
                 properties:
+                  onFailure:
+                    description: What happens when a rollout fails.
+                    properties:
+                      action:
+                        description: >-
+                          With Rollback, the updated pods go back to status.currentRevision if one of
+                          them exceeds maxRestarts, if the progress deadline passes, or if the webhook of a
+                          PostCheck rule refuses one of them. The spec is not changed. With Wait, the pods
+                          stay as they are. Defaults to Wait.
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be Wait or Rollback
+                          optionalOldSelf: true
+                          rule: >-
+                            self == '' || self == 'Wait' || self == 'Rollback' || (oldSelf.hasValue() &&
+                            oldSelf.value() == self)
+                      maxRestarts:
+                        description: >-
+                          How often the containers of one pod may be restarted after its update. Defaults
+                          to 2.
+                        format: int32
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: must not be negative
+                          rule: self >= 0
+                    type: object
                   operationDelaySeconds:
                     description: >-
                       The number of seconds between taking a pod out of service and updating it, so
@@ -257,10 +328,29 @@ spec:
                       rule: >-
                         self == '' || self == 'InPlaceIfPossible' || self == 'InPlaceOnly' || self ==
                         'Recreate' || self == 'Replace' || (oldSelf.hasValue() && oldSelf.value() == self)
+                  prePull:
+                    description: How new images are pulled before a pod leaves service.
+                    properties:
+                      enabled:
+                        description: >-
+                          If true, a pod stays in service until a short-lived pod has pulled the new
+                          images onto its node. Defaults to true, unless the controller's --default-pre-pull
+                          says otherwise.
+                        type: boolean
+                      timeoutSeconds:
+                        description: >-
+                          The update goes on after this many seconds if the node has neither pulled the
+                          images nor reported an error. Defaults to 600.
+                        format: int32
+                        minimum: 1.0
+                        type: integer
+                    type: object
                   progressDeadlineSeconds:
                     description: >-
                       The number of seconds without progress after which the set reports the
-                      condition Stalled. The controller keeps trying. If unset or 0, there is no deadline.
+                      condition Stalled. The controller keeps trying. The wait of a step does not count. If
+                      unset or 0, there is no deadline, except that onFailure.action Rollback has one of
+                      600.
                     format: int32
                     type: integer
                     x-kubernetes-validations:
@@ -279,27 +369,73 @@ spec:
                         properties:
                           partition:
                             description: >-
-                              The number of pods to keep on their old revisions. Raising it does not roll
-                              back updated pods; revert the template to do that. Defaults to 0, which updates all
-                              pods.
-                            format: int32
-                            type: integer
+                              The number of pods to keep on their old revisions, or a percentage of replicas
+                              that is rounded up. Raising it does not roll back updated pods; revert the
+                              template to do that. Defaults to 0, which updates all pods.
+                            x-kubernetes-int-or-string: true
                             x-kubernetes-validations:
-                            - message: must not be negative
-                              rule: self >= 0
+                            - message: must be a number or a percentage such as 25%, and not negative
+                              optionalOldSelf: true
+                              rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                         type: object
+                      maxSurge:
+                        description: >-
+                          How many extra pods may run during an update. Each available one lets a further
+                          pod leave service. It is a number, or a percentage of replicas that is rounded
+                          up. Defaults to 0.
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a number or a percentage such as 25%, and not negative
+                          optionalOldSelf: true
+                          rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                       maxUnavailable:
                         description: >-
                           No ready pod is taken out of service for an update while this many pods are
                           unavailable or being updated. It is a number, or a percentage of replicas that is
-                          rounded up. Defaults to 25% of replicas, rounded down but at least 1, unless the
-                          controller's --default-max-unavailable says otherwise.
+                          rounded up. It can be 0 only with maxSurge. Defaults to 25% of replicas, rounded
+                          down, and without maxSurge to at least 1. The controller's
+                          --default-max-unavailable changes that default.
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
-                        - message: must be a number or a percentage above 0, such as 1 or 25%
+                        - message: must be a number or a percentage such as 25%, and not negative
                           optionalOldSelf: true
-                          rule: "(type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
+                          rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
+                      steps:
+                        description: >-
+                          The steps of each rollout. After the last step, all pods are updated. Steps
+                          cannot be combined with byPartition or byLabel.
+                        items:
+                          description: One step of a rollout. It updates some pods, and then waits.
+                          properties:
+                            approval:
+                              description: >-
+                                If true, the rollout waits until the step is approved, as by `kubectl drover
+                                promote`.
+                              type: boolean
+                            holdSeconds:
+                              description: How long to wait once those pods are available.
+                              format: int32
+                              minimum: 0.0
+                              type: integer
+                            update:
+                              description: >-
+                                How many pods run the new revision in this step, including those of earlier
+                                steps. It is a number, or a percentage of replicas that is rounded up.
+                              pattern: ^[0-9]+%$
+                              x-kubernetes-int-or-string: true
+                          required:
+                          - update
+                          type: object
+                          x-kubernetes-validations:
+                          - message: a step has either holdSeconds or approval
+                            rule: "!has(self.holdSeconds) || !has(self.approval) || !self.approval"
+                        maxItems: 20
+                        type: array
                     type: object
+                    x-kubernetes-validations:
+                    - message: maxUnavailable or maxSurge must be above 0
+                      optionalOldSelf: true
+                      rule: "!has(self.maxUnavailable) || !(self.maxUnavailable == 0 || self.maxUnavailable == '0%') || (has(self.maxSurge) && self.maxSurge != 0 && self.maxSurge != '0%') || (oldSelf.hasValue() && has(oldSelf.value().maxUnavailable) && oldSelf.value().maxUnavailable == self.maxUnavailable)"
                 type: object
               volumeClaimTemplates:
                 description: >-
@@ -322,8 +458,8 @@ spec:
             properties:
               availableReplicas:
                 description: >-
-                  The number of pods that are ready and in service, which the label
-                  podopslifecycle.kusionstack.io/service-available shows.
+                  The number of pods that have been ready for minReadySeconds and are in service,
+                  which the label podopslifecycle.kusionstack.io/service-available shows.
                 format: int32
                 type: integer
               collisionCount:
@@ -369,10 +505,26 @@ spec:
                 type: string
               lastProgressTime:
                 description: >-
-                  When the set last made progress towards its spec. It is set only if
-                  progressDeadlineSeconds is, and only while the set is not Ready.
+                  When the set last made progress towards its spec. It is set only if there is a
+                  progress deadline, and only while the set is not Ready.
                 format: date-time
                 type: string
+              nodeDrain:
+                description: The node drain for which pods are being replaced.
+                properties:
+                  nodes:
+                    description: The names of the nodes.
+                    items:
+                      type: string
+                    type: array
+                  startTime:
+                    description: When the controller saw that the latest of the nodes is being drained.
+                    format: date-time
+                    type: string
+                required:
+                - nodes
+                - startTime
+                type: object
               observedGeneration:
                 description: >-
                   The generation of the spec that this status describes. It is -1 before the
@@ -393,6 +545,47 @@ spec:
                   podNamingSuffixPolicy is PersistentSequence, finished and terminating pods count too.
                 format: int32
                 type: integer
+              rollout:
+                description: The state of a rollout that has steps, can be rolled back, or was aborted.
+                properties:
+                  failure:
+                    description: >-
+                      Why the rollout was given up. The pods go back to currentRevision, and stay
+                      there until the template changes or the rollout is retried.
+                    properties:
+                      message:
+                        description: The details, such as the pod that has failed.
+                        type: string
+                      reason:
+                        description: TooManyRestarts, ProgressDeadlineExceeded, RuleRefused or Aborted.
+                        type: string
+                    required:
+                    - message
+                    - reason
+                    type: object
+                  holdStartTime:
+                    description: Since when the pods of the current step have been updated and available.
+                    format: date-time
+                    type: string
+                  mostAvailable:
+                    description: >-
+                      The most pods that have been updated and available at once since the spec last
+                      changed. With onFailure.action Rollback, only a higher number counts as progress.
+                    format: int32
+                    type: integer
+                  revision:
+                    description: The name of the ControllerRevision that is being rolled out.
+                    type: string
+                  step:
+                    description: >-
+                      The number of the current step, counted from 1. A number beyond the last step
+                      means that all pods may be updated.
+                    format: int32
+                    type: integer
+                required:
+                - revision
+                - step
+                type: object
               scheduledReplicas:
                 description: The number of pods that have a node.
                 format: int32
@@ -400,6 +593,12 @@ spec:
               selector:
                 description: spec.selector as a string, for the scale subresource.
                 type: string
+              surgeReplicas:
+                description: >-
+                  The number of extra pods for maxSurge. The other counts leave them out, except
+                  for terminatingReplicas.
+                format: int32
+                type: integer
               terminatingReplicas:
                 description: The number of pods that are being deleted.
                 format: int32

@@ -190,7 +190,9 @@ spec:
                       - message: must be PreCheck or PostCheck
                         rule: self == '' || self == 'PreCheck' || self == 'PostCheck'
                     webhook:
-                      description: "Not supported. Drover does not call the webhook: the rule blocks every pod that it applies to, and the object reports Stalled."
+                      description: >-
+                        Makes a pod wait until a web service approves it. The controller's
+                        --webhook-hosts must list the host.
                       properties:
                         clientConfig:
                           description: How to connect to the webhook.
@@ -207,14 +209,18 @@ spec:
                                   description: The CA certificates that verify the server's certificate, as base64-encoded PEM.
                                   type: string
                                 intervalSeconds:
-                                  description: The number of seconds between two polls.
+                                  description: The number of seconds between two polls. Defaults to 5.
                                   format: int64
                                   type: integer
                                 rawQueryKey:
-                                  description: The name of the query parameter that carries the ID of the webhook's task.
+                                  description: >-
+                                    The name of the query parameter that carries the ID of the webhook's task.
+                                    Defaults to task-id.
                                   type: string
                                 timeoutSeconds:
-                                  description: The number of seconds after which polling stops.
+                                  description: >-
+                                    The number of seconds after which polling stops, and the webhook is called
+                                    again. Defaults to 60.
                                   format: int64
                                   type: integer
                                 url:
@@ -230,7 +236,7 @@ spec:
                           - url
                           type: object
                         failurePolicy:
-                          description: Whether a pod passes (Ignore) or waits (Fail) if the call fails.
+                          description: Has no effect. If a call fails, the pods always wait.
                           type: string
                         parameters:
                           description: The values to send to the webhook for each pod.
@@ -377,6 +383,9 @@ spec:
                           reason:
                             description: Why the pod has not passed the rule.
                             type: string
+                          refused:
+                            description: Whether the rule's webhook has refused the pod, rather than not having answered.
+                            type: boolean
                           ruleName:
                             description: The name of the rule.
                             type: string
@@ -401,9 +410,7 @@ spec:
                 format: int64
                 type: integer
               ruleStates:
-                description: >-
-                  The state of webhook rules, as KusionStack's controller records it. Drover does
-                  not use this field.
+                description: The tasks that each webhook rule is polling.
                 items:
                   description: The state of one rule.
                   properties:
@@ -414,7 +421,7 @@ spec:
                       description: The rule's webhook requests.
                       properties:
                         history:
-                          description: The finished requests.
+                          description: The finished requests, which only KusionStack's controller records.
                           items:
                             description: One webhook request.
                             properties:

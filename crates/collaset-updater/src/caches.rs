@@ -1,4 +1,4 @@
-//! The caches and indexes that the four controllers share. A "set" is a CollaSet, a "decoration" is
+//! The caches and indexes that the controllers share. A "set" is a CollaSet, a "decoration" is
 //! a PodDecoration, a "rule" is a PodTransitionRule, and a "context" is a ResourceContext.
 
 use std::sync::Arc;

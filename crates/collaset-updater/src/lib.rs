@@ -7,16 +7,18 @@
 //!     ├──keeps its ids in──▶ ResourceContext
 //!     ├──renders with──────▶ PodDecoration ──controls──▶ ControllerRevision
 //!     └──waits for─────────▶ PodTransitionRule
+//! OperationJob ──asks the set to replace or restart──▶ Pod
 //! ```
 //!
-//! `set`, `decoration`, `transition_rule` and `pod_lifecycle` are the four controllers. They share
-//! `model`, and never import each other. Only one controller writes to each pod: `set`, or
+//! `set`, `decoration`, `transition_rule`, `operation_job` and `pod_lifecycle` are the controllers. They
+//! share `model`, and never import each other. Only one controller operates on each pod: `set`, or
 //! `pod_lifecycle` if the pod has the label `kusionstack.io/control` but belongs to no set.
 
 mod caches;
 mod compat;
 mod decoration;
 mod model;
+mod operation_job;
 mod options;
 mod pod_lifecycle;
 mod reasons;
@@ -28,6 +30,7 @@ mod transition_rule;
 use drover_api::collaset as api;
 use drover_runtime::{Manager, Program};
 pub use options::Options;
+pub use set::preview;
 
 /// The binary's name, Lease and CRDs.
 pub const PROGRAM: Program = Program {
@@ -42,5 +45,6 @@ pub fn register(manager: &mut Manager, options: &Options) {
     set::register(manager, &caches, options);
     pod_lifecycle::register(manager, &caches);
     decoration::register(manager, &caches);
-    transition_rule::register(manager, &caches);
+    transition_rule::register(manager, &caches, options);
+    operation_job::register(manager, &caches);
 }

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use clap::Args;
-use drover_runtime::{parse_duration, spec::IntOrPercent};
+use clap::{ArgAction, Args};
+use drover_runtime::{drain::NodeFlags, parse_duration, spec::IntOrPercent};
+use http::uri::Authority;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-/// Defaults for the fields that a CollaSet leaves unset. They also apply on the CRD of KusionStack,
-/// the Go project that defines this API, which lacks two of those fields.
+/// The flags of the controller. The defaults for a CollaSet's fields also apply on the CRD of KusionStack,
+/// the Go project that defines this API, which lacks most of those fields.
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "CollaSets")]
 pub struct Options {
@@ -23,6 +24,17 @@ pub struct Options {
     /// Recreate lets an update give a pod new, empty PVCs
     #[arg(long = "default-claim-update-policy", value_name = "POLICY", default_value = "Patch", value_parser = ["Patch", "Recreate"])]
     pub(crate) claim_update_policy: String,
+
+    /// Keep a pod in service until its node has pulled the new images
+    #[arg(long = "default-pre-pull", value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
+    pub(crate) pre_pull: bool,
+
+    #[command(flatten)]
+    pub(crate) nodes: NodeFlags,
+
+    /// The hosts that the webhooks of PodTransitionRules may call, each as HOST or HOST:PORT
+    #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
+    pub(crate) webhook_hosts: Vec<Authority>,
 }
 
 fn parse_limit(text: &str) -> Result<IntOrPercent, &'static str> {

@@ -46,3 +46,28 @@ pub(crate) const POD_DELETED: &str = "PodDeleted";
 pub(crate) const SCALE_IN: &str = "ScaleIn";
 pub(crate) const UPDATED_PVC: &str = "UpdatedPVC";
 pub(crate) const UPDATE_TARGET: &str = "UpdateTarget";
+
+// Reasons for rollouts with steps, and for rollbacks.
+pub(crate) const ABORTED: &str = "Aborted";
+pub(crate) const AWAITING_APPROVAL: &str = "AwaitingApproval";
+pub(crate) const HOLDING: &str = "Holding";
+pub(crate) const REQUEST_IGNORED: &str = "RequestIgnored";
+pub(crate) const ROLLED_BACK: &str = "RolledBack";
+pub(crate) const ROLLOUT_FAILED: &str = "RolloutFailed";
+pub(crate) const RULE_REFUSED: &str = "RuleRefused";
+pub(crate) const TOO_MANY_RESTARTS: &str = "TooManyRestarts";
+
+// Reasons for what a pod needs before it leaves service.
+pub(crate) const CANNOT_MOVE: &str = "CannotMove";
+pub(crate) const DISRUPTION_BUDGET: &str = "DisruptionBudget";
+pub(crate) const PRE_PULL_SKIPPED: &str = "PrePullSkipped";
+pub(crate) const PULLING_IMAGES: &str = "PullingImages";
+
+// Reasons for PodTransitionRules and OperationJobs.
+pub(crate) const CONTAINER_NOT_FOUND: &str = "ContainerNotFound";
+pub(crate) const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
+pub(crate) const HOST_NOT_ALLOWED: &str = "HostNotAllowed";
+pub(crate) const NOT_IN_COLLASET: &str = "NotInCollaSet";
+pub(crate) const POD_NOT_FOUND: &str = "PodNotFound";
+pub(crate) const PROCESSING: &str = "Processing";
+pub(crate) const SUCCEEDED: &str = "Succeeded";

@@ -12,7 +12,8 @@ use drover_api::batch::MAX_ITEMS;
 use crate::{connection::Connection, items::FileFormat};
 
 /// Shows why Drover's objects are not ready, waits for them, and pauses, resumes, stops or restarts
-/// them. Runs batches, prints results and logs, and forks or enters sandboxes.
+/// them. Runs batches, prints results and logs, forks or enters sandboxes, and drives the rollouts of
+/// CollaSets.
 #[derive(Parser)]
 #[command(
     name = "kubectl-drover",
@@ -92,7 +93,7 @@ pub(crate) enum Command {
         #[arg(long)]
         failed: bool,
     },
-    /// Print the logs of a RadixBatch's jobs, the latest attempt first, or of a BatchSandbox's task or pod
+    /// Print the logs of a RadixBatch's jobs, of a BatchSandbox's task or pod, or of a CollaSet's pods
     Logs(LogsArgs),
     /// Run a command in a pod of a BatchSandbox
     Exec(ExecArgs),
@@ -115,7 +116,7 @@ pub(crate) enum Command {
     Resume(ObjectArgs),
     /// Stop the unfinished jobs of a RadixBatch
     Stop(JobArgs),
-    /// Run the jobs of a RadixBatch again, or the failed tasks of a BatchSandbox
+    /// Run the jobs of a RadixBatch or the failed tasks of a BatchSandbox again, or restart a CollaSet's pods
     Restart {
         #[command(flatten)]
         jobs: JobArgs,
@@ -126,11 +127,82 @@ pub(crate) enum Command {
         #[arg(long)]
         stopped: bool,
     },
+    /// List the revisions of a CollaSet, or print the template of one
+    History {
+        #[command(flatten)]
+        object: ObjectArgs,
+        /// Print the pod template of the revision with this number
+        #[arg(long, value_name = "N")]
+        revision: Option<u64>,
+    },
+    /// Give a CollaSet the pod template of an earlier revision
+    Undo {
+        #[command(flatten)]
+        object: ObjectArgs,
+        /// The revision's number [default: during a rollout the current revision, else the previous one]
+        #[arg(long, value_name = "N")]
+        to_revision: Option<u64>,
+    },
+    /// Change a field of a CollaSet
+    #[command(subcommand)]
+    Set(SetCommand),
+    /// End the wait of the current step of a CollaSet's rollout
+    Promote(ObjectArgs),
+    /// Send the updated pods of a CollaSet back to the current revision, without changing the spec
+    Abort(ObjectArgs),
+    /// Start a CollaSet's rollout again after it was rolled back
+    Retry(ObjectArgs),
+    /// Show what applying a manifest would do to each pod and PVC of its CollaSets
+    Plan(PlanArgs),
+    /// Print the CollaSet for a Deployment or a StatefulSet, and the steps that move its pods there
+    Convert {
+        /// The Deployment or StatefulSet
+        #[command(flatten)]
+        object: ObjectArgs,
+        /// Print only the steps, as a shell script that expects the CollaSet in NAME.yaml
+        #[arg(long)]
+        script: bool,
+    },
     /// Print a shell's completion script for kubectl-drover
     Completion {
         /// The shell
         shell: clap_complete::Shell,
     },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum SetCommand {
+    /// Change the images of containers
+    Image {
+        /// The CollaSet
+        #[arg(id = "kind", value_name = "KIND/NAME")]
+        object: String,
+        /// The new images. The container * stands for all
+        #[arg(value_name = "CONTAINER=IMAGE", required = true, value_parser = container_and_image)]
+        images: Vec<(String, String)>,
+    },
+}
+
+fn container_and_image(text: &str) -> Result<(String, String), &'static str> {
+    let parts = text
+        .split_once('=')
+        .filter(|(container, image)| !container.is_empty() && !image.is_empty());
+    parts
+        .map(|(container, image)| (container.into(), image.into()))
+        .ok_or("expected CONTAINER=IMAGE")
+}
+
+#[derive(Args)]
+pub(crate) struct PlanArgs {
+    /// A YAML or JSON file, or - for standard input; can be repeated
+    #[arg(short, long, value_name = "FILE", required = true)]
+    pub(crate) filename: Vec<PathBuf>,
+    /// Predict kubectl apply --server-side
+    #[arg(long)]
+    pub(crate) server_side: bool,
+    /// The controller's flag of this name, if it has been changed
+    #[arg(long, value_name = "POLICY", default_value = "Patch", value_parser = ["Patch", "Recreate"])]
+    pub(crate) default_claim_update_policy: String,
 }
 
 #[derive(Args)]
@@ -158,18 +230,21 @@ pub(crate) struct LogsArgs {
     /// This job, or in an array this index
     #[arg(long, value_name = "NAME")]
     pub(crate) job: Option<String>,
-    /// The sandbox's task or pod with this index [default: 0]
+    /// The sandbox's task or pod with this index [default: 0], or the set's pod with this ID [default: all]
     #[arg(long, value_name = "N")]
     pub(crate) index: Option<usize>,
     /// Each job or task that has failed
     #[arg(long, conflicts_with_all = ["job", "index", "container", "follow"])]
     pub(crate) failed: bool,
-    /// The log of this container of the sandbox's pod
+    /// The log of this container of a sandbox's or a set's pod
     #[arg(short, long, value_name = "NAME")]
     pub(crate) container: Option<String>,
-    /// Keep printing the log of the sandbox's pod
+    /// Keep printing the log of a sandbox's or a set's pod
     #[arg(short, long)]
     pub(crate) follow: bool,
+    /// The log of the previous run of a set's container, such as one that has crashed
+    #[arg(short, long)]
+    pub(crate) previous: bool,
     /// Only the last lines of each attempt [default: all, or 20 for the failed jobs of a batch]
     #[arg(long, value_name = "LINES")]
     pub(crate) tail: Option<u32>,

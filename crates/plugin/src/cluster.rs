@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use drover_core::text::error_chain;
 use futures::{AsyncReadExt, Stream, StreamExt, future::join_all};
+use http::{Request, header::CONTENT_TYPE};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client,
-    api::{
-        DeleteParams, DynamicObject, ListParams, LogParams, Patch, PatchParams, PostParams,
-        Preconditions,
-    },
-    core::{Request, Status},
+    api::{DeleteParams, DynamicObject, ListParams, LogParams, Patch, PatchParams, Preconditions},
+    core::Status,
     runtime::{WatchStreamExt, watcher},
 };
 use serde_json::{Value, json};
@@ -28,6 +26,7 @@ use crate::{
 const PAGE_SIZE: u32 = 500;
 const FIELD_MANAGER: &str = "kubectl-drover";
 
+#[derive(Clone)]
 pub(crate) struct Cluster {
     client: Client,
     url: String,
@@ -186,16 +185,27 @@ impl Cluster {
     }
 
     pub(crate) async fn create(&self, kind: Kind, object: &Value) -> Result<Object, Error> {
-        let params = PostParams {
-            field_manager: Some(FIELD_MANAGER.into()),
-            dry_run: false,
-        };
+        self.post(kind, object, "").await
+    }
+
+    /// Returns the object that a create would store. An unknown field is an error.
+    pub(crate) async fn dry_run_create(&self, kind: Kind, object: &Value) -> Result<Object, Error> {
+        self.post(kind, object, "&dryRun=All&fieldValidation=Strict")
+            .await
+    }
+
+    /// kube's `PostParams` lack `fieldValidation`, so `options` are part of the query.
+    async fn post(&self, kind: Kind, object: &Value, options: &str) -> Result<Object, Error> {
         let api = self.api(kind, Some(&self.namespace));
+        let url = format!(
+            "{}?fieldManager={FIELD_MANAGER}{options}",
+            api.resource_url()
+        );
         let create = async {
-            let request =
-                Request::new(api.resource_url()).create(&params, object.to_string().into_bytes());
+            let request = Request::post(url).header(CONTENT_TYPE, "application/json");
+            let request = request.body(object.to_string().into_bytes());
             self.client
-                .request(request.map_err(kube::Error::BuildRequest)?)
+                .request(request.map_err(kube::Error::HttpError)?)
                 .await
         };
         let action = format!("create {kind}/{}", object.text("/metadata/name"));
@@ -259,7 +269,16 @@ impl Cluster {
         key: &str,
         value: &str,
     ) -> Result<Object, Error> {
-        let patch = json!({"metadata": {"uid": object.uid(), "annotations": {key: value}}});
+        self.merge_annotations(object, json!({key: value})).await
+    }
+
+    /// Like [`annotate`](Self::annotate), for several annotations. Null removes one.
+    pub(crate) async fn merge_annotations(
+        &self,
+        object: &Object,
+        annotations: Value,
+    ) -> Result<Object, Error> {
+        let patch = json!({"metadata": {"uid": object.uid(), "annotations": annotations}});
         self.send_patch(&object.target(), Patch::Merge(patch)).await
     }
 

@@ -3,9 +3,11 @@
 use std::{io, time::Duration};
 
 use drover_api::batch::{MAX_JOB_BYTES, MAX_SOURCES};
+use drover_collaset_controller::preview;
 
 use crate::{
-    edit::EditError, items::ItemsError, kind::Kind, manifests::ParseError, target::Target,
+    convert::ConvertError, edit::EditError, items::ItemsError, kind::Kind, manifests::ParseError,
+    target::Target,
 };
 
 /// The source of an error. It is boxed rather than turned into text, so that a `kube::Error` in it
@@ -83,6 +85,22 @@ pub(crate) enum Error {
         timeout: Duration,
         cause: String,
     },
+    #[error("{target} has no revision {number}; kubectl drover history lists them")]
+    NoRevision { target: Target, number: u64 },
+    #[error("cannot convert {target}")]
+    Convert {
+        target: Target,
+        source: ConvertError,
+    },
+    #[error("cannot plan {target}")]
+    Plan {
+        target: Target,
+        source: preview::Error,
+    },
+    #[error("the input has no CollaSet")]
+    NoCollaSet,
+    #[error("kubectl has printed no object")]
+    KubectlOutput(#[source] serde_json::Error),
     #[error("cannot run kubectl")]
     NoKubectl(#[source] io::Error),
     /// kubectl has printed its own message.

@@ -5,19 +5,20 @@ use std::{fmt, str::FromStr};
 use drover_api::{
     batch::RadixBatch,
     claimset::{CNClaim, CNClaimSet},
-    collaset::{CollaSet, PodDecoration, PodTransitionRule},
+    collaset::{CollaSet, OperationJob, PodDecoration, PodTransitionRule, ResourceContext},
     sandbox::{BatchSandbox, Pool, SandboxSnapshot},
 };
 use k8s_openapi::api::{
+    apps::v1::{ControllerRevision, Deployment, StatefulSet},
     batch::v1::Job,
-    core::v1::{ConfigMap, Pod},
+    core::v1::{ConfigMap, PersistentVolumeClaim, Pod},
 };
 use kube::{CustomResourceExt, api::ApiResource};
 use serde::Serialize;
 
 use crate::error::Error;
 
-/// A kind that the plugin can read. All but the last three are Drover's custom resources.
+/// A kind that the plugin can read. Those up to `CNClaim` are Drover's custom resources with a status.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub(crate) enum Kind {
     /// One or more isolated pods, created from a template or taken from a Pool.
@@ -30,6 +31,8 @@ pub(crate) enum Kind {
     RadixBatch,
     /// A set of pods that can be updated in place.
     CollaSet,
+    /// A request to replace or restart some pods of CollaSets once.
+    OperationJob,
     /// Additions, such as sidecars, to the pods of CollaSets.
     PodDecoration,
     /// Rules that a pod must pass before it is taken out of service or put back.
@@ -41,16 +44,22 @@ pub(crate) enum Kind {
     Job,
     Pod,
     ConfigMap,
+    ControllerRevision,
+    Deployment,
+    PersistentVolumeClaim,
+    ResourceContext,
+    StatefulSet,
 }
 
 impl Kind {
     /// Drover's kinds that have a status.
-    pub(crate) const CUSTOM: [Self; 9] = [
+    pub(crate) const CUSTOM: [Self; 10] = [
         Self::BatchSandbox,
         Self::Pool,
         Self::SandboxSnapshot,
         Self::RadixBatch,
         Self::CollaSet,
+        Self::OperationJob,
         Self::PodDecoration,
         Self::PodTransitionRule,
         Self::CNClaimSet,
@@ -60,9 +69,29 @@ impl Kind {
     /// The kinds that run jobs or tasks.
     pub(crate) const RUNNERS: &[Self] = &[Self::BatchSandbox, Self::RadixBatch];
 
+    /// The kinds that can be paused or restarted, and that have logs.
+    pub(crate) const WORKLOADS: &[Self] = &[Self::BatchSandbox, Self::CollaSet, Self::RadixBatch];
+
     /// Joins the names of `kinds` for a message.
     pub(crate) fn any_of(kinds: &[Self]) -> String {
         Vec::from_iter(kinds.iter().map(|kind| format!("a {kind}"))).join(" or ")
+    }
+
+    /// Finds one of `kinds` by the same names as kubectl: the singular, plural or short name in any case,
+    /// with or without the group.
+    pub(crate) fn among(kinds: &[Self], text: &str) -> Option<Self> {
+        let lower = text.to_lowercase();
+        let (name, suffix) = lower.split_once('.').unwrap_or((&lower, ""));
+        kinds.iter().copied().find(|kind| {
+            let ApiResource {
+                group,
+                version,
+                plural,
+                ..
+            } = kind.resource();
+            (name == kind.singular() || name == plural || kind.short_names().contains(&name))
+                && ["", &group, &format!("{version}.{group}")].contains(&suffix)
+        })
     }
 
     /// Returns the kind's API resource and its short names.
@@ -80,6 +109,12 @@ impl Kind {
             Self::PodTransitionRule => custom::<PodTransitionRule>(),
             Self::CNClaimSet => custom::<CNClaimSet>(),
             Self::CNClaim => custom::<CNClaim>(),
+            Self::OperationJob => custom::<OperationJob>(),
+            Self::ResourceContext => custom::<ResourceContext>(),
+            Self::ControllerRevision => (ApiResource::erase::<ControllerRevision>(&()), &[]),
+            Self::Deployment => (ApiResource::erase::<Deployment>(&()), &["deploy"]),
+            Self::StatefulSet => (ApiResource::erase::<StatefulSet>(&()), &["sts"]),
+            Self::PersistentVolumeClaim => (ApiResource::erase::<PersistentVolumeClaim>(&()), &[]),
             Self::Job => (ApiResource::erase::<Job>(&()), &[]),
             Self::ConfigMap => (ApiResource::erase::<ConfigMap>(&()), &[]),
             Self::Pod => (ApiResource::erase::<Pod>(&()), &[]),
@@ -116,7 +151,7 @@ impl Kind {
             Self::Pool | Self::CollaSet | Self::PodDecoration | Self::CNClaim | Self::Job => {
                 &[Self::Pod]
             }
-            Self::PodTransitionRule | Self::Pod | Self::ConfigMap => &[],
+            _ => &[],
         }
     }
 }
@@ -130,25 +165,8 @@ impl fmt::Display for Kind {
 impl FromStr for Kind {
     type Err = Error;
 
-    /// Accepts the same names as kubectl: the singular, plural or short name in any case, with or
-    /// without the group.
     fn from_str(text: &str) -> Result<Self, Error> {
-        let lower = text.to_lowercase();
-        let (name, suffix) = lower.split_once('.').unwrap_or((&lower, ""));
-        let matches = |kind: &Self| {
-            let ApiResource {
-                group,
-                version,
-                plural,
-                ..
-            } = kind.resource();
-            (name == kind.singular() || name == plural || kind.short_names().contains(&name))
-                && ["", &group, &format!("{version}.{group}")].contains(&suffix)
-        };
-        Self::CUSTOM
-            .into_iter()
-            .find(matches)
-            .ok_or_else(|| Error::UnknownKind(text.to_owned()))
+        Self::among(&Self::CUSTOM, text).ok_or_else(|| Error::UnknownKind(text.to_owned()))
     }
 }
 

@@ -1,18 +1,20 @@
 //! The commands of `kubectl drover`, a kubectl plugin for Drover's custom resources. It shows why
 //! an object is not ready, waits for an object, and pauses, resumes, stops or restarts it. It also
-//! runs a batch from a file, prints results and logs, and forks or enters a sandbox.
+//! runs a batch from a file, prints results and logs, forks or enters a sandbox, and drives the
+//! rollouts of a CollaSet.
 //!
 //! ```text
 //! cluster → objects as JSON → report or edit (pure) → terminal or patch
 //! ```
 //!
-//! The plugin depends only on the API types and not on the controllers, so it works with any subset
-//! of them installed.
+//! The plugin talks only to the API server, so it works with any subset of the controllers installed.
+//! `plan` and `convert` run the CollaSet controller's code within the plugin.
 
 mod cli;
 mod cluster;
 mod commands;
 mod connection;
+mod convert;
 mod edit;
 mod error;
 mod input;
@@ -26,6 +28,7 @@ mod rate;
 mod render;
 mod report;
 mod results;
+mod revisions;
 mod sandbox;
 mod target;
 mod task_results;

@@ -1,9 +1,11 @@
 //! Parses Kubernetes objects from YAML or JSON.
 
+use std::path::Path;
+
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
 
-use crate::object::Fields;
+use crate::{error::Error, input, object::Fields, terminal};
 
 /// An error in a file, and its position.
 #[derive(Debug, thiserror::Error)]
@@ -16,6 +18,19 @@ pub(crate) struct ParseError {
 
 /// A value, and the line on which it starts.
 type Document = (u64, Value);
+
+/// Reads the objects in the file at `path`, and warns of a duplicate key.
+pub(crate) fn read(path: &Path) -> Result<Vec<Value>, Error> {
+    let (file, bytes) = (input::name(path), input::read(path)?);
+    let (objects, duplicate_key) = parse(&bytes).map_err(|source| Error::Manifest {
+        file: file.clone(),
+        source,
+    })?;
+    if let Some(error) = duplicate_key {
+        terminal::warn(&format!("{file}: {error}; the last value is used"));
+    }
+    Ok(objects)
+}
 
 /// Returns the objects in a file, with lists flattened. Also returns any duplicate key error, which
 /// kubectl would ignore.

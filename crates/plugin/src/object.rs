@@ -144,6 +144,11 @@ impl Object {
             .unwrap_or_default()
     }
 
+    pub(crate) fn is_controlled_by(&self, owner: &Self) -> bool {
+        let mut references = self.list("/metadata/ownerReferences").iter();
+        references.any(|it| it["controller"] == true && it["uid"] == owner.uid())
+    }
+
     /// Parses an annotation as JSON. Returns null if it is missing or invalid.
     pub(crate) fn json_annotation(&self, key: &str) -> Value {
         let text = self.at("/metadata/annotations")[key].as_str();

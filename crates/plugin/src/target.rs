@@ -41,15 +41,23 @@ impl TryFrom<&ObjectArgs> for Target {
 
 /// Parses `KIND`, `KIND/NAME` or `KIND NAME`.
 pub(crate) fn parse(first: &str, second: Option<&str>) -> Result<(Kind, Option<String>), Error> {
-    let (kind, name) = match (first.split_once('/'), second) {
-        (Some(_), Some(_)) => return Err(Error::TwoNames),
-        (Some((kind, name)), None) => (kind, Some(name)),
-        (None, name) => (first, name),
-    };
+    let (kind, name) = split(first, second)?;
     Ok((
         kind.parse()?,
         name.map(|name| validate_name("name", name)).transpose()?,
     ))
+}
+
+/// Splits `KIND`, `KIND/NAME` or `KIND NAME` into the kind and the name.
+pub(crate) fn split<'a>(
+    first: &'a str,
+    second: Option<&'a str>,
+) -> Result<(&'a str, Option<&'a str>), Error> {
+    match (first.split_once('/'), second) {
+        (Some(_), Some(_)) => Err(Error::TwoNames),
+        (Some((kind, name)), None) => Ok((kind, Some(name))),
+        (None, name) => Ok((first, name)),
+    }
 }
 
 /// Parses the argument of a `command` that works only on sandboxes, so that the kind may be left out.

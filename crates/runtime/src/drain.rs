@@ -3,8 +3,13 @@
 //! A PodDisruptionBudget that allows no disruption selects the pods by a label. When a pod's node is cordoned, the
 //! object's controller moves the pod. At a deadline it removes the label, so that no drain hangs.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
+use clap::{ArgAction, Args};
 use drover_core::{
     conditions::{Cause, stored_time},
     meta::MetaExt,
@@ -22,7 +27,10 @@ use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Deserializer};
 use serde_json::json;
 
-use crate::{AppliedView, View, Write, names, template::controlled_by};
+use crate::{
+    AppliedView, Cache, ControllerBuilder, Index, Manager, View, Watch, Write, names,
+    template::controlled_by,
+};
 
 /// The label of the budget and of the pods that it protects. Its value is the UID of the budget's owner.
 pub const LABEL: &str = "drover.dev/budget-of";
@@ -71,6 +79,72 @@ impl NodeView {
                 .taints
                 .iter()
                 .any(|it| DRAIN_TAINTS.contains(&&*it.key))
+    }
+}
+
+/// The flag of a controller whose objects have `spec.onNodeDrain`.
+#[derive(Args, Clone, Debug, Default)]
+#[command(about = None, long_about = None)]
+pub struct NodeFlags {
+    /// Watch Nodes and manage PodDisruptionBudgets, which spec.onNodeDrain needs
+    #[arg(
+        long,
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true"
+    )]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    watch_nodes: bool,
+}
+
+/// The nodes that are being drained, and the budgets of a controller's objects.
+#[derive(Clone)]
+pub struct DrainCaches {
+    nodes: Index<NodeView>,
+    budgets: Index<BudgetView>,
+}
+
+impl DrainCaches {
+    /// Starts the watches if `flags` allow them. When a drain begins or ends, the `objects` that pass `moves` are
+    /// enqueued.
+    pub fn watch<K: View>(
+        flags: &NodeFlags,
+        manager: &mut Manager,
+        builder: ControllerBuilder<K>,
+        objects: Cache<K>,
+        moves: fn(&K) -> bool,
+    ) -> (ControllerBuilder<K>, Option<Self>) {
+        if !flags.watch_nodes {
+            return (builder, None);
+        }
+        let nodes = manager.watch::<NodeView>(Watch::all());
+        let budgets = manager.watch::<BudgetView>(Watch::labelled(LABEL));
+        let builder = builder
+            .owns(&budgets)
+            .watches_changes(&nodes, move |old, new| {
+                let [was, is] = [old, new].map(|node| node.is_some_and(|node| node.is_draining()));
+                if was == is {
+                    Vec::new()
+                } else {
+                    objects.scan(moves)
+                }
+            });
+        let caches = Self {
+            nodes: nodes.index_if(NodeView::is_draining),
+            budgets: budgets.index_by_controller(),
+        };
+        (builder, Some(caches))
+    }
+
+    /// The names of the nodes that are being drained.
+    pub fn draining_nodes(&self, object: &impl View) -> HashSet<String> {
+        let nodes = self.nodes.all(object);
+        nodes.iter().map(|node| node.name().to_owned()).collect()
+    }
+
+    /// The budget of `owner`.
+    pub fn budget(&self, owner: &impl View) -> Option<Arc<BudgetView>> {
+        self.budgets.get(owner, owner.uid_str()).pop()
     }
 }
 

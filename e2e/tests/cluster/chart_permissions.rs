@@ -55,8 +55,9 @@ async fn the_collaset_chart_grants_what_is_used_and_no_more(env: TestEnv) -> Res
         "collaset::a_resize_that_the_node_refuses_is_reported_and_can_be_corrected",
         "collaset_members::pvcs_and_revisions_that_nothing_uses_are_deleted",
         "collaset_decorations::the_example_adds_a_sidecar_to_one_pod_at_a_time_and_removes_it",
+        "collaset_canary::an_operation_job_replaces_a_pod_of_a_set_that_has_a_budget_for_drains",
     ];
-    check(&env, Binary::CollaSet, json!({}), &tests).await
+    check(&env, Binary::CollaSet, json!({"watchNodes": true}), &tests).await
 }
 
 async fn the_claimset_chart_grants_what_is_used_and_no_more(env: TestEnv) -> Result<()> {

@@ -64,7 +64,7 @@ async fn an_image_change_restarts_only_its_container(env: TestEnv) -> Result<()>
         ])
     };
     let (_controller, before) = start_with_set(&env, collaset(2, containers(OLD))).await?;
-    let mut history = env.api(POD).history().await?;
+    let mut history = pod_history(&env).await?;
     set_containers(&env, containers(NEW)).await?;
     let after = until_rolled_out(&env).await?;
 
@@ -169,6 +169,11 @@ async fn an_environment_change_recreates_the_pods(env: TestEnv) -> Result<()> {
 
 async fn a_missing_image_is_reported_and_a_rollback_restores_the_pod(env: TestEnv) -> Result<()> {
     let (_controller, before) = start_with_set(&env, collaset(1, idle_containers(NEW))).await?;
+    patch_spec(
+        &env,
+        json!({"updateStrategy": {"prePull": {"enabled": false}}}),
+    )
+    .await?;
     set_containers(&env, idle_containers(MISSING)).await?;
     let reports_pull_error = |set: &Value| {
         set.condition("Reconciling")

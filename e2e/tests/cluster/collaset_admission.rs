@@ -66,7 +66,7 @@ async fn count_drains_until_refused(
         )
         .await?;
     }
-    let mut history = env.api(POD).history().await?;
+    let mut history = pod_history(env).await?;
     set_containers(env, idle_containers(NEW)).await?;
     let is_available_and_stalled = |set: &Value| {
         set.is("Stalled")
@@ -155,7 +155,10 @@ async fn a_missing_permission_does_not_count_as_a_refused_resize(env: TestEnv) -
     let allow = async |pod_resources: &[&str]| {
         let rule = |groups: &[&str], resources: &[&str]| json!({"apiGroups": groups, "resources": resources, "verbs": ["*"]});
         let rules = [
-            rule(&["apps", "apps.kusionstack.io", "events.k8s.io"], &["*"]),
+            rule(
+                &["apps", "apps.kusionstack.io", "events.k8s.io", "policy"],
+                &["*"],
+            ),
             rule(&[""], pod_resources),
         ];
         let api = "rbac.authorization.k8s.io";

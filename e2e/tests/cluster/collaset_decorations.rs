@@ -16,7 +16,7 @@ cases! {
         the_example_adds_a_sidecar_to_one_pod_at_a_time_and_removes_it,
         a_change_restarts_only_its_container_and_a_partition_does_not_block_a_decoration,
         a_decoration_that_would_make_pods_invalid_deletes_no_pod,
-        an_unsupported_webhook_rule_blocks_the_update_and_is_reported,
+        an_invalid_webhook_rule_blocks_the_update_and_is_reported,
     ],
 }
 
@@ -152,7 +152,7 @@ async fn a_decoration_that_would_make_pods_invalid_deletes_no_pod(env: TestEnv) 
     Ok(())
 }
 
-async fn an_unsupported_webhook_rule_blocks_the_update_and_is_reported(env: TestEnv) -> Result<()> {
+async fn an_invalid_webhook_rule_blocks_the_update_and_is_reported(env: TestEnv) -> Result<()> {
     let (_controller, before) = start_with_set(&env, collaset(1, idle_containers(OLD))).await?;
     env.api(TRANSITION_RULE)
         .create(
@@ -165,7 +165,7 @@ async fn an_unsupported_webhook_rule_blocks_the_update_and_is_reported(env: Test
             .until_is("r", "Stalled")
             .await?
             .condition("Stalled")["reason"],
-        "NotSupported"
+        "InvalidSpec"
     );
     set_containers(&env, idle_containers(NEW)).await?;
     let held =

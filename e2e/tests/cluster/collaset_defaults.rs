@@ -17,29 +17,21 @@ cases! {
         flags_can_make_all_pods_update_at_once,
     ],
     Kubelet: [a_pod_is_restarted_for_metadata_that_only_takes_effect_at_its_start],
-    LocalKubelet: [no_update_fails_a_request_and_a_bad_tag_leaves_three_quarters_serving],
+    LocalKubelet: [no_update_fails_a_request_and_a_bad_tag_leaves_all_pods_serving],
 }
 
 const UID: &str = "/metadata/uid";
 const IMAGE: &str = "/spec/containers/0/image";
 
-async fn no_update_fails_a_request_and_a_bad_tag_leaves_three_quarters_serving(
+async fn no_update_fails_a_request_and_a_bad_tag_leaves_all_pods_serving(
     env: TestEnv,
 ) -> Result<()> {
     let server = |image: &str, variables: Value| {
-        let script =
-            "trap exit TERM; sleep 1; hostname >/tmp/index.html; httpd -f -p 8080 -h /tmp & wait";
-        let mut server = container("c", image, script);
-        server["readinessProbe"] = json!({"httpGet": {"port": 8080}, "periodSeconds": 1});
-        server["env"] = variables;
-        json!([server])
+        let mut containers = server_containers(image);
+        containers[0]["env"] = variables;
+        containers
     };
-    env.api(SERVICE)
-        .create(
-            "s",
-            spec(json!({"selector": {"app": "s"}, "ports": [{"port": 8080}]})),
-        )
-        .await?;
+    create_service(&env).await?;
     let (_controller, pods) = start_with_set(&env, collaset(4, server(OLD, Value::Null))).await?;
     let variables = json!([{"name": "MODE", "value": "new"}]);
     let updates = async {
@@ -63,7 +55,7 @@ async fn no_update_fails_a_request_and_a_bad_tag_leaves_three_quarters_serving(
             4
         );
 
-        let mut history = env.api(POD).history().await?;
+        let mut history = pod_history(&env).await?;
         set_containers(&env, server(MISSING, variables.clone())).await?;
         until_ready_message(&env, "ImagePull").await?;
         set_containers(&env, server(NEW, variables.clone())).await?;
@@ -85,7 +77,7 @@ async fn no_update_fails_a_request_and_a_bad_tag_leaves_three_quarters_serving(
                 .iter()
                 .map(serving)
                 .min(),
-            Some(3)
+            Some(4)
         );
         Ok(())
     };
@@ -179,8 +171,8 @@ async fn reverting_the_template_reverts_the_canary(env: TestEnv) -> Result<()> {
     let mut set = collaset(3, idle_containers(OLD));
     set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"byPartition": {"partition": 2}}});
     let (_controller, before) = start_with_set(&env, set).await?;
-    set_containers(&env, idle_containers(MISSING)).await?;
-    until_ready_message(&env, "ImagePull").await?;
+    set_containers(&env, idle_containers(NEW)).await?;
+    until_ready_message(&env, "3 of 3 pods are available, 1 updated").await?;
     set_containers(&env, idle_containers(OLD)).await?;
     let after = until_rolled_out(&env).await?;
     assert_eq!(
@@ -237,7 +229,15 @@ async fn the_api_server_refuses_invalid_values(env: TestEnv) -> Result<()> {
         (json!({"selector": null}), "selector cannot be changed"),
         (limit(json!(0)), "above 0"),
         (limit(json!("0%")), "above 0"),
-        (limit(json!("1")), "above 0"),
+        (limit(json!("1")), "a number or a percentage"),
+        (
+            json!({"updateStrategy": {"rollingUpdate": {"steps": [{"update": "half"}]}}}),
+            "should match",
+        ),
+        (
+            json!({"updateStrategy": {"rollingUpdate": {"steps": [{"update": 1, "holdSeconds": 1, "approval": true}]}}}),
+            "either holdSeconds or approval",
+        ),
         (
             retention(json!({"whenScaled": "retain"})),
             "must be Retain or Delete",
@@ -263,6 +263,11 @@ async fn the_api_server_refuses_invalid_values(env: TestEnv) -> Result<()> {
         );
     }
     patch_spec(&env, limit(json!("100%"))).await?;
+    patch_spec(
+        &env,
+        json!({"updateStrategy": {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": "1%"}}}),
+    )
+    .await?;
     assert_invalid_new_objects_are_refused(&env).await
 }
 

@@ -125,7 +125,7 @@ async fn a_pod_leaves_service_once_for_two_overlapping_operations(env: TestEnv) 
     until_step(&env, "completing", "other").await?;
     until_ready_message(&env, TRAFFIC_FINALIZER).await?;
 
-    let mut history = pods.history().await?;
+    let mut history = pod_history(&env).await?;
     set_containers(&env, idle_containers(NEW)).await?;
     until_step(&env, "completing", "collaset").await?;
     pods.patch(
@@ -188,7 +188,7 @@ async fn the_drain_delay_costs_no_write_and_survives_a_controller_restart(
     env: TestEnv,
 ) -> Result<()> {
     let (mut controller, before) = start_with_set(&env, set_with_drain_delay(10)).await?;
-    let mut history = env.api(POD).history().await?;
+    let mut history = pod_history(&env).await?;
     set_containers(&env, idle_containers(NEW)).await?;
     until_ready_message(&env, "operationDelaySeconds").await?;
     controller.until_idle_after_reconciles(1.0).await?;
@@ -233,7 +233,7 @@ async fn a_failed_write_on_a_stale_cache_does_not_return_the_pod_to_service_earl
         .create("s", set_with_drain_delay(300))
         .await?;
     until_rolled_out(&env).await?;
-    let mut history = env.api(POD).history().await?;
+    let mut history = pod_history(&env).await?;
     set_containers(&env, idle_containers(NEW)).await?;
     until_ready_message(&env, "operationDelaySeconds").await?;
 
@@ -320,7 +320,13 @@ async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_max_unavailable(
             values_at(&updated, "/status/containerStatuses/0/containerID")
         );
 
-        let mut history = env.api(POD).history().await?;
+        let mut history = pod_history(&env).await?;
+        // The pod stays in service unless the pull is left to the update itself.
+        patch_spec(
+            &env,
+            json!({"updateStrategy": {"prePull": {"enabled": false}}}),
+        )
+        .await?;
         set_image_and_memory(MISSING, 128).await?;
         let stuck = until_ready_message(&env, "ImagePull").await?;
         assert_eq!(stuck.at("/status/availableReplicas"), 2);

@@ -74,7 +74,7 @@ pub fn pvc_templates_of_class(class: &str, size: &str) -> Value {
     templates
 }
 
-fn containers_with_mount(image: &str) -> Value {
+pub fn containers_with_mount(image: &str) -> Value {
     let mut containers = idle_containers(image);
     containers[0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
     containers

@@ -30,6 +30,7 @@ cases! {
         batches_survive_sampled_faults,
         arrays_survive_sampled_faults,
         collasets_survive_sampled_faults,
+        canaries_survive_sampled_faults,
         claim_sets_survive_sampled_faults,
         the_harness_detects_a_brief_violation_and_a_different_final_state,
     ],
@@ -91,6 +92,10 @@ async fn arrays_survive_sampled_faults(env: TestEnv) -> Result<()> {
 
 async fn collasets_survive_sampled_faults(env: TestEnv) -> Result<()> {
     assert_survives_sampled_faults(&env, subjects::of(Binary::CollaSet)).await
+}
+
+async fn canaries_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::CANARIES).await
 }
 
 async fn claim_sets_survive_sampled_faults(env: TestEnv) -> Result<()> {

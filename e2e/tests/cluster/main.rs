@@ -28,11 +28,14 @@ mod claimset_load;
 mod claimset_pool;
 mod collaset;
 mod collaset_admission;
+mod collaset_canary;
+mod collaset_convert;
 mod collaset_decorations;
 mod collaset_defaults;
 mod collaset_lifecycle;
 mod collaset_members;
 mod collaset_volumes;
+mod collaset_webhooks;
 mod committer;
 mod committer_refusals;
 mod dry_run;
@@ -150,6 +153,9 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         collaset_lifecycle::cases(),
         collaset_members::cases(),
         collaset_volumes::cases(),
+        collaset_canary::cases(),
+        collaset_convert::cases(),
+        collaset_webhooks::cases(),
         collaset_admission::cases(),
         takeover_collaset::cases(),
         claimset::cases(),

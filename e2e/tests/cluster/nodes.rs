@@ -42,7 +42,12 @@ struct Scenario {
 
 impl Scenario {
     async fn start(env: TestEnv, binary: Binary) -> Result<Self> {
-        let controller = env.start(binary).await?;
+        let flags: &[&str] = if binary == Binary::CollaSet {
+            &["--watch-nodes"]
+        } else {
+            &[]
+        };
+        let controller = env.start_with(binary, flags).await?;
         env.kubectl(&[&["cordon"], &ZONED_NODES[1..]].concat())
             .await?;
         let objects = match binary {
@@ -360,12 +365,37 @@ async fn a_batch_reruns_the_jobs_of_a_drained_node_that_allow_it(env: TestEnv) -
 
 async fn a_collaset_moves_off_a_drained_node(env: TestEnv) -> Result<()> {
     let scenario = Scenario::start(env, Binary::CollaSet).await?;
-    scenario.drain().await?;
-    scenario
-        .until_waiting(COLLASET, "web", "Unschedulable")
+    let (env, mut set) = (
+        &scenario.env,
+        collaset(1, collasets::idle_containers(images::NEW)),
+    );
+    set["spec"]["onNodeDrain"] = json!("Replace");
+    set["spec"]["selector"]["matchLabels"]["app"] = json!("kept");
+    set["spec"]["template"]["metadata"]["labels"]["app"] = json!("kept");
+    env.api(COLLASET).create("kept", set).await?;
+    let is_protected = |budget: &Value| budget.at("/status/currentHealthy") == 1;
+    env.api(DISRUPTION_BUDGET)
+        .until_any("protects the pod", is_protected)
         .await?;
-    scenario.uncordon_other_nodes().await?;
-    scenario.until_moved(3).await.map(drop)
+    let mut history = env.api(POD).history().await?;
+
+    let make_room = async {
+        scenario
+            .until_waiting(COLLASET, "web", "Unschedulable")
+            .await?;
+        scenario
+            .until_waiting(COLLASET, "kept", "Unschedulable")
+            .await?;
+        scenario.uncordon_other_nodes().await
+    };
+    tokio::try_join!(scenario.drain(), make_room)?;
+    scenario.until_moved(4).await?;
+    let has_moved = |all: &[Value]| !all.iter().any(is_on_first_node);
+    let serves =
+        |pod: &Value| pod.label("app") == "kept" && pod.condition("Ready")["status"] == "True";
+    let states = history.until("the node is empty", has_moved).await?;
+    assert!(states.iter().all(|all| all.iter().any(serves)));
+    Ok(())
 }
 
 async fn a_claim_set_moves_off_a_drained_node(env: TestEnv) -> Result<()> {

@@ -49,6 +49,12 @@ async fn a_rollout_with_pods_at_three_different_steps_restarts_each_pod_once(
         )
         .await?;
     let (mut controller, before) = start_with_set(&env, collaset(3, idle_containers(OLD))).await?;
+    // Otherwise the pods that still have the old image would first return to service, until it is pulled.
+    patch_spec(
+        &env,
+        json!({"updateStrategy": {"prePull": {"enabled": false}}}),
+    )
+    .await?;
     let partition = |held: u32| json!({"updateStrategy": {"rollingUpdate": {"maxUnavailable": "100%", "byPartition": {"partition": held}}}});
     patch_spec(&env, partition(3)).await?;
     set_containers(&env, idle_containers(NEW)).await?;

@@ -60,11 +60,11 @@ fn expected_requests(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
                 ("get configmaps", 1),
             ],
         ),
-        // One patch of each pod is a dry run, and every create of a pod is a dry run.
+        // One patch of each pod is a dry run, and so is every create of a pod but that which pulls the image.
         "collaset/rollout" => (
             3 * SIZE + 1,
             vec![
-                ("create pods", 4),
+                ("create pods", 5),
                 ("patch pods", 3 * SIZE),
                 ("patch pods/status", 2 * SIZE),
             ],

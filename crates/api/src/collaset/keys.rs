@@ -32,8 +32,28 @@ pub const DECORATION_PREFIX: &str = "poddecoration.kusionstack.io/pd-";
 /// A pod annotation with the revisions of all the PodDecorations that the pod has.
 pub const DECORATIONS_ANNOTATION: &str = "poddecoration.kusionstack.io/revisions";
 
+/// A label on the PVCs of a set, with the name of their template.
+pub const PVC_TEMPLATE_NAME_LABEL: &str = "collaset.kusionstack.io/pvc-template-name";
+/// A label on the PVCs of a set, with the hash of their template.
+pub const PVC_TEMPLATE_HASH_LABEL: &str = "collaset.kusionstack.io/pvc-template-hash";
+/// The label of a pod that pulls images for a set's update. Its value is the revision of that update, or is
+/// empty if an image is a PodDecoration's.
+pub const PRE_PULL_LABEL: &str = "drover.dev/pre-pull";
+
+/// An annotation of a set that ends the wait of one step. Its value is an [`approval`].
+pub const APPROVE_ANNOTATION: &str = "drover.dev/approve";
+/// An annotation of a set that rolls back the revision which it names.
+pub const ABORT_ANNOTATION: &str = "drover.dev/abort";
+/// An annotation of a set that starts the rollout of the revision which it names again, after a rollback.
+pub const RETRY_ANNOTATION: &str = "drover.dev/retry";
+
+/// The value of [`APPROVE_ANNOTATION`] for `step`, counted from 1, of the rollout of `revision`.
+pub fn approval(revision: &str, step: i32) -> String {
+    format!("{revision}/{step}")
+}
+
 /// The finalizer of a CollaSet.
 pub const SET_FINALIZER: &str = "apps.kusionstack.io/pre-reclaim";
-/// The finalizer of a PodDecoration. KusionStack's controller also adds it to PodTransitionRules, from which
+/// The finalizer of a PodDecoration and of an OperationJob. KusionStack's controller also adds it to PodTransitionRules, from which
 /// Drover only removes it.
 pub const PROTECTED_FINALIZER: &str = "finalizer.operating.kusionstack.io/protected";

@@ -2,19 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::{CollaSetStatus, RolloutStatus, UpdateStrategy};
 use crate::{
     cel::{self, one_of},
     schema::{RawObject, is_default, not_negative, preserve_unknown_fields},
 };
-use drover_core::{
-    conditions::Condition,
-    meta::MetaExt,
-    status::{Summarize, Summary},
-};
-use k8s_openapi::apimachinery::pkg::{
-    apis::meta::v1::{LabelSelector, Time},
-    util::intstr::IntOrString,
-};
+use drover_core::meta::MetaExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, Time};
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
@@ -119,6 +113,29 @@ pub struct CollaSetSpec {
     /// The number of unused ControllerRevisions to keep. Defaults to 20, which 0 also selects.
     #[serde(default, skip_serializing_if = "is_default")]
     pub history_limit: i32,
+    /// How long a pod must have been ready before it counts as available. Defaults to 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = not_negative)]
+    pub min_ready_seconds: i32,
+    /// The name of a headless Service, under which each pod gets the DNS name `SET-ID.SERVICE`. A change
+    /// recreates the pods.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = name_or_empty)]
+    pub service_name: String,
+    /// Restarts the containers of all pods that were created up to this time, within the limits of an update.
+    /// A time in the future takes effect then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart_at: Option<Time>,
+    /// With Replace, a pod on a cordoned node cannot be evicted until its replacement on another node is
+    /// available. That does not apply to pods with PVCs. With Evict, a drain evicts the pods like any others.
+    /// Defaults to Evict.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = one_of(&["Evict", "Replace"]))]
+    pub on_node_drain: String,
+    /// How long a replacement may hold up a drain. After that, the pod can be evicted. Defaults to 600.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub node_drain_timeout_seconds: Option<i32>,
     /// How pods are named.
     #[serde(default, skip_serializing_if = "is_default")]
     pub naming_strategy: NamingStrategy,
@@ -154,84 +171,6 @@ pub enum NamingPolicy {
     #[serde(other)]
     Unknown,
 }
-
-/// Which pods are updated, and how.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct UpdateStrategy {
-    /// How a pod is updated. InPlaceIfPossible patches the pod if it can, and otherwise recreates it.
-    /// InPlaceOnly patches the pod if it can, and otherwise leaves it and reports Stalled. Recreate deletes
-    /// the pod and then creates a new one. Replace creates a new pod, and deletes the old one once the new
-    /// one is available. Defaults to InPlaceIfPossible.
-    #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(with = "String", transform = one_of(&["InPlaceIfPossible", "InPlaceOnly", "Recreate", "Replace"]))]
-    pub pod_upgrade_policy: UpgradePolicy,
-    /// The number of seconds between taking a pod out of service and updating it, so that its connections can
-    /// end. Defaults to 5 (the controller's --default-operation-delay) for a pod that a Service selects, and
-    /// to 0 for any other.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = not_negative)]
-    pub operation_delay_seconds: Option<i32>,
-    /// The number of seconds without progress after which the set reports the condition Stalled. The
-    /// controller keeps trying. If unset or 0, there is no deadline.
-    #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(transform = not_negative)]
-    pub progress_deadline_seconds: i32,
-    /// Which pods are updated, and how many at a time.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub rolling_update: RollingUpdate,
-}
-
-/// How a pod is updated to a new template.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
-pub enum UpgradePolicy {
-    /// The pod is patched if that is possible, and is otherwise recreated.
-    #[default]
-    #[serde(alias = "")]
-    InPlaceIfPossible,
-    /// The pod is patched if that is possible, and is otherwise left as it is.
-    InPlaceOnly,
-    /// The pod is deleted, and then a new one is created.
-    Recreate,
-    /// A new pod is created, and then the old one is deleted.
-    Replace,
-    /// Any other value. The CRD of KusionStack, the project that this API comes from, accepts any string.
-    #[serde(other)]
-    Unknown,
-}
-
-/// Which pods are updated.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct RollingUpdate {
-    /// Keeps a given number of pods on their old revisions, and updates the rest.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub by_partition: ByPartition,
-    /// If set, as {}, only the pods with the label collaset.kusionstack.io/update-included are updated. It
-    /// takes precedence over byPartition.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub by_label: Option<ByLabel>,
-    /// No ready pod is taken out of service for an update while this many pods are unavailable or being
-    /// updated. It is a number, or a percentage of replicas that is rounded up. Defaults to 25% of replicas,
-    /// rounded down but at least 1, unless the controller's --default-max-unavailable says otherwise.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = above_zero)]
-    pub max_unavailable: Option<IntOrString>,
-}
-
-/// Keeps a given number of pods on their old revisions.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
-pub struct ByPartition {
-    /// The number of pods to keep on their old revisions. Raising it does not roll back updated pods; revert
-    /// the template to do that. Defaults to 0, which updates all pods.
-    #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(transform = not_negative)]
-    pub partition: i32,
-}
-
-/// Updates only the pods with the label collaset.kusionstack.io/update-included.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
-pub struct ByLabel {}
 
 /// How pods are added and removed.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -281,15 +220,6 @@ pub struct PvcRetentionPolicy {
     pub when_scaled: String,
 }
 
-fn above_zero(schema: &mut Schema) {
-    let condition = "(type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$'))";
-    cel::require(
-        schema,
-        condition,
-        "must be a number or a percentage above 0, such as 1 or 25%",
-    );
-}
-
 fn name_or_empty(name: &mut Schema) {
     cel::require(
         name,
@@ -334,6 +264,11 @@ impl CollaSet {
         self.spec.naming_strategy.pod_naming_suffix_policy == NamingPolicy::PersistentSequence
     }
 
+    /// Whether the pods on a drained node are replaced before they are evicted.
+    pub fn replaces_on_node_drain(&self) -> bool {
+        self.spec.on_node_drain == "Replace"
+    }
+
     /// The labels of the pod template. Values that are not strings are left out.
     pub fn template_labels(&self) -> BTreeMap<String, String> {
         #[derive(Deserialize)]
@@ -357,79 +292,16 @@ impl CollaSet {
             .map_or("", |status| &status.updated_revision)
     }
 
+    /// `status.rollout`, if it is about `revision`.
+    pub fn rollout_of(&self, revision: &str) -> Option<&RolloutStatus> {
+        let rollout = self.status.as_ref()?.rollout.as_ref();
+        rollout.filter(|rollout| rollout.revision == revision)
+    }
+
     /// `status.currentRevision`, or an empty string.
     pub fn current_revision(&self) -> &str {
         self.status
             .as_ref()
             .map_or("", |status| &status.current_revision)
-    }
-}
-
-/// The most recently observed state of the set. A count of 0 is omitted.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-#[schemars(extend("default" = {"observedGeneration": -1}))]
-pub struct CollaSetStatus {
-    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub observed_generation: Option<i64>,
-    /// The name of the last ControllerRevision that all pods ran and were ready with. It becomes
-    /// updatedRevision when an update is complete.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub current_revision: String,
-    /// The name of the ControllerRevision that pods are updated to, which holds the latest valid template.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub updated_revision: String,
-    /// The number of times that the name of a new ControllerRevision was already taken. The controller uses
-    /// it to choose another name.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub collision_count: i32,
-    /// The number of pods that are neither finished nor terminating. If podNamingSuffixPolicy is
-    /// PersistentSequence, finished and terminating pods count too.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub replicas: i32,
-    /// The number of pods that have a node.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub scheduled_replicas: i32,
-    /// The number of pods that are ready.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub ready_replicas: i32,
-    /// The number of pods that are ready and in service, which the label
-    /// podopslifecycle.kusionstack.io/service-available shows.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub available_replicas: i32,
-    /// The number of pods that are being updated or scaled in.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub operating_replicas: i32,
-    /// The number of pods whose spec has been changed to updatedRevision, even if their containers have yet
-    /// to restart.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub updated_replicas: i32,
-    /// The number of pods that have completed their update to updatedRevision and are ready.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub updated_ready_replicas: i32,
-    /// The number of pods that have completed their update to updatedRevision and are available.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub updated_available_replicas: i32,
-    /// The number of pods that are being deleted.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub terminating_replicas: i32,
-    /// spec.selector as a string, for the scale subresource.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub selector: String,
-    /// When the set last made progress towards its spec. It is set only if progressDeadlineSeconds is, and
-    /// only while the set is not Ready.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_progress_time: Option<Time>,
-    /// Ready is true when the pods match the spec and are available. Otherwise Reconciling or Stalled gives
-    /// the cause. Paused reflects spec.paused. Scale and Update say only whether the last attempt to scale or
-    /// to update had an error.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub conditions: Vec<Condition>,
-}
-
-impl Summarize for CollaSetStatus {
-    fn summary(&self) -> Summary {
-        Summary::new(self.observed_generation, &self.conditions)
     }
 }

@@ -66,8 +66,7 @@ pub struct TransitionRule {
     /// Makes a pod wait until it has certain labels.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub label_check: Option<LabelCheck>,
-    /// Not supported. Drover does not call the webhook: the rule blocks every pod that it applies to, and the
-    /// object reports Stalled.
+    /// Makes a pod wait until a web service approves it. The controller's --webhook-hosts must list the host.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub webhook: Option<Webhook>,
 }
@@ -126,15 +125,14 @@ pub struct LabelCheck {
     pub requires: LabelSelector,
 }
 
-/// A web service that decides whether pods pass a rule. Drover accepts these fields, but never calls the
-/// service.
+/// A web service that decides whether pods pass a rule.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Webhook {
     /// How to connect to the webhook.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub client_config: Option<WebhookClient>,
-    /// Whether a pod passes (Ignore) or waits (Fail) if the call fails.
+    /// Has no effect. If a call fails, the pods always wait.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure_policy: Option<String>,
     /// The values to send to the webhook for each pod.
@@ -165,13 +163,13 @@ pub struct WebhookPoll {
     /// The CA certificates that verify the server's certificate, as base64-encoded PEM.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ca_bundle: String,
-    /// The name of the query parameter that carries the ID of the webhook's task.
+    /// The name of the query parameter that carries the ID of the webhook's task. Defaults to task-id.
     #[serde(default, skip_serializing_if = "is_default")]
     pub raw_query_key: String,
-    /// The number of seconds between two polls.
+    /// The number of seconds between two polls. Defaults to 5.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interval_seconds: Option<i64>,
-    /// The number of seconds after which polling stops.
+    /// The number of seconds after which polling stops, and the webhook is called again. Defaults to 60.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<i64>,
 }
@@ -220,7 +218,7 @@ pub struct PodTransitionRuleStatus {
     /// The result for each pod that is at the PreCheck or the PostCheck stage.
     #[serde(default, skip_serializing_if = "is_default")]
     pub details: Vec<PodVerdict>,
-    /// The state of webhook rules, as KusionStack's controller records it. Drover does not use this field.
+    /// The tasks that each webhook rule is polling.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rule_states: Vec<RuleState>,
     /// Ready is true when all rules can be evaluated. Otherwise Stalled gives the cause.
@@ -269,6 +267,9 @@ pub struct Rejection {
     /// Why the pod has not passed the rule.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: String,
+    /// Whether the rule's webhook has refused the pod, rather than not having answered.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub refused: bool,
 }
 
 /// The state of one rule.
@@ -290,7 +291,7 @@ pub struct WebhookStatus {
     /// The pending requests.
     #[serde(default, skip_serializing_if = "is_default")]
     pub task_states: Vec<WebhookTask>,
-    /// The finished requests.
+    /// The finished requests, which only KusionStack's controller records.
     #[serde(default, skip_serializing_if = "is_default")]
     pub history: Vec<WebhookTask>,
 }

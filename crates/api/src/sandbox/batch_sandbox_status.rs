@@ -1,10 +1,10 @@
 //! The status of a BatchSandbox.
 
+use crate::drain::NodeDrainStatus;
 use drover_core::{
     conditions::Condition,
     status::{Summarize, Summary},
 };
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -104,16 +104,6 @@ pub enum SandboxPhase {
     Completed,
     /// A pod has failed, a container has restarted, or no pod can be created.
     Failed,
-}
-
-/// A drain of nodes that have, or had, pods of the sandbox.
-#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct NodeDrainStatus {
-    /// When the controller saw that the latest of the nodes is being drained.
-    pub start_time: Time,
-    /// The names of the nodes.
-    pub nodes: Vec<String>,
 }
 
 /// The pause that is in progress, from the phase Pausing until the sandbox runs again.

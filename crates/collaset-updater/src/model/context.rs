@@ -32,6 +32,7 @@ const SCALING_IN: &str = "ScaleIn";
 const REPLACEMENT: &str = "ReplaceNewPodID";
 const ORIGIN: &str = "ReplaceOriginPodID";
 const SUFFIX: &str = "drover.dev/suffix";
+const SURGE: &str = "drover.dev/surge";
 const UID_TO_DELETE: &str = "drover.dev/to-delete";
 
 /// Entries grow while their pods are updated, recreated or scaled in. Updates therefore leave this
@@ -78,6 +79,8 @@ pub(crate) struct Entry {
     pub(crate) is_recreating: bool,
     /// Once the pod is gone, the retention policy is applied to the PVCs and the entry is removed.
     pub(crate) is_scaling_in: bool,
+    /// The instance is one of the extra ones for `maxSurge`.
+    pub(crate) is_surge: bool,
     /// The id of the instance that replaces this one.
     pub(crate) replacement: Option<i64>,
     /// The id of the instance that this one replaces.
@@ -106,7 +109,7 @@ impl From<Stored> for ResourceContextView {
 impl Entry {
     /// Whether the entry stands for one of `spec.replicas`.
     pub(crate) fn is_replica(&self) -> bool {
-        !self.is_scaling_in && self.origin.is_none()
+        !self.is_scaling_in && !self.is_surge && self.origin.is_none()
     }
 
     fn parse(data: &Data) -> Self {
@@ -121,6 +124,7 @@ impl Entry {
             is_new: flag(NEW),
             is_recreating: flag(RECREATING),
             is_scaling_in: flag(SCALING_IN),
+            is_surge: flag(SURGE),
             replacement: id(REPLACEMENT),
             origin: id(ORIGIN),
             // The suffix becomes part of object names.
@@ -143,6 +147,7 @@ impl Entry {
             (NEW, flag(self.is_new)),
             (RECREATING, flag(self.is_recreating)),
             (SCALING_IN, flag(self.is_scaling_in)),
+            (SURGE, flag(self.is_surge)),
             (REPLACEMENT, self.replacement.map(|id| id.to_string())),
             (ORIGIN, self.origin.map(|id| id.to_string())),
             (SUFFIX, text(&self.suffix)),

@@ -1,6 +1,7 @@
 //! The cached forms of objects, which hold only the fields that are read, and the logic that
 //! several controllers share.
 
+pub(crate) mod budget;
 pub(crate) mod context;
 pub(crate) mod decoration;
 pub(crate) mod drain_delay;
@@ -11,6 +12,7 @@ pub(crate) mod operation;
 pub(crate) mod pod;
 pub(crate) mod pod_template;
 pub(crate) mod pvc;
+pub(crate) mod restart;
 pub(crate) mod revision;
 pub(crate) mod rules;
 pub(crate) mod traffic;

@@ -12,7 +12,7 @@ use drover_core::{
     meta::MetaExt,
 };
 use drover_runtime::{Failure, FailureReason, Write};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::{
@@ -22,6 +22,7 @@ use super::{
         self, DELETE_OPERATION, Lifecycle, PodState, SCALE_IN, SET_OPERATION, Stage, UPDATE,
     },
     pod::Pod,
+    restart::RestartRequest,
     revision::Variant,
     rules::NamespaceRules,
     traffic::{self, Service},
@@ -104,7 +105,15 @@ impl<'a> Operations<'a> {
         })?;
         let selects_pod = |service: &Arc<Service>| service.selects(&pod.view);
         let has_service = self.services.iter().any(selects_pod);
-        let delay = self.delays.get(purpose, has_service);
+        let requested = match purpose {
+            DrainPurpose::Update => {
+                RestartRequest::pending(&pod.view).and_then(|it| it.delay_seconds)
+            }
+            _ => None,
+        };
+        let delay = requested.map_or(self.delays.get(purpose, has_service), |seconds| {
+            SignedDuration::from_secs(seconds.into())
+        });
         // Without a delay, the clock of the process that wrote the label must not matter.
         if delay.is_zero() {
             Some(Timestamp::MIN)
@@ -120,6 +129,15 @@ impl<'a> Operations<'a> {
             (request.id, request.type_) == (SET_OPERATION, UPDATE)
                 && self.rules.blocker(pod, request).is_some()
         })
+    }
+
+    /// Why a webhook refuses to let `pod` back into service after its update.
+    pub(crate) fn refusal_after_update(&self, pod: &Pod) -> Option<String> {
+        // While another update runs, the refusal is about the one before it.
+        let is_over = pod.lifecycle.running(SET_OPERATION).is_none();
+        let mut requests = pod.lifecycle.requests(Stage::PostCheck).filter(|_| is_over);
+        self.rules
+            .refusal(pod, requests.find(|request| request.id == SET_OPERATION)?)
     }
 
     /// The next step for `pod`. The write also makes the changes in `labels`.
@@ -329,7 +347,11 @@ fn in_place_update(pod: &Pod, change: &InPlaceChange, to: &Variant, labels: Labe
         update["metadata"]["labels"][keys::UPDATE_INCLUDED_LABEL] = Value::Null;
     }
     let (name, from) = (pod.name(), &pod.variant);
-    let message = format!("Updating pod {name} from {from} to {to} in place");
+    let message = if from == to {
+        format!("Restarting pod {name} in place")
+    } else {
+        format!("Updating pod {name} from {from} to {to} in place")
+    };
     patch(pod, update, labels).with_event(reasons::UPDATE_TARGET, message)
 }
 

@@ -3,7 +3,10 @@
 
 use std::sync::Arc;
 
-use drover_core::{meta::MetaExt, pod::PodView};
+use drover_core::{
+    meta::MetaExt,
+    pod::{PodView, RestartPolicy},
+};
 use kube::Resource;
 use serde::Deserialize;
 
@@ -50,6 +53,19 @@ impl Pod {
     /// Whether the pod is ready and has the label `service-available`.
     pub(crate) fn is_available(&self) -> bool {
         self.lifecycle.is_available() && self.view.is_serving()
+    }
+
+    /// Whether `name` is that of an app container or a native sidecar.
+    pub(crate) fn keeps_running(&self, name: &str) -> bool {
+        let spec = &self.view.spec;
+        let sidecars = spec
+            .init_containers
+            .iter()
+            .filter(|it| it.restart_policy == Some(RestartPolicy::Always));
+        spec.containers
+            .iter()
+            .chain(sidecars)
+            .any(|container| container.name == name)
     }
 
     /// The name of the CollaSet that controls the pod.

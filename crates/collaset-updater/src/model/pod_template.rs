@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::{
-    FieldValidation, Write, names,
+    FieldValidation, Write, drain, names,
     template::{INVALID_TEMPLATE, PodTemplate},
 };
 use kube::Resource;
@@ -15,6 +15,7 @@ use super::{
     decoration, in_place,
     lifecycle::Lifecycle,
     pod::Pod,
+    restart,
     revision::{DecorationContent, PvcTemplate, Revisions, SetTemplates, Variant},
     traffic,
 };
@@ -38,6 +39,8 @@ pub(crate) fn is_managed_label(key: &String) -> bool {
         PAIR_NEW_ID_LABEL,
         PAIR_ORIGIN_NAME_LABEL,
         ORPHANED_LABEL,
+        PRE_PULL_LABEL,
+        drain::LABEL,
     ]
     .contains(&&**key)
         || key.starts_with(DECORATION_PREFIX)
@@ -89,7 +92,9 @@ impl RenderedTemplate {
             let key = format!("{}{}", keys::DECORATION_PREFIX, applied.name);
             labels.insert(key, applied.revision.clone());
         }
-        annotations.retain(|key, _| !in_place::ANNOTATIONS.contains(&key.as_str()));
+        for key in in_place::ANNOTATIONS.iter().chain(&restart::ANNOTATIONS) {
+            annotations.remove(*key);
+        }
         annotations.insert(
             keys::DECORATIONS_ANNOTATION.into(),
             variant.decorations_as_json(),
@@ -120,7 +125,7 @@ impl RenderedTemplate {
         for (PvcTemplate { name, .. }, claim) in self.source.pvcs.iter().zip(pvcs) {
             drover_runtime::pvc::mount(&mut template, name, claim);
         }
-        if set.has_sequence_names() {
+        if set.has_sequence_names() || !set.spec.service_name.is_empty() {
             let hostname = names::join(&set.name().replace('.', "-"), &id);
             template.spec.insert("hostname".into(), hostname.into());
         }

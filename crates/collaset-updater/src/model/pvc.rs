@@ -12,8 +12,10 @@ use serde_json::Value;
 
 use super::revision::{History, PvcTemplate};
 
-pub(crate) const TEMPLATE_NAME_LABEL: &str = "collaset.kusionstack.io/pvc-template-name";
-pub(crate) const TEMPLATE_HASH_LABEL: &str = "collaset.kusionstack.io/pvc-template-hash";
+pub(crate) use crate::api::keys::{
+    PVC_TEMPLATE_HASH_LABEL as TEMPLATE_HASH_LABEL, PVC_TEMPLATE_NAME_LABEL as TEMPLATE_NAME_LABEL,
+};
+
 /// An annotation with the UID of a set that retains its PVCs. It replaces the owner reference,
 /// because a foreground deletion of the set would delete the PVC before the controller could remove
 /// the reference.
@@ -153,7 +155,7 @@ impl Pvc {
 
     /// Compares a PVC whose source template is unknown. Only the fields that the API server stores
     /// unchanged are compared.
-    fn differing_field(&self, desired: &Value) -> Option<&'static str> {
+    pub(crate) fn differing_field(&self, desired: &Value) -> Option<&'static str> {
         let has_mode = |mode| items(&self.spec["accessModes"]).any(|own| own == mode);
         let differs = |key| !desired[key].is_null() && desired[key] != self.spec[key];
         if !items(&desired["accessModes"]).all(has_mode) {

@@ -26,6 +26,7 @@ use crate::{
         pod::Pod,
         pod_template::RenderedTemplate,
         pvc::Pvc,
+        restart::{RESTARTED_FOR_ANNOTATION, passed_restart_time},
         revision::{PvcTemplate, Variant},
     },
     reasons,
@@ -90,7 +91,7 @@ fn wait_for_pvcs_in_use(instances: &mut Instances, desired: &Desired<'_>) {
 }
 
 /// The PVC that the instance's next pod mounts for `template`, or `None` if the pod gets a new PVC.
-fn existing_pvc<'a>(
+pub(super) fn existing_pvc<'a>(
     desired: &Desired<'a>,
     instance: &Instance,
     template: &PvcTemplate,
@@ -170,7 +171,7 @@ fn create_for_variant(
     if is_refused && desired.may_start_updates {
         for instance in instances
             .into_iter()
-            .filter(|instance| may_skip_revision(instance))
+            .filter(|it| may_skip_revision(it) && (!desired.is_in_step || it.is_in_rollout))
         {
             instance.entry.variant = variant.with_revision(&desired.updated);
         }
@@ -182,6 +183,7 @@ fn may_skip_revision(instance: &Instance) -> bool {
     let entry = &instance.entry;
     (entry.is_new || entry.is_recreating || instance.is_in_rollout)
         && entry.origin.is_none()
+        && !entry.is_surge
         && !instance.keeps_revision
 }
 
@@ -230,8 +232,11 @@ fn create_pod(
     if let Some(replaced) = &instance.replaced_pod_name {
         labels.push((keys::PAIR_ORIGIN_NAME_LABEL, replaced));
     }
+    let mut pod = rendered.pod(set, instance.id, &labels, pvc_names);
+    if let Some(time) = passed_restart_time(set, inputs.now) {
+        pod["metadata"]["annotations"][RESTARTED_FOR_ANNOTATION] = time.to_string().into();
+    }
     // Unknown fields give only a warning, because the set must be able to replace lost pods from a
     // revision that was stored without strict validation.
-    Write::create::<Pod>(&name, rendered.pod(set, instance.id, &labels, pvc_names))
-        .with_field_validation(FieldValidation::Warn)
+    Write::create::<Pod>(&name, pod).with_field_validation(FieldValidation::Warn)
 }

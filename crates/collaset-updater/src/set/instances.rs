@@ -11,7 +11,14 @@ use std::{
 use drover_core::{conditions::Cause, meta::MetaExt};
 use kube::{ResourceExt, core::SelectorExt};
 
-use super::{inputs::Desired, pvc_update::PvcPatch, pvcs::Pvcs, update_checks::UpdateChecks};
+use super::{
+    inputs::{Desired, Inputs},
+    node_drain::NodeDrain,
+    pre_pull::PrePulls,
+    pvc_update::PvcPatch,
+    pvcs::Pvcs,
+    update_checks::UpdateChecks,
+};
 use crate::{
     api::keys,
     model::{
@@ -30,8 +37,10 @@ pub(super) struct Instances {
     /// The set's pods that belong to no instance, except for terminating ones.
     pub(super) unassigned: Vec<(Arc<Pod>, Unassigned)>,
     pub(super) update_checks: UpdateChecks,
-    /// Whether `maxUnavailable` pods are unavailable on a new revision. If so, no further pod gets
-    /// that revision, not even a pod that is unready, lost or new.
+    pub(super) pre_pulls: PrePulls,
+    pub(super) node_drain: NodeDrain,
+    /// Whether `maxUnavailable` pods are unavailable on a new revision, or its images cannot be pulled. If
+    /// so, no further pod gets that revision, not even a pod that is unready, lost or new.
     pub(super) is_rollout_stuck: bool,
     /// The number of instances that scaling out has added in this decision.
     pub(super) scaled_out: usize,
@@ -68,8 +77,12 @@ pub(super) struct Instance {
     pub(super) target: Variant,
     /// Whether the instance has no pod, and a pod of the updated revision would not mount its PVCs.
     pub(super) keeps_revision: bool,
-    /// Whether the instance exceeds `replicas`.
+    /// Whether the instance exceeds `replicas`, or is a surge instance that is no longer needed.
     pub(super) is_surplus: bool,
+    /// Whether an update is going to take the pod out of service, now or once the limits allow it.
+    pub(super) awaits_downtime: bool,
+    /// Whether the pod is replaced because its node is being drained.
+    pub(super) is_leaving_node: bool,
     /// The name of the active pod that this instance is going to replace.
     pub(super) replaced_pod_name: Option<String>,
     /// Why the pod cannot leave the set as `podToExclude` or its label asks. Such a pod must not be
@@ -109,6 +122,14 @@ impl Action {
         Self::Wait(Cause::new(reason, message))
     }
 
+    /// Whether the action is an update for which the pod is drained.
+    pub(super) fn takes_pod_out_of_service(&self) -> bool {
+        match self {
+            Self::InPlace(change, _) => change.restarts(),
+            action => matches!(action, Self::Recreate(..)),
+        }
+    }
+
     /// Whether the action leaves the instance's pod serving as it is.
     pub(super) fn keeps_pod_in_service(&self) -> bool {
         matches!(
@@ -129,6 +150,8 @@ impl Instances {
             by_id: inputs.observed.entries().map(from_entry).collect(),
             unassigned: Vec::new(),
             update_checks: UpdateChecks::of(desired.updated_revision.cached.clone(), is_rollback),
+            pre_pulls: PrePulls::new(desired),
+            node_drain: NodeDrain::default(),
             is_rollout_stuck: false,
             scaled_out: 0,
             warnings: Vec::new(),
@@ -325,7 +348,7 @@ impl Instance {
 
     /// Whether the instance counts toward `replicas`. An instance and its replacement count once.
     pub(super) fn is_replica(&self) -> bool {
-        self.entry.origin.is_none() && !self.is_scaled_in()
+        self.entry.origin.is_none() && !self.entry.is_surge && !self.is_scaled_in()
     }
 
     /// Whether the instance is a replica that is not going to be scaled in.
@@ -355,9 +378,24 @@ impl Instance {
         self.has_label(keys::TO_DELETE_LABEL)
     }
 
-    /// Whether a user has asked for the replacement of the pod, rather than the update policy.
+    /// Whether the pod is available, and is not about to be deleted.
+    pub(super) fn is_serving(&self, inputs: &Inputs<'_>) -> bool {
+        self.active_pod()
+            .is_some_and(|pod| inputs.is_available(pod))
+            && !self.is_marked_for_deletion()
+    }
+
+    /// Whether the set is taking the pod out of service, or has done so.
+    pub(super) fn is_draining(&self) -> bool {
+        let pod = self.active_pod();
+        self.operation().is_some() && pod.is_some_and(|pod| pod.lifecycle.is_out_of_service())
+    }
+
+    /// Whether a user or a node drain asks for the replacement of the pod, rather than the update policy.
     pub(super) fn is_replacement_requested(&self) -> bool {
-        self.has_label(keys::TO_REPLACE_LABEL) && !self.has_label(keys::REPLACED_BY_UPDATE_LABEL)
+        self.is_leaving_node
+            || (self.has_label(keys::TO_REPLACE_LABEL)
+                && !self.has_label(keys::REPLACED_BY_UPDATE_LABEL))
     }
 
     pub(super) fn set_label(&mut self, key: &str, value: Option<&str>) {

@@ -5,7 +5,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::Write;
+use drover_runtime::{Write, drain};
 use kube::{ResourceExt, core::SelectorExt};
 use serde_json::json;
 
@@ -168,8 +168,7 @@ pub(super) fn exclusion(pod: &Pod, inputs: &Inputs<'_>) -> Vec<Write> {
     let owned = pvcs.mounted_by(pod).filter(|(_, pvc)| pvcs.is_owned(pvc));
     let mut writes: Vec<_> = owned.map(|(_, pvc)| pvcs.release(pvc)).collect();
     if writes.is_empty() {
-        let metadata =
-            json!({"labels": {keys::ORPHANED_LABEL: "true", keys::TO_EXCLUDE_LABEL: null}});
+        let metadata = json!({"labels": {keys::ORPHANED_LABEL: "true", keys::TO_EXCLUDE_LABEL: null, drain::LABEL: null}});
         let message = format!("Excluded pod {}", pod.name());
         let write = ownership::remove_reference(pod, inputs.set, metadata);
         writes.push(write.with_event(reasons::EXCLUDE_TARGET, message));
@@ -179,5 +178,5 @@ pub(super) fn exclusion(pod: &Pod, inputs: &Inputs<'_>) -> Vec<Write> {
 
 /// Gives up the ownership of a pod that the set's selector no longer matches.
 pub(super) fn release(pod: &Pod, set: &CollaSet) -> Write {
-    ownership::remove_reference(pod, set, json!({"labels": {}}))
+    ownership::remove_reference(pod, set, json!({"labels": {drain::LABEL: null}}))
 }

@@ -6,19 +6,25 @@
 //!
 //! `decide` gives each instance an action, in steps: `replace` ends finished pod replacements,
 //! `membership` adopts and excludes pods, `scale` adds and removes instances, `targets` chooses the
-//! revisions that each instance should run, and `update` chooses how its pod gets there. `create`,
+//! revisions that each instance should run, `node_drain` finds the pods that have to move, `update`
+//! chooses how each pod gets to its target, and `surge` adds extra pods meanwhile. `create`,
 //! `pod_writes` and `pvc_writes` then turn the actions into writes. An action is carried out only
 //! after the ResourceContext has stored the instance's entry.
+//!
+//! `rollout` says how many pods may be updated, and whether they are rolled back.
 
 mod create;
 mod decide;
 mod inputs;
 mod instances;
 mod membership;
+mod node_drain;
 mod observe;
 mod ownership;
 mod plan;
 mod pod_writes;
+mod pre_pull;
+pub mod preview;
 mod progress;
 mod pvc_template;
 mod pvc_update;
@@ -27,30 +33,41 @@ mod pvcs;
 mod readiness;
 mod render;
 mod replace;
+mod rollout;
 mod scale;
 mod spec;
 mod status;
+mod surge;
 mod targets;
 mod teardown;
 #[cfg(test)]
 mod tests;
 mod update;
 mod update_checks;
+mod update_choice;
+mod update_limits;
+mod update_spec;
 mod writes;
 
 use std::sync::Arc;
 
 use decide::Decision;
-use drover_core::meta::MetaExt;
-use drover_runtime::{Controller, Failure, Key, Manager, Plan, StatusUpdate};
+use drover_core::{
+    conditions::{self, READY},
+    meta::MetaExt,
+    pod::PodView,
+};
+use drover_runtime::{
+    Controller, Failure, Key, Manager, Plan, StatusUpdate, Watch, drain::DrainCaches,
+};
 use jiff::Timestamp;
-use observe::Observed;
+use observe::{Observed, Observer};
 
 use crate::{
     Options,
-    api::{CollaSet, CollaSetStatus, PodDecoration, PodTransitionRule},
+    api::{CollaSet, CollaSetStatus, PodDecoration, PodTransitionRule, keys},
     caches::{Caches, keys_of},
-    model::{decoration::has_partition, pod::Pod},
+    model::{budget::Budget, decoration::has_partition, pod::Pod},
 };
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
@@ -63,15 +80,28 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     let with_included_pods = caches
         .sets
         .index_if(|set| !set.spec.scale_strategy.pod_to_include.is_empty());
-    let [for_pods, for_decorations, for_services] =
-        [(); 3].map(|()| caches.sets_by_namespace.clone());
+    let [for_pods, for_decorations, for_services, for_budgets] =
+        [(); 4].map(|()| caches.sets_by_namespace.clone());
     let for_rules = caches.clone();
-    let controller = SetController {
+    let budgets = manager.watch::<Budget>(Watch::all());
+    let pull_pods = manager.watch::<PodView>(Watch::labelled(keys::PRE_PULL_LABEL));
+    let builder = manager.controller("collaset", &caches.sets);
+    let (sets, moves) = (caches.sets.clone(), CollaSet::replaces_on_node_drain);
+    let (builder, drains) = DrainCaches::watch(&options.nodes, manager, builder, sets, moves);
+    let observer = Observer {
         caches: caches.clone(),
         options: options.clone(),
+        budgets_by_namespace: budgets.index_by_namespace(),
+        pull_pods_by_controller: pull_pods.index_by_controller(),
+        drains,
     };
-    manager
-        .controller("collaset", &caches.sets)
+    builder
+        .owns(&pull_pods)
+        .watches(&budgets, move |budget| {
+            let is_ready = |status: &CollaSetStatus| conditions::is_true(&status.conditions, READY);
+            let sets = for_budgets.all(budget).into_iter();
+            keys_of(sets.filter(|set| moves(set) || !set.status.as_ref().is_some_and(is_ready)))
+        })
         .owns(&caches.pods)
         .owns(&caches.revisions)
         .watches_referenced(&caches.contexts, by_context)
@@ -103,7 +133,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         .watches_changes(&caches.rules, move |old, new| {
             sets_affected_by_rule(&for_rules, old, new)
         })
-        .build(manager, controller);
+        .build(manager, SetController(observer));
 }
 
 /// A set may adopt a pod that has no controller, or wait for such a pod to stop using a PVC.
@@ -154,10 +184,7 @@ fn sets_affected_by_rule(
         .collect()
 }
 
-struct SetController {
-    caches: Caches,
-    options: Options,
-}
+struct SetController(Observer);
 
 impl Controller for SetController {
     type Object = CollaSet;
@@ -165,7 +192,7 @@ impl Controller for SetController {
     type Decision<'a> = Decision;
 
     fn observe(&self, object: Arc<Self::Object>) -> Observed {
-        observe::observe(object, &self.caches, &self.options)
+        self.0.observe(object)
     }
 
     fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) -> Decision {

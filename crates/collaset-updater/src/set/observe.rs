@@ -5,14 +5,19 @@ use std::{
     sync::Arc,
 };
 
-use drover_core::meta::MetaExt;
-use drover_runtime::{Key, names};
+use drover_core::{meta::MetaExt, pod::PodView};
+use drover_runtime::{
+    Index, Key,
+    drain::{BudgetView, DrainCaches},
+    names,
+};
 
 use crate::{
     Options,
     api::{CollaSet, PodDecoration, PodTransitionRule},
     caches::{Caches, NO_CONTROLLER},
     model::{
+        budget::Budget,
         context::{Entry, ResourceContextView},
         decoration::{SetWithPods, has_partition},
         pod::Pod,
@@ -48,6 +53,25 @@ pub(super) struct Observed {
     /// The namespace's PodTransitionRules, which can keep a pod from leaving or entering service.
     pub(super) rules: Vec<Arc<PodTransitionRule>>,
     pub(super) services: Vec<Arc<Service>>,
+    /// The namespace's PodDisruptionBudgets, without those that Drover has made.
+    pub(super) budgets: Vec<Arc<Budget>>,
+    /// The budget by which the set holds up node drains.
+    pub(super) drain_budget: Option<Arc<BudgetView>>,
+    /// The names of the nodes that are being drained. It is `None` if Nodes are not watched, or if the set
+    /// does not ask for them.
+    pub(super) draining_nodes: Option<HashSet<String>>,
+    /// The set's pods that pull images for its updates.
+    pub(super) pull_pods: Vec<Arc<PodView>>,
+}
+
+/// The caches from which a set is observed.
+pub(super) struct Observer {
+    pub(super) caches: Caches,
+    pub(super) options: Options,
+    pub(super) budgets_by_namespace: Index<Budget>,
+    pub(super) pull_pods_by_controller: Index<PodView>,
+    /// `None` if Nodes are not watched.
+    pub(super) drains: Option<DrainCaches>,
 }
 
 impl Observed {
@@ -59,61 +83,73 @@ impl Observed {
     }
 }
 
-pub(super) fn observe(set: Arc<CollaSet>, caches: &Caches, options: &Options) -> Observed {
-    let pod_named = |name: &str| caches.pods.get(&Key::in_namespace_of(&*set, name));
-    let pods = caches.pods_by_controller.get(&*set, set.uid_str());
-    let ownerless_pods = caches.pods_by_controller.get(&*set, NO_CONTROLLER);
-    let to_include = set.spec.scale_strategy.pod_to_include.iter();
-    let pods_to_include = to_include
-        .filter_map(|name| Some((name.clone(), pod_named(name)?)))
-        .collect();
+impl Observer {
+    pub(super) fn observe(&self, set: Arc<CollaSet>) -> Observed {
+        let (caches, drains) = (&self.caches, self.drains.as_ref());
+        let pod_named = |name: &str| caches.pods.get(&Key::in_namespace_of(&*set, name));
+        let pods = caches.pods_by_controller.get(&*set, set.uid_str());
+        let ownerless_pods = caches.pods_by_controller.get(&*set, NO_CONTROLLER);
+        let to_include = set.spec.scale_strategy.pod_to_include.iter();
+        let pods_to_include = to_include
+            .filter_map(|name| Some((name.clone(), pod_named(name)?)))
+            .collect();
 
-    let context = caches
-        .contexts
-        .get(&Key::in_namespace_of(&*set, set.context_name()));
-    let entries = || {
-        context
+        let context = caches
+            .contexts
+            .get(&Key::in_namespace_of(&*set, set.context_name()));
+        let entries = || {
+            context
+                .iter()
+                .flat_map(|context| context.entries_of(set.name()))
+        };
+        let is_used = |suffix: &str| pod_named(&names::join(set.name(), suffix)).is_some();
+        let ids_with_used_suffix = entries()
+            .filter(|(_, entry)| entry.suffix.as_deref().is_some_and(is_used))
+            .map(|(id, _)| id)
+            .collect();
+
+        let decorations = caches.decorations_by_namespace.all(&*set);
+        let of_pods = pods.iter().chain(&ownerless_pods).map(|pod| &pod.variant);
+        let of_pods_and_entries = of_pods
+            .chain(entries().map(|(_, entry)| &entry.variant))
+            .flat_map(|variant| variant.revision_names());
+        let of_decorations = decorations
             .iter()
-            .flat_map(|context| context.entries_of(set.name()))
-    };
-    let is_used = |suffix: &str| pod_named(&names::join(set.name(), suffix)).is_some();
-    let ids_with_used_suffix = entries()
-        .filter(|(_, entry)| entry.suffix.as_deref().is_some_and(is_used))
-        .map(|(id, _)| id)
-        .collect();
+            .flat_map(|decoration| &decoration.status)
+            .flat_map(|status| [&*status.current_revision, &status.updated_revision]);
+        let revisions = caches.revisions_for(&*set, of_pods_and_entries.chain(of_decorations));
+        let is_partitioned = decorations
+            .iter()
+            .any(|decoration| has_partition(decoration));
 
-    let decorations = caches.decorations_by_namespace.all(&*set);
-    let of_pods = pods.iter().chain(&ownerless_pods).map(|pod| &pod.variant);
-    let of_pods_and_entries = of_pods
-        .chain(entries().map(|(_, entry)| &entry.variant))
-        .flat_map(|variant| variant.revision_names());
-    let of_decorations = decorations
-        .iter()
-        .flat_map(|decoration| &decoration.status)
-        .flat_map(|status| [&*status.current_revision, &status.updated_revision]);
-    let revisions = caches.revisions_for(&*set, of_pods_and_entries.chain(of_decorations));
-    let is_partitioned = decorations
-        .iter()
-        .any(|decoration| has_partition(decoration));
+        let mut budgets = self.budgets_by_namespace.all(&*set);
+        budgets.retain(|budget| !budget.is_for_drains());
 
-    Observed {
-        options: options.clone(),
-        pvcs: pvcs(&set, caches),
-        partitioned_sets: if is_partitioned {
-            caches.sets_with_pods(&*set)
-        } else {
-            Vec::new()
-        },
-        rules: caches.rules_by_namespace.all(&*set),
-        services: caches.services_by_namespace.all(&*set),
-        pods,
-        ownerless_pods,
-        pods_to_include,
-        context,
-        ids_with_used_suffix,
-        revisions,
-        decorations,
-        set,
+        Observed {
+            options: self.options.clone(),
+            budgets,
+            drain_budget: drains.and_then(|drains| drains.budget(&*set)),
+            draining_nodes: drains
+                .filter(|_| set.replaces_on_node_drain())
+                .map(|it| it.draining_nodes(&*set)),
+            pull_pods: self.pull_pods_by_controller.get(&*set, set.uid_str()),
+            pvcs: pvcs(&set, caches),
+            partitioned_sets: if is_partitioned {
+                caches.sets_with_pods(&*set)
+            } else {
+                Vec::new()
+            },
+            rules: caches.rules_by_namespace.all(&*set),
+            services: caches.services_by_namespace.all(&*set),
+            pods,
+            ownerless_pods,
+            pods_to_include,
+            context,
+            ids_with_used_suffix,
+            revisions,
+            decorations,
+            set,
+        }
     }
 }
 

@@ -17,6 +17,7 @@ use serde_json::json;
 
 use super::{observe::Observed, ownership, pvc_template::argo_cd_annotations};
 use crate::{
+    Options,
     api::{CollaSet, keys},
     model::{
         pod::{Pod, instance_id},
@@ -34,6 +35,12 @@ pub(super) fn pvc_volumes(pod: &Pod) -> impl Iterator<Item = &PvcVolume> {
 /// Whether `pvc` was created from `template`, or has been patched to match it.
 pub(super) fn is_exact_match(pvc: &Pvc, template: &PvcTemplate, history: &History<'_>) -> bool {
     pvc.compare(template, history, false) == TemplateMatch::Exact
+}
+
+/// Whether `claimUpdatePolicy` lets an update give a pod new, empty PVCs.
+pub(super) fn may_recreate(set: &CollaSet, options: &Options) -> bool {
+    let policy = Some(&set.spec.claim_update_policy).filter(|policy| !policy.is_empty());
+    policy.unwrap_or(&options.claim_update_policy) == "Recreate"
 }
 
 /// Every deletion of a PVC is reported, with the `field` of the retention policy that asks for it.
@@ -75,10 +82,9 @@ impl<'a> Pvcs<'a> {
                 by_id.entry(id).or_default().push(pvc);
             }
         }
-        let policy = Some(&set.spec.claim_update_policy).filter(|policy| !policy.is_empty());
         Self {
             set,
-            may_recreate: policy.unwrap_or(&observed.options.claim_update_policy) == "Recreate",
+            may_recreate: may_recreate(set, &observed.options),
             by_name,
             by_id,
         }
@@ -100,6 +106,10 @@ impl<'a> Pvcs<'a> {
     /// The ids that have PVCs.
     pub(super) fn ids(&self) -> HashSet<i64> {
         self.by_id.keys().copied().collect()
+    }
+
+    pub(super) fn has_id(&self, id: i64) -> bool {
+        self.by_id.contains_key(&id)
     }
 
     /// The ids that have PVCs which none of `pods` mounts.

@@ -15,6 +15,7 @@ use super::{
     inputs::{Desired, Inputs},
     instances::{Action, Instance, Instances},
     pvc_update,
+    rollout::Direction,
 };
 use crate::{
     model::{pod::Pod, revision::Revision},
@@ -79,11 +80,18 @@ pub(super) fn of_refused_pvc_update(inputs: &Inputs<'_>, patches: &[Write]) -> O
 /// The readiness of a set that has a valid spec and no failed write.
 pub(super) fn of(instances: &Instances, desired: &Desired<'_>) -> Readiness {
     let pods = instances.staying().filter_map(Instance::active_pod);
-    let available: Vec<_> = pods.filter(|pod| pod.is_available()).collect();
+    let available: Vec<_> = pods
+        .filter(|pod| desired.inputs.is_available(pod))
+        .collect();
     let is_updated = |pod: &Pod| pod.variant.revision == desired.updated && pod.progress.is_none();
     let updated = available.iter().filter(|pod| is_updated(pod)).count();
     let (available, replicas) = (available.len(), desired.spec.replicas);
-    let counts = format!("{available} of {replicas} pods are available, {updated} updated");
+    let counts = match desired.direction {
+        Direction::Back(_) => format!(
+            "{available} of {replicas} pods are available, {updated} on the current revision"
+        ),
+        _ => format!("{available} of {replicas} pods are available, {updated} updated"),
+    };
     let about = |subject: String, reason: &str, why: &str| {
         Cause::new(reason, format!("{counts}; {subject}: {why}"))
     };
@@ -108,6 +116,12 @@ pub(super) fn of(instances: &Instances, desired: &Desired<'_>) -> Readiness {
         } else {
             Readiness::Working(cause)
         };
+    }
+    if let Some(mut readiness) = instances.pre_pulls.failure.clone() {
+        let (Readiness::Stalled(cause) | Readiness::Working(cause) | Readiness::Done(cause)) =
+            &mut readiness;
+        cause.message = format!("{counts}; {}", cause.message);
+        return readiness;
     }
     let with_wait = |instance| Some((waiting_for(desired.inputs, instance)?, instance));
     let waits = instances.iter().filter_map(with_wait);
@@ -141,7 +155,9 @@ enum Rank {
     Unavailable,
     /// The instance's action is about to be carried out.
     Due,
-    /// The instance's action waits for something else.
+    /// The instance's action waits for something outside the set.
+    Held,
+    /// The instance's action waits for other instances.
     Queued,
 }
 
@@ -168,7 +184,17 @@ fn waiting_for<'a>(inputs: &Inputs<'_>, instance: &'a Instance) -> Option<(Rank,
     if let Some(why) = inputs.operations.waiting_for(pod) {
         return Some((rank, reason, why));
     }
+    if inputs.min_ready_end(pod).is_some() {
+        return Some((
+            rank,
+            reason,
+            "it has yet to be ready for minReadySeconds".into(),
+        ));
+    }
     let (rank, reason, why) = match &instance.action {
+        Action::Wait(cause) if cause.reason != reasons::UPDATING => {
+            (Rank::Held, &*cause.reason, &*cause.message)
+        }
         Action::Wait(cause) => (Rank::Queued, &*cause.reason, &*cause.message),
         Action::PatchPvcs(_) => (Rank::Due, reasons::UPDATING, "its PVCs are being updated"),
         Action::Replace => (Rank::Queued, reasons::UPDATING, "it is being replaced"),

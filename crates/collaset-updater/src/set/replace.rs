@@ -15,7 +15,7 @@ use super::{
 use crate::api::keys;
 
 /// Ends the replacements that are inconsistent, or whose origin is gone.
-pub(super) fn end_replacements(instances: &mut Instances) {
+pub(super) fn end_replacements(instances: &mut Instances, inputs: &Inputs<'_>) {
     for instance in instances.iter_mut() {
         instance.entry.replacement = None;
     }
@@ -25,7 +25,7 @@ pub(super) fn end_replacements(instances: &mut Instances) {
         match origin {
             Some(origin) if !new.is_scaled_in() => {
                 // Until the new pod is available, the origin's PVCs may be needed for a rollback.
-                if origin.active_pod().is_none() && is_serving(new) {
+                if origin.active_pod().is_none() && new.is_serving(inputs) {
                     (new.entry.origin, origin.entry.is_scaling_in) = (None, true);
                 } else {
                     origin.entry.replacement = Some(new.id);
@@ -52,12 +52,12 @@ pub(super) fn sync_replacements(instances: &mut Instances, inputs: &Inputs<'_>) 
         let new = instances.allocate(&target, |id| !ids_with_pvcs.contains(&id));
         new.entry.origin = Some(origin_id);
     }
-    let timestamp = inputs.timestamp();
     for_each_replacement(instances, |new, origin| {
         if let Some(origin) = origin {
-            advance(origin, new, &timestamp);
+            advance(origin, new, inputs);
         }
     });
+    let timestamp = inputs.timestamp();
     for instance in instances.iter_mut() {
         sync_labels(instance, &timestamp);
     }
@@ -78,12 +78,8 @@ fn for_each_replacement(
     }
 }
 
-fn is_serving(instance: &Instance) -> bool {
-    instance.active_pod().is_some_and(|pod| pod.is_available())
-        && !instance.is_marked_for_deletion()
-}
-
-fn advance(origin: &mut Instance, new: &mut Instance, timestamp: &str) {
+fn advance(origin: &mut Instance, new: &mut Instance, inputs: &Inputs<'_>) {
+    let timestamp = &inputs.timestamp();
     origin.entry.replacement = Some(new.id);
     let origin_name = origin.active_pod().map(|pod| pod.name().to_owned());
     new.set_label(keys::PAIR_ORIGIN_NAME_LABEL, origin_name.as_deref());
@@ -97,7 +93,7 @@ fn advance(origin: &mut Instance, new: &mut Instance, timestamp: &str) {
         || origin.active_pod().is_none();
     match new.active_pod() {
         Some(_) if is_ending => {}
-        Some(_) if is_serving(new) => origin.add_label(keys::TO_DELETE_LABEL, timestamp),
+        Some(_) if new.is_serving(inputs) => origin.add_label(keys::TO_DELETE_LABEL, timestamp),
         Some(pod) if is_needed && pod.variant == origin.target => {}
         Some(_) => new.add_label(keys::TO_DELETE_LABEL, timestamp),
         None if is_needed => new.entry.variant.clone_from(&origin.target),

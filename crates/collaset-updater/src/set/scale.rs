@@ -3,7 +3,10 @@
 //!
 //! A set "has sequence names" if it names its pods `<set>-<id>`, as a StatefulSet does.
 
-use std::collections::{BTreeSet, HashSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, HashSet},
+};
 
 use drover_core::{
     meta::MetaExt,
@@ -13,6 +16,7 @@ use drover_core::{
 use super::{
     inputs::Desired,
     instances::{Action, Instance, Instances},
+    rollout::Direction,
     targets,
 };
 use crate::{
@@ -60,7 +64,7 @@ pub(super) fn scale(instances: &mut Instances, desired: &Desired<'_>) {
     }
 }
 
-fn scale_in(instance: &mut Instance, desired: &Desired<'_>) {
+pub(super) fn scale_in(instance: &mut Instance, desired: &Desired<'_>) {
     let (inputs, operations) = (desired.inputs, &desired.inputs.operations);
     let has_begun = instance.operation() == Some(SCALE_IN);
     if let Some(cause) = &instance.exclusion_blocker {
@@ -86,20 +90,31 @@ fn scale_out(instances: &mut Instances, desired: &Desired<'_>) {
         instance.is_replica() || (instance.is_scaled_in() && instance.pod.is_some())
     };
     let existing = instances.iter().filter(counts).count();
-    let missing = spec.replicas.saturating_sub(existing);
+    let mut missing = spec.replicas.saturating_sub(existing);
+    // A surge instance becomes a replica, because its pod runs already and it has the next id.
+    let is_spare =
+        |instance: &&mut Instance| instance.entry.is_surge && !instance.entry.is_scaling_in;
+    for instance in instances.iter_mut().filter(is_spare).take(missing) {
+        instance.entry.is_surge = false;
+        missing -= 1;
+    }
     if missing == 0 {
         return;
     }
     instances.scaled_out = missing;
     // Creating a pod on the updated revision is cheaper than updating an existing pod.
     let mut to_update = 0;
-    if !spec.is_by_label
+    if !spec.update.is_by_label
         && !instances.is_rollout_stuck
+        && !matches!(desired.direction, Direction::Stopped)
         && !targets::would_lose_data(instances, desired)
     {
         let is_updated = |instance: &&Instance| instance.entry.variant.revision == desired.updated;
         let updated = instances.replicas().filter(is_updated).count();
-        to_update = spec.replicas.saturating_sub(spec.partition + updated);
+        to_update = spec
+            .replicas
+            .saturating_sub(desired.partition)
+            .saturating_sub(updated);
     }
     // Ids with retained PVCs are reused first. With sequence names, the lowest id always comes
     // next.
@@ -143,7 +158,11 @@ fn surplus(instances: &Instances, desired: &Desired<'_>, listed: &HashSet<i64>) 
             both().any(|instance| {
                 matches!(instance.action, Action::Exclude) || instance.exclusion_blocker.is_some()
             }),
-            !set.has_sequence_names() && lacks_pod && !ids_with_pvcs.contains(&instance.id),
+            // An instance that is between the two pods of an update has been chosen to stay.
+            !set.has_sequence_names()
+                && lacks_pod
+                && !instance.entry.is_recreating
+                && !ids_with_pvcs.contains(&instance.id),
             instance.operation() == Some(SCALE_IN),
             !is_by_ordinal && (lacks_pod || instance.is_marked_for_deletion()),
         ]
@@ -153,8 +172,26 @@ fn surplus(instances: &Instances, desired: &Desired<'_>, listed: &HashSet<i64>) 
         _ => b.id.cmp(&a.id),
     };
     candidates.sort_by(|a, b| priority(b).cmp(&priority(a)).then_with(|| break_tie(a, b)));
+    if !is_by_ordinal && !desired.updated_is_current && desired.partition > 0 {
+        let keeping_share = keeping_share(&candidates, count, desired);
+        let is_unready = |it: &Instance| it.active_pod().is_none_or(|pod| !pod.view.is_ready());
+        candidates.sort_by_key(|it| {
+            Reverse((priority(it), is_unready(it), keeping_share.contains(&it.id)))
+        });
+    }
     let ids = |instance: &&Instance| [Some(instance.id), instance.entry.replacement];
     candidates[..count].iter().flat_map(ids).flatten().collect()
+}
+
+/// The ids of the first `count` of the `candidates` without which the rollout has as many updated pods as its
+/// partition asks for. The updated pods are the newest, and would otherwise all be removed first.
+fn keeping_share(candidates: &[&Instance], count: usize, desired: &Desired<'_>) -> HashSet<i64> {
+    let is_updated = |instance: &&&Instance| instance.variant().revision == desired.updated;
+    let (updated, old): (Vec<&&Instance>, Vec<_>) = candidates.iter().partition(is_updated);
+    let wanted = desired.spec.replicas.saturating_sub(desired.partition);
+    let excess = updated.len().saturating_sub(wanted);
+    let removed = updated.into_iter().take(excess).chain(old).take(count);
+    removed.map(|instance| instance.id).collect()
 }
 
 /// The ids of the instances whose pods `podToDelete` refers to.

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 
 use drover_core::{conditions::Cause, names::is_dns_subdomain};
-use drover_runtime::spec::{self, IntOrPercent, invalid};
+use drover_runtime::spec::{self, invalid};
 use kube::core::Selector;
 use serde_json::Value;
 
+use super::update_spec::UpdateSpec;
 use crate::{
     Options,
     api::{CollaSet, NamingPolicy, UpgradePolicy, keys},
@@ -29,10 +30,7 @@ pub(super) struct ValidatedSpec {
     /// `None` if the templates are invalid.
     pub(super) templates: Option<ValidatedTemplates>,
     pub(super) policy: UpgradePolicy,
-    /// Whether the pods to update are chosen by a label instead of by `partition`.
-    pub(super) is_by_label: bool,
-    pub(super) partition: usize,
-    pub(super) max_unavailable: usize,
+    pub(super) update: UpdateSpec,
     /// The errors in the spec. The set is `Stalled`, and does the work that is still possible.
     pub(super) errors: Vec<Cause>,
     pub(super) may_update: bool,
@@ -68,9 +66,7 @@ impl ValidatedSpec {
             replicas => errors.check(replicas),
         };
         let templates = errors.check(templates(set, &selector));
-        let partition = errors.check(partition(set));
-        let max_unavailable = errors.check(max_unavailable(set, options, replicas.unwrap_or(size)));
-        let update_strategy = errors.check(check_update_strategy(set));
+        let update_spec = errors.check(UpdateSpec::of(set, options, replicas.unwrap_or(size)));
         let scale_delay = errors.check(check_delay("scaleStrategy", scale.operation_delay_seconds));
         let has_valid_pod_lists = errors.check(check_pod_lists(set)).is_some();
         // An invalid PVC policy is treated as the policy that keeps the data, so this error stops
@@ -83,11 +79,9 @@ impl ValidatedSpec {
             templates,
             selector,
             policy: update.pod_upgrade_policy,
-            is_by_label: update.rolling_update.by_label.is_some(),
-            partition: partition.unwrap_or(MAX_REPLICAS),
-            max_unavailable: max_unavailable.unwrap_or(1),
             errors: errors.0,
-            may_update: partition.and(max_unavailable).is_some() && update_strategy.is_some(),
+            may_update: update_spec.is_some(),
+            update: update_spec.unwrap_or(UpdateSpec::INVALID),
             // Invalid pod lists stop a scale-in, which could delete a pod in `podToExclude`.
             may_scale_in: replicas.and(scale_delay).is_some() && has_valid_pod_lists,
             has_valid_pod_lists,
@@ -97,7 +91,7 @@ impl ValidatedSpec {
     /// Keeps the set at `size` replicas, and reports `why` it cannot have `spec.replicas`.
     pub(super) fn keep_size(&mut self, set: &CollaSet, options: &Options, size: usize, why: Cause) {
         self.replicas = size;
-        self.max_unavailable = max_unavailable(set, options, size).unwrap_or(1);
+        self.update = UpdateSpec::of(set, options, size).unwrap_or(UpdateSpec::INVALID);
         self.errors.push(why);
     }
 }
@@ -157,38 +151,7 @@ fn templates(set: &CollaSet, selector: &Selector) -> Result<ValidatedTemplates, 
     Ok(ValidatedTemplates { fields, content })
 }
 
-fn partition(set: &CollaSet) -> Result<usize, Cause> {
-    const FIELD: &str = "spec.updateStrategy.rollingUpdate.byPartition.partition";
-    let by_partition = &set.spec.update_strategy.rolling_update.by_partition;
-    spec::count(FIELD, by_partition.partition, usize::MAX)
-}
-
-fn max_unavailable(set: &CollaSet, options: &Options, replicas: usize) -> Result<usize, Cause> {
-    const FIELD: &str = "spec.updateStrategy.rollingUpdate.maxUnavailable";
-    let Some(limit) = &set.spec.update_strategy.rolling_update.max_unavailable else {
-        return Ok(match options.max_unavailable {
-            IntOrPercent::Number(number) => number,
-            IntOrPercent::Percent(percent) => (replicas.saturating_mul(percent) / 100).max(1),
-        });
-    };
-    match IntOrPercent::parse(FIELD, limit)? {
-        IntOrPercent::Number(0) | IntOrPercent::Percent(0) => {
-            Err(invalid(FIELD, "must not be 0, or no pod could be updated"))
-        }
-        limit => Ok(limit.of(replicas)),
-    }
-}
-
-fn check_update_strategy(set: &CollaSet) -> Result<(), Cause> {
-    let update = &set.spec.update_strategy;
-    if update.pod_upgrade_policy == UpgradePolicy::Unknown {
-        let error = "must be InPlaceIfPossible, InPlaceOnly, Recreate or Replace";
-        return Err(invalid("spec.updateStrategy.podUpgradePolicy", error));
-    }
-    check_delay("updateStrategy", update.operation_delay_seconds)
-}
-
-fn check_delay(strategy: &str, seconds: Option<i32>) -> Result<(), Cause> {
+pub(super) fn check_delay(strategy: &str, seconds: Option<i32>) -> Result<(), Cause> {
     let field = format!("spec.{strategy}.operationDelaySeconds");
     spec::count(&field, seconds.unwrap_or(0), usize::MAX).map(drop)
 }

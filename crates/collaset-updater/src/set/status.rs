@@ -4,7 +4,10 @@ use drover_core::conditions::{Cause, Editor, RECONCILING};
 use drover_runtime::StatusUpdate;
 
 use super::{decide::Decision, observe::Observed};
-use crate::{api::CollaSet, reasons};
+use crate::{
+    api::{CollaSet, CollaSetStatus},
+    reasons,
+};
 
 pub(super) fn status(observed: &Observed, decision: &Decision) -> StatusUpdate<CollaSet> {
     let (set, generation) = (&*observed.set, observed.set.metadata.generation);
@@ -33,8 +36,18 @@ pub(super) fn status(observed: &Observed, decision: &Decision) -> StatusUpdate<C
         None => {}
     }
     // A new `updatedRevision` is stored at once. The PodDecoration controller reads it, and the set
-    // falls back to it if its next template is invalid.
-    if status.updated_revision == set.updated_revision() {
+    // falls back to it if its next template is invalid. The set acts on `rollout` and `nodeDrain`.
+    let decisions = |status: &CollaSetStatus| {
+        let rollout = status
+            .rollout
+            .clone()
+            .map(|it| (it.step, it.hold_start_time, it.failure));
+        (rollout, status.node_drain.clone())
+    };
+    let is_stored = |old: &CollaSetStatus| decisions(old) == decisions(&status);
+    if status.updated_revision == set.updated_revision()
+        && set.status.as_ref().is_none_or(is_stored)
+    {
         StatusUpdate::debounced(status)
     } else {
         StatusUpdate::immediate(status)

@@ -17,6 +17,7 @@ use super::{
     inputs::Desired,
     instances::{Action, Instance, Instances},
     pvc_update,
+    rollout::{self, Direction},
 };
 use crate::{
     api::{UpgradePolicy, keys},
@@ -38,6 +39,10 @@ pub(super) fn update_order(instances: &Instances, desired: &Desired<'_>) -> Vec<
     let priority = |instance: &Instance| {
         let (pod, replacement) = (instance.active_pod(), instances.replacement_of(instance));
         [
+            // An updated pod that is being taken back, because its step has too many, comes after the others.
+            is_updated(instance.variant())
+                && is_updated(&instance.entry.variant)
+                && replacement.is_none_or(|new| is_updated(&new.entry.variant)),
             is_updated(instance.variant()),
             instance.operation() == Some(UPDATE),
             instance.has_label(keys::REPLACED_BY_UPDATE_LABEL)
@@ -64,14 +69,16 @@ pub(super) fn update_order(instances: &Instances, desired: &Desired<'_>) -> Vec<
     order.into_iter().map(|(_, instance)| instance.id).collect()
 }
 
-/// Whether `maxUnavailable` pods are unavailable on revisions that are still being rolled out.
+/// Whether `maxUnavailable` pods are unavailable on revisions that are still being rolled out, or a node
+/// cannot pull the images of the updated revision.
 pub(super) fn is_rollout_stuck(instances: &Instances, desired: &Desired<'_>) -> bool {
     let is_failing = |pod: &&Arc<Pod>| {
         let is_new = pod.variant.revision == desired.updated && !desired.updated_is_current;
         !pod.is_available() && (is_new || desired.decorations.is_rolling_out(&pod.variant))
     };
     let pods = instances.iter().filter_map(Instance::active_pod);
-    pods.filter(is_failing).count() >= desired.spec.max_unavailable.max(1)
+    pods.filter(is_failing).count() >= desired.spec.update.max_unavailable.max(1)
+        || instances.pre_pulls.failure.is_some()
 }
 
 /// Whether some instance cannot move to the updated revision without losing a PVC.
@@ -107,6 +114,8 @@ pub(super) fn assign_target_revisions(instances: &mut Instances, desired: &Desir
         if instance.active_pod().is_some() {
             if instance.is_in_rollout {
                 instance.target = instance.target.with_revision(&desired.updated);
+            } else if goes_back(instance, desired) {
+                instance.target = instance.target.with_revision(&desired.current);
             }
             continue;
         }
@@ -122,19 +131,32 @@ pub(super) fn assign_target_revisions(instances: &mut Instances, desired: &Desir
     }
 }
 
-/// Applies `rollingUpdate.byLabel` or `rollingUpdate.byPartition`.
+/// Whether the instance is outside the rollout's step, and goes back to the current revision. That is so if the step
+/// has too many updated pods, as after a scale-in, and for a failing pod of an earlier template.
+fn goes_back(instance: &Instance, desired: &Desired<'_>) -> bool {
+    let revision = &instance.variant().revision;
+    desired.is_in_step
+        && !instance.is_in_rollout
+        && (*revision == desired.updated
+            || instance
+                .active_pod()
+                .is_some_and(|pod| !pod.view.is_ready()))
+        && rollout::keeps_pvcs(desired.inputs, revision, &desired.current)
+}
+
+/// Applies `rollingUpdate.byLabel`, or the partition.
 fn select_for_rollout(instances: &mut Instances, desired: &Desired<'_>) {
     let (history, spec) = (&desired.inputs.history, &desired.spec);
     let mut by_partition = HashSet::new();
-    if !spec.is_by_label && spec.partition > 0 {
-        let count = spec.replicas.saturating_sub(spec.partition);
+    if !spec.update.is_by_label && desired.partition > 0 {
+        let count = spec.replicas.saturating_sub(desired.partition);
         by_partition.extend(update_order(instances, desired).into_iter().take(count));
     }
     for instance in instances.iter_mut() {
-        let is_selected = if spec.is_by_label {
+        let is_selected = if spec.update.is_by_label {
             instance.has_label(keys::UPDATE_INCLUDED_LABEL)
         } else {
-            spec.partition == 0 || by_partition.contains(&instance.id)
+            desired.partition == 0 || by_partition.contains(&instance.id)
         };
         // Reverting the template rolls back the canary pods, whatever the partition is. A pod that
         // has joined from another set is not a canary, so it keeps its revision.
@@ -151,15 +173,18 @@ fn next_pod_variant(
 ) -> Result<Variant, Cause> {
     let entry = &instance.entry;
     let is_usable = |variant: &Variant| desired.renderer.render_target(variant).is_ok();
+    let is_rollback = matches!(desired.direction, Direction::Back(_));
     // Under the policy `Replace`, a new revision never runs on the PVCs of an old instance.
     let is_updated = instance.is_in_rollout
         && !instance.keeps_revision
         && !is_rollout_stuck
         && desired.may_start_updates
-        && (entry.is_new || desired.spec.policy != UpgradePolicy::Replace);
+        && (entry.is_new || desired.spec.policy != UpgradePolicy::Replace || is_rollback);
     let mut undecorated = Variant::new(entry.variant.revision.clone(), []);
     if is_updated || !is_usable(&undecorated) {
         undecorated.revision = desired.updated.clone();
+    } else if goes_back(instance, desired) && desired.may_start_updates {
+        undecorated.revision = desired.current.clone();
     }
     // The stored decorations are kept if the last pod was deleted in order to get them, perhaps
     // because of a label that admission adds. They are also kept while newer ones are failing.

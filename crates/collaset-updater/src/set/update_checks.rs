@@ -143,23 +143,37 @@ impl UpdateChecks {
         if self.is_outdated {
             return None;
         }
+        let (dry_runs, annotations_for) = self.next_check(set)?;
+        let write = self.patch(annotations_for(&Value::Null));
+        Some(write.filled_from_dry_runs(&dry_runs, move |patch, pods| {
+            patch["metadata"]["annotations"] = annotations_for(&pods);
+        }))
+    }
+
+    /// The dry runs of the next missing check, and the function that gives the revision's annotations for the
+    /// array of their results.
+    pub(super) fn next_check(
+        &self,
+        set: &CollaSet,
+    ) -> Option<([Write; 3], impl Fn(&Value) -> Value + use<>)> {
         let (key, change, [old, new]) = self.missing.clone()?;
         let checks = self.needed.clone();
-        let annotations_with = move |admission: Admission| {
+        let annotations_for = move |pods: &Value| {
             let mut checks = checks.clone();
-            let check = Check {
-                admission: Some(admission),
-                refusal: None,
-            };
-            checks.insert(key.clone(), check);
+            let admission = Some(Admission::of(&change, &pods[0], &pods[1], &pods[2]));
+            checks.insert(
+                key.clone(),
+                Check {
+                    admission,
+                    refusal: None,
+                },
+            );
             annotations(&checks)
         };
-        let write = self.patch(annotations_with(Admission::default()));
-        let dry_runs = [&old, &new, &new].map(|pod| pod.dry_run(set));
-        Some(write.filled_from_dry_runs(&dry_runs, move |patch, pods| {
-            let admission = Admission::of(&change, &pods[0], &pods[1], &pods[2]);
-            patch["metadata"]["annotations"] = annotations_with(admission);
-        }))
+        Some((
+            [&old, &new, &new].map(|pod| pod.dry_run(set)),
+            annotations_for,
+        ))
     }
 
     /// Records that the API server has refused the patch or the deletion of a pod that is out of

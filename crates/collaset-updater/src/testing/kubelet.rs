@@ -1,5 +1,5 @@
 //! A simulated kubelet, which computes a pod's status. The image `bad` never starts, `unready`
-//! never turns ready, and there is no room for a limit of `1Ti`.
+//! never turns ready, `crashing` waits for its first restart, `slow` is never pulled, and there is no room for a limit of `1Ti`.
 
 use serde_json::{Value, json};
 
@@ -21,11 +21,18 @@ pub(super) fn status(pod: &Value, now: &Value) -> Value {
             .map_or(0, |restarts| restarts + 1);
         let state = if spec["image"] == "bad" {
             json!({"waiting": {"reason": "ImagePullBackOff"}})
+        } else if spec["image"] == "slow" {
+            json!({"waiting": {"reason": "ContainerCreating"}})
+        } else if spec["image"] == "crashing" {
+            json!({"waiting": {"reason": "CrashLoopBackOff"}})
         } else {
             json!({"running": {}})
         };
-        let is_ready = spec["image"] != "bad" && spec["image"] != "unready";
-        json!({"name": spec["name"], "image": spec["image"], "containerID": restarts.to_string(), "restartCount": restarts, "state": state, "ready": is_ready})
+        let is_ready = state["running"].is_object() && spec["image"] != "unready";
+        let repository = spec.text("/image").split([':', '@']).next().unwrap();
+        let image_id =
+            (!["bad", "slow"].contains(&repository)).then(|| format!("{repository}@sha256:1"));
+        json!({"name": spec["name"], "image": spec["image"], "imageID": image_id.unwrap_or_default(), "containerID": restarts.to_string(), "restartCount": restarts, "state": state, "ready": is_ready})
     };
     let containers: Vec<_> = pod.list("/spec/containers").iter().map(container).collect();
     let is_open = |gate: &Value| pod.condition(gate.text("/conditionType"))["status"] == "True";

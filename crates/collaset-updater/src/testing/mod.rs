@@ -2,9 +2,11 @@
 //! namespace in memory.
 
 mod kubelet;
+mod object;
 mod world;
 
-pub(crate) use world::{Object, World};
+pub(crate) use object::Object;
+pub(crate) use world::World;
 
 pub(crate) const PVC: &str = "PersistentVolumeClaim";
 
@@ -12,3 +14,6 @@ pub(crate) const PVC: &str = "PersistentVolumeClaim";
 pub(crate) const POLICY: &str = "updateStrategy.podUpgradePolicy";
 pub(crate) const PARTITION: &str = "updateStrategy.rollingUpdate.byPartition.partition";
 pub(crate) const MAX_UNAVAILABLE: &str = "updateStrategy.rollingUpdate.maxUnavailable";
+pub(crate) const MAX_SURGE: &str = "updateStrategy.rollingUpdate.maxSurge";
+pub(crate) const STEPS: &str = "updateStrategy.rollingUpdate.steps";
+pub(crate) const ON_FAILURE: &str = "updateStrategy.onFailure";

@@ -7,96 +7,26 @@ use std::{collections::BTreeMap, time::Duration};
 
 use drover_core::conditions::stored_time;
 use drover_runtime::{
-    Verb,
+    Manager, Verb,
     testing::{Admission, Cluster, parse_args, refusal},
 };
 use serde_json::{Value, json};
 
-use super::{PVC, kubelet};
+use super::{Object, PVC, kubelet};
 use crate::{api::keys, model::traffic};
 
-const KINDS: [&str; 8] = [
+const KINDS: [&str; 10] = [
     "CollaSet",
     "ControllerRevision",
+    "OperationJob",
     "Pod",
     "PodDecoration",
+    "PodDisruptionBudget",
     "PodTransitionRule",
     PVC,
     "ResourceContext",
     "Service",
 ];
-
-pub(crate) trait Object {
-    fn at(&self, pointer: &str) -> &Value;
-
-    fn text(&self, pointer: &str) -> &str {
-        self.at(pointer).as_str().unwrap_or_default()
-    }
-
-    fn list(&self, pointer: &str) -> &[Value] {
-        self.at(pointer).as_array().map_or(&[], Vec::as_slice)
-    }
-
-    fn object_name(&self) -> &str {
-        self.text("/metadata/name")
-    }
-
-    fn label_value(&self, key: &str) -> &str {
-        self.at("/metadata/labels")[key]
-            .as_str()
-            .unwrap_or_default()
-    }
-
-    fn image(&self) -> &str {
-        self.list("/spec/containers")
-            .iter()
-            .find(|container| container["name"] == "c")
-            .unwrap()
-            .text("/image")
-    }
-
-    fn condition(&self, type_: &str) -> &Value {
-        self.list("/status/conditions")
-            .iter()
-            .find(|condition| condition["type"] == type_)
-            .unwrap_or(&Value::Null)
-    }
-
-    fn is(&self, type_: &str) -> bool {
-        self.condition(type_)["status"] == "True"
-    }
-
-    /// The names of a pod's lifecycle labels, such as `operate`.
-    fn steps(&self) -> Vec<&str> {
-        let labels = self
-            .at("/metadata/labels")
-            .as_object()
-            .unwrap()
-            .keys()
-            .filter(|key| key.contains("podopslifecycle"));
-        labels
-            .map(|key| {
-                key.strip_prefix("podopslifecycle.kusionstack.io/")
-                    .unwrap_or(key.split('.').next().unwrap())
-            })
-            .collect()
-    }
-
-    /// Whether the pod is in service, with no trace of an operation.
-    fn is_clean(&self) -> bool {
-        let annotations = self.at("/metadata/annotations");
-        self.steps() == ["service-available"]
-            && crate::model::in_place::ANNOTATIONS
-                .iter()
-                .all(|key| annotations[key].is_null())
-    }
-}
-
-impl Object for Value {
-    fn at(&self, pointer: &str) -> &Value {
-        self.pointer(pointer).unwrap_or(&Value::Null)
-    }
-}
 
 pub(crate) struct World {
     pub(crate) cluster: Cluster,
@@ -120,7 +50,18 @@ impl World {
     }
 
     pub(crate) fn with_flags(replicas: usize, flags: &[&str]) -> Self {
-        let cluster = Cluster::new(|manager| crate::register(manager, &parse_args(flags)));
+        Self::with_mocks(replicas, flags, |_| {})
+    }
+
+    pub(crate) fn with_mocks(
+        replicas: usize,
+        flags: &[&str],
+        mock: impl FnOnce(&mut Manager),
+    ) -> Self {
+        let cluster = Cluster::new(|manager| {
+            mock(manager);
+            crate::register(manager, &parse_args(flags));
+        });
         let mut world = Self {
             cluster,
             objects: BTreeMap::new(),
@@ -234,6 +175,22 @@ impl World {
         self.patch_pod(id, json!({"metadata": {"finalizers": finalizers}}))
     }
 
+    /// Puts the pods on `nodes`, in order of id.
+    pub(crate) fn schedule(&mut self, nodes: &[&str]) -> &mut Self {
+        for (id, node) in nodes.iter().enumerate() {
+            self.patch_pod(id, json!({"spec": {"nodeName": node}}));
+        }
+        self.settle()
+    }
+
+    pub(crate) fn annotate(&mut self, key: &str, value: &str) -> &mut Self {
+        self.patch(
+            "CollaSet",
+            "s",
+            json!({"metadata": {"annotations": {key: value}}}),
+        )
+    }
+
     pub(crate) fn lose_pod(&mut self, id: usize) -> &mut Self {
         let name = self.pod(id).object_name().to_owned();
         self.delete("Pod", &name)
@@ -268,6 +225,7 @@ impl World {
         pods.retain(|pod| {
             pod.text("/metadata/ownerReferences/0/name") == "s"
                 && pod.at("/metadata/deletionTimestamp").is_null()
+                && pod.label_value(keys::PRE_PULL_LABEL).is_empty()
         });
         pods.sort_by_key(|pod| pod.label_value(keys::INSTANCE_ID_LABEL).parse::<i64>().ok());
         pods
@@ -327,6 +285,10 @@ impl World {
             })
             .min()
             .unwrap()
+    }
+
+    pub(crate) fn most_pods(&self) -> usize {
+        self.pod_history.iter().map(Vec::len).max().unwrap()
     }
 
     /// The reason and message of the set's `Ready`.

@@ -4,7 +4,10 @@
 //! update, and again before it is put back. The pod's labels ask for the evaluation with a
 //! [`RuleRequest`].
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::Arc,
+};
 
 use drover_core::{
     conditions::{Cause, Readiness},
@@ -14,9 +17,12 @@ use drover_runtime::Write;
 use jiff::Timestamp;
 use kube::{ResourceExt, core::SelectorExt};
 
-use super::observe::Observed;
+use super::{
+    observe::Observed,
+    webhook::{self, Answer, Question},
+};
 use crate::{
-    api::{CollaSet, PodVerdict, Rejection},
+    api::{CollaSet, PodVerdict, Rejection, RuleState, WebhookStatus},
     compat::transition_rules::finalizer_removal,
     model::{
         decoration::SetWithPods,
@@ -38,6 +44,9 @@ pub(super) struct Decision {
     pub(super) results: Vec<PodVerdict>,
     /// Whether a pod has passed and waits for that result to be stored.
     pub(super) has_new_pass: bool,
+    /// The background task for each webhook that pods wait for.
+    pub(super) calls: Vec<((Option<i64>, usize), webhook::Input)>,
+    pub(super) rule_states: Vec<RuleState>,
     /// The write that lets the deletion of the object finish.
     pub(super) write: Option<Write>,
     /// Why rules cannot be evaluated. A terminating object has no warnings.
@@ -46,10 +55,21 @@ pub(super) struct Decision {
 }
 
 pub(super) fn decide(observed: &Observed, now: Timestamp) -> Decision {
-    let rule_set = RuleSet::parse(observed.object.clone());
+    let mut rule_set = RuleSet::parse(observed.object.clone());
+    for rule in &mut rule_set.rules {
+        if let Some(host) = rule
+            .webhook()
+            .and_then(|it| it.forbidden_host(&observed.allowed_hosts))
+        {
+            let message = format!(
+                "the controller may not call {host}; add it to the chart's value webhookHosts"
+            );
+            rule.requirements = Err(Cause::new(reasons::HOST_NOT_ALLOWED, message));
+        }
+    }
     let mut targets: Vec<_> = observed.pods.iter().map(Arc::as_ref).collect();
     targets.retain(|pod| pod.is_active() && rule_set.selects(pod));
-    let results = evaluate_all(observed, &rule_set, &targets);
+    let (results, mut questions) = evaluate_all(observed, &rule_set, &targets);
 
     let error = |rule: &Rule| rule.requirements.as_ref().err().cloned();
     let errors: Vec<_> = rule_set.rules.iter().filter_map(error).collect();
@@ -63,6 +83,7 @@ pub(super) fn decide(observed: &Observed, now: Timestamp) -> Decision {
         None => Readiness::done(reasons::EVALUATED, summary),
     };
     let (write, warnings) = if observed.object.is_terminating() {
+        questions.clear();
         (finalizer_removal(&observed.object), Vec::new())
     } else {
         (None, errors)
@@ -72,10 +93,47 @@ pub(super) fn decide(observed: &Observed, now: Timestamp) -> Decision {
         targets: targets.iter().map(|pod| pod.name().to_owned()).collect(),
         has_new_pass: !passes(&results).is_subset(&passes(stored)),
         results,
+        rule_states: questions
+            .keys()
+            .filter_map(|it| rule_state(observed, &rule_set, *it))
+            .collect(),
+        calls: questions
+            .into_iter()
+            .filter_map(|it| call(&rule_set, it))
+            .collect(),
         write,
         warnings,
         readiness,
     }
+}
+
+/// The pods that wait for the webhook of each rule, by the position of the rule.
+type Questions = BTreeMap<usize, BTreeSet<Question>>;
+
+fn call(
+    rule_set: &RuleSet,
+    (position, questions): (usize, BTreeSet<Question>),
+) -> Option<((Option<i64>, usize), webhook::Input)> {
+    let rule = rule_set.rules.get(position)?;
+    let input = webhook::Input {
+        webhook: rule.webhook()?.clone(),
+        rule_name: rule.name.clone(),
+        stage: rule.stage.name(),
+        questions,
+    };
+    Some(((rule_set.object.metadata.generation, position), input))
+}
+
+fn rule_state(observed: &Observed, rule_set: &RuleSet, position: usize) -> Option<RuleState> {
+    let task_states =
+        Some(observed.answers.get(&position)?.tasks.clone()).filter(|it| !it.is_empty())?;
+    Some(RuleState {
+        name: rule_set.rules.get(position)?.name.clone(),
+        webhook_status: Some(WebhookStatus {
+            task_states,
+            history: Vec::new(),
+        }),
+    })
 }
 
 /// The fields that identify the request which `result` answers.
@@ -89,8 +147,14 @@ fn passes(results: &[PodVerdict]) -> HashSet<[&str; 3]> {
 }
 
 /// The result of each request of the `targets`, which are the active pods that the object selects.
-fn evaluate_all(observed: &Observed, rule_set: &RuleSet, targets: &[&Pod]) -> Vec<PodVerdict> {
+fn evaluate_all(
+    observed: &Observed,
+    rule_set: &RuleSet,
+    targets: &[&Pod],
+) -> (Vec<PodVerdict>, Questions) {
     let mut evaluator = Evaluator {
+        observed,
+        questions: Questions::new(),
         rule_set,
         all: NamespaceRules::parse(&observed.all),
         leaving: HashSet::new(),
@@ -126,11 +190,13 @@ fn evaluate_all(observed: &Observed, rule_set: &RuleSet, targets: &[&Pod]) -> Ve
     results.sort_by_key(|result| !result.passed);
     results.truncate(MAX_LISTED);
     results.sort_by(|a, b| request_key(a).cmp(&request_key(b)));
-    results
+    (results, evaluator.questions)
 }
 
 /// Evaluates requests one after another. Each pod that passes counts as unavailable for the next.
 struct Evaluator<'a> {
+    observed: &'a Observed,
+    questions: Questions,
     rule_set: &'a RuleSet,
     all: NamespaceRules,
     /// The names of the pods that have passed, and are about to leave service.
@@ -174,6 +240,12 @@ impl<'a> Evaluator<'a> {
             stamp: request.timestamp.into(),
             ..Default::default()
         };
+        let rejection = |rule: &Rule, reason, refused| Rejection {
+            rule_name: rule.name.clone(),
+            reason,
+            refused,
+        };
+        let mut with_webhook = Vec::new();
         for (position, rule) in self.rule_set.applicable(pod, request) {
             let mut reason = rule.rejection(pod);
             // Availability limits do not apply to a pod that is already out of service, because its
@@ -183,10 +255,22 @@ impl<'a> Evaluator<'a> {
                 let violation = rule.availability_violation(available, total);
                 reason = violation.or_else(|| self.prior_blocker(pod, request));
             }
-            let rule_name = rule.name.clone();
             match reason {
-                Some(reason) => result.reject_info.push(Rejection { rule_name, reason }),
-                None => result.passed_rules.push(rule_name),
+                Some(reason) => result.reject_info.push(rejection(rule, reason, false)),
+                None if rule.webhook().is_some() => with_webhook.push((position, rule)),
+                None => result.passed_rules.push(rule.name.clone()),
+            }
+        }
+        // A webhook is asked last, and its approval lapses if another rule holds the pod. So the approval is fresh when
+        // the pod passes.
+        if !result.reject_info.is_empty() {
+            with_webhook.clear();
+        }
+        for (position, rule) in with_webhook {
+            match self.answer(position, rule, pod, request) {
+                Answer::Approved => result.passed_rules.push(rule.name.clone()),
+                Answer::Refused(why) => result.reject_info.push(rejection(rule, why, true)),
+                Answer::Pending(why) => result.reject_info.push(rejection(rule, why, false)),
             }
         }
         result.passed = result.reject_info.is_empty();
@@ -199,6 +283,44 @@ impl<'a> Evaluator<'a> {
             }
         }
         result
+    }
+
+    /// The answer of the webhook of `rule`, which is at `position`.
+    fn answer(
+        &mut self,
+        position: usize,
+        rule: &Rule,
+        pod: &Pod,
+        request: RuleRequest<'_>,
+    ) -> Answer {
+        let (object, rules, name) = (&self.rule_set.object, &self.rule_set.rules, &rule.name);
+        // The status names the rules that a pod has passed, which tells them apart only if the names differ.
+        let is_reliable = rules.iter().filter(|rule| rule.name == *name).count() == 1
+            && object
+                .status
+                .as_ref()
+                .is_some_and(|it| it.observed_generation == object.metadata.generation);
+        if is_reliable
+            && self
+                .rule_set
+                .result(pod, request)
+                .is_some_and(|it| it.passed_rules.contains(name))
+        {
+            return Answer::Approved;
+        }
+        let question = Question {
+            pod: pod.name().to_owned(),
+            uid: pod.uid_str().to_owned(),
+            stamp: request.timestamp.to_owned(),
+        };
+        let answer = self
+            .observed
+            .answers
+            .get(&position)
+            .and_then(|it| it.answers.get(&question))
+            .cloned();
+        self.questions.entry(position).or_default().insert(question);
+        answer.unwrap_or_else(|| Answer::Pending("its webhook has yet to answer".into()))
     }
 
     /// Names another PodTransitionRule that the pod has to pass first. A pod counts against an

@@ -8,23 +8,30 @@ mod plan;
 mod status;
 #[cfg(test)]
 mod tests;
+mod webhook;
 
 use std::sync::Arc;
 
 use decide::Decision;
 use drover_runtime::{Controller, Failure, Manager, Plan, StatusUpdate};
 use jiff::Timestamp;
-use observe::Observed;
+use observe::{Observed, Observer};
 
 use crate::{
+    Options,
     api::PodTransitionRule,
     caches::{Caches, keys_of},
 };
 
-pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
+pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
     let [for_pods, for_sets, for_rules] = [(); 3].map(|()| caches.rules_by_namespace.clone());
-    manager
-        .controller("podtransitionrule", &caches.rules)
+    let mut builder = manager.controller("podtransitionrule", &caches.rules);
+    let observer = Observer {
+        caches: caches.clone(),
+        allowed_hosts: options.webhook_hosts.as_slice().into(),
+        calls: builder.tasks(webhook::Caller(manager.client())),
+    };
+    builder
         .watches(&caches.pods, move |pod| keys_of(for_pods.all(pod)))
         .watches(&caches.sets, move |set| keys_of(for_sets.all(set)))
         .watches(&caches.rules, move |changed| {
@@ -32,10 +39,10 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
             others.retain(|other| other.metadata.name != changed.metadata.name);
             keys_of(others)
         })
-        .build(manager, TransitionRuleController(caches.clone()));
+        .build(manager, TransitionRuleController(observer));
 }
 
-struct TransitionRuleController(Caches);
+struct TransitionRuleController(Observer);
 
 impl Controller for TransitionRuleController {
     type Object = PodTransitionRule;
@@ -43,7 +50,7 @@ impl Controller for TransitionRuleController {
     type Decision<'a> = Decision;
 
     fn observe(&self, object: Arc<Self::Object>) -> Observed {
-        observe::observe(object, &self.0)
+        self.0.observe(object)
     }
 
     fn decide(observed: &Observed, _: &[Failure], now: Timestamp) -> Decision {

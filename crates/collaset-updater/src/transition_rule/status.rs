@@ -20,6 +20,7 @@ pub(super) fn status(observed: &Observed, decision: &Decision) -> StatusUpdate<P
     status.update_time = Some(stored_time(decision.now));
     status.targets.clone_from(&decision.targets);
     status.details.clone_from(&decision.results);
+    status.rule_states.clone_from(&decision.rule_states);
     Editor::standard(&mut status.conditions, generation, decision.now)
         .readiness(&decision.readiness);
     let update = if decision.has_new_pass {

@@ -1,5 +1,5 @@
-//! The `pause`, `resume`, `stop` and `restart` commands. Each patches the spec of one object, and
-//! the object's controller does the rest. [`crate::edit`] computes the patches.
+//! The `pause`, `resume`, `stop`, `restart`, `undo` and `set image` commands. Each patches the spec of one
+//! object, and the object's controller does the rest. [`crate::edit`] computes the patches.
 
 use crate::{
     cli::Format,
@@ -25,9 +25,18 @@ pub(super) async fn run(
         return Err(edit_error(verb, target, EditError::WrongKind(verb.kinds())));
     }
     let (object, message) = apply(&Cluster::connect(connection)?, verb, target).await?;
+    report(&object, &message, output)
+}
+
+/// Prints the changed `object`, or the `message` about it.
+pub(super) fn report(object: &Object, message: &str, output: Option<Format>) -> Result<(), Error> {
     match output {
         Some(format) => terminal::print_as(format, &object.json),
-        None => terminal::print(&format!("{target} {}\n", terminal::sanitize(&message))),
+        None => terminal::print(&format!(
+            "{} {}\n",
+            object.target(),
+            terminal::sanitize(message)
+        )),
     }
 }
 

@@ -66,10 +66,12 @@ async fn candidates(before: &[String], typed: &str) -> (Vec<String>, Directive) 
     let Ok(matches) = root.clone().try_get_matches_from(line) else {
         return (Vec::new(), Directive::NoFiles);
     };
-    let subcommand = matches
-        .subcommand()
-        .and_then(|(name, arguments)| Some((root.find_subcommand(name)?, arguments)));
-    let (command, arguments) = subcommand.unwrap_or((&root, &matches));
+    let (mut command, mut arguments) = (&root, &matches);
+    while let Some((name, of_subcommand)) = arguments.subcommand()
+        && let Some(subcommand) = command.find_subcommand(name)
+    {
+        (command, arguments) = (subcommand, of_subcommand);
+    }
 
     let expects_value = |flag: &&Arg| {
         flag.get_action().takes_values()
@@ -135,7 +137,10 @@ fn supported_kinds(command: &str) -> &'static [Kind] {
     match command {
         "pause" | "resume" => Verb::Pause.kinds(),
         "stop" => Verb::Stop { jobs: Vec::new() }.kinds(),
-        "restart" | "results" | "logs" => Kind::RUNNERS,
+        "restart" | "logs" => Kind::WORKLOADS,
+        "results" => Kind::RUNNERS,
+        "abort" | "history" | "image" | "promote" | "retry" | "undo" => &[Kind::CollaSet],
+        "convert" => super::convert::KINDS,
         "exec" | "port-forward" | "fork" => &[Kind::BatchSandbox],
         _ => &Kind::CUSTOM,
     }
@@ -145,7 +150,7 @@ fn supported_kinds(command: &str) -> &'static [Kind] {
 /// appear at a prompt.
 async fn object_names(arguments: &clap::ArgMatches, kind: &str) -> Vec<String> {
     let lookup = async {
-        let kind = kind.parse().ok()?;
+        let kind = Kind::among(super::convert::KINDS, kind).or_else(|| kind.parse().ok())?;
         let connection = Connection::from_arg_matches(arguments).ok()?;
         let cluster = Cluster::connect(&connection).ok()?;
         cluster.list(kind, Some(&cluster.namespace)).await.ok()

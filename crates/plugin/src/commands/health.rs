@@ -1,6 +1,6 @@
 //! The `health` command, which assesses the objects in YAML or JSON files without a cluster.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use drover_core::health::{self, Code};
 use serde::Serialize;
@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::{
     cli::Format,
     error::Error,
-    input, manifests,
+    manifests,
     object::Fields,
     render::{Cell, Table},
     terminal,
@@ -28,7 +28,7 @@ struct ObjectHealth {
 pub(super) fn run(files: &[PathBuf], output: Option<Format>) -> Result<(), Error> {
     let mut results = Vec::new();
     for file in files {
-        results.extend(read(file)?.iter().map(assess));
+        results.extend(manifests::read(file)?.iter().map(assess));
     }
     if let Some(format) = output {
         return terminal::print_as(format, &results);
@@ -54,18 +54,6 @@ pub(super) fn run(files: &[PathBuf], output: Option<Format>) -> Result<(), Error
         ]);
     }
     terminal::print(&table.finish()?)
-}
-
-fn read(path: &Path) -> Result<Vec<Value>, Error> {
-    let (file, bytes) = (input::name(path), input::read(path)?);
-    let (objects, duplicate_key) = manifests::parse(&bytes).map_err(|source| Error::Manifest {
-        file: file.clone(),
-        source,
-    })?;
-    if let Some(error) = duplicate_key {
-        terminal::warn(&format!("{file}: {error}; the last value is used"));
-    }
-    Ok(objects)
 }
 
 fn assess(object: &Value) -> ObjectHealth {

@@ -2,22 +2,27 @@
 
 mod change;
 pub(crate) mod complete;
+mod convert;
 mod fork;
 mod health;
+mod history;
 mod logs;
+mod plan;
 mod results;
+mod rollout;
 mod run;
 mod sandbox_logs;
 mod sandbox_pod;
+mod set_logs;
 mod status;
 mod wait;
 
 use drover_api::batch::FinalPhase;
 use jiff::Timestamp;
 
-use self::sandbox_pod::PodCommand;
+use self::{rollout::Request, sandbox_pod::PodCommand};
 use crate::{
-    cli::{Cli, Command, LogsArgs, ObjectArgs},
+    cli::{Cli, Command, LogsArgs, ObjectArgs, SetCommand},
     cluster::Cluster,
     edit::Verb,
     error::Error,
@@ -59,7 +64,45 @@ pub(crate) async fn run(cli: Cli, kubectl: &Kubectl) -> Result<(), Error> {
         text_only(command.name)?;
         command.run(&connect()?, kubectl).await
     };
+    let set =
+        |what, object: &ObjectArgs| Target::try_from(object)?.of_kind(what, &[Kind::CollaSet]);
+    let request = async |request: Request, object: &ObjectArgs| {
+        let (target, format) = (set(request.name(), object)?, format()?);
+        request.send(&connect()?, &target, format).await
+    };
     match command {
+        Command::History { object, revision } => {
+            let (target, format) = (set("history", &object)?, format()?);
+            history::show(&connect()?, &target, revision, format).await
+        }
+        Command::Undo {
+            object,
+            to_revision,
+        } => history::undo(&connection, &set("undo", &object)?, to_revision, format()?).await,
+        Command::Set(SetCommand::Image { object, images }) => {
+            change(
+                Verb::SetImages(images),
+                &ObjectArgs {
+                    kind: object,
+                    name: None,
+                },
+            )
+            .await
+        }
+        Command::Promote(object) => request(Request::Promote, &object).await,
+        Command::Abort(object) => request(Request::Abort, &object).await,
+        Command::Retry(object) => request(Request::Retry, &object).await,
+        Command::Plan(args) => {
+            let format = format()?;
+            plan::run(&connect()?, kubectl, &args, format).await
+        }
+        Command::Convert { object, script } => {
+            let (target, format) = (convert::source(&object)?, format()?);
+            if script {
+                text_only("convert --script")?;
+            }
+            convert::run(&connect()?, kubectl, &target, script, format).await
+        }
         Command::Run(args) => run::run(&connection, &args, format()?).await,
         Command::Results { object, failed } => {
             let target = runner("results", &object)?;
@@ -70,6 +113,9 @@ pub(crate) async fn run(cli: Cli, kubectl: &Kubectl) -> Result<(), Error> {
             match logs_target(&args)? {
                 target if target.kind == Kind::RadixBatch => {
                     logs::run(&connect()?, &target, &args).await
+                }
+                target if target.kind == Kind::CollaSet => {
+                    set_logs::run(&connect()?, kubectl, &target, &args).await
                 }
                 target => sandbox_logs::run(&connect()?, kubectl, &target, &args).await,
             }
@@ -161,17 +207,16 @@ fn logs_target(args: &LogsArgs) -> Result<Target, Error> {
         ObjectArgs { kind, name: None } if !kind.contains('/') && kind.parse::<Kind>().is_err() => {
             target::sandbox("logs", kind)?
         }
-        object => Target::try_from(object)?.of_kind("logs", Kind::RUNNERS)?,
+        object => Target::try_from(object)?.of_kind("logs", Kind::WORKLOADS)?,
     };
-    let flags: [(_, _, &[Kind]); 4] = [
+    const WITH_PODS: &[Kind] = &[Kind::BatchSandbox, Kind::CollaSet];
+    let flags: [(_, _, &[Kind]); 6] = [
         ("--job", args.job.is_some(), &[Kind::RadixBatch]),
-        ("--index", args.index.is_some(), &[Kind::BatchSandbox]),
-        (
-            "--container",
-            args.container.is_some(),
-            &[Kind::BatchSandbox],
-        ),
-        ("--follow", args.follow, &[Kind::BatchSandbox]),
+        ("--failed", args.failed, Kind::RUNNERS),
+        ("--index", args.index.is_some(), WITH_PODS),
+        ("--container", args.container.is_some(), WITH_PODS),
+        ("--follow", args.follow, WITH_PODS),
+        ("--previous", args.previous, &[Kind::CollaSet]),
     ];
     for (flag, _, kinds) in flags.into_iter().filter(|(_, is_given, _)| *is_given) {
         target = target.of_kind(flag, kinds)?;

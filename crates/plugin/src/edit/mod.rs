@@ -7,13 +7,17 @@
 //! | `pause`, `resume` | RadixBatch (a list of jobs) | `spec.suspend` |
 //! | `stop`, `restart` | RadixBatch | `stop` and `restart` in `spec.jobs`, or `spec.array.requests` |
 //! | `restart --failed` | BatchSandbox | `spec.rerunFailed` |
+//! | `restart` | CollaSet | `spec.restartAt` |
+//! | `undo`, `set image` | CollaSet | `spec.template` |
 
 mod array;
+mod collaset;
 
 use drover_api::{
     batch::FinalPhase,
     sandbox::{BatchSandbox, STATE_ANNOTATION, SandboxPhase},
 };
+use jiff::Timestamp;
 use json_patch::{
     AddOperation, Patch, PatchOperation, RemoveOperation, TestOperation, jsonptr::PointerBuf,
 };
@@ -42,6 +46,13 @@ pub(crate) enum Verb {
         phases: Vec<FinalPhase>,
         run_id: String,
     },
+    /// Gives a CollaSet the `template` of the revision with this `number`.
+    Undo {
+        template: Value,
+        number: u64,
+    },
+    /// The new image of each container, by its name or `*`.
+    SetImages(Vec<(String, String)>),
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -56,6 +67,18 @@ pub(crate) enum EditError {
     Replicas(u64),
     #[error("only the failed tasks of a sandbox can run again, all together; give --failed alone")]
     OnlyFailedTasks,
+    #[error(
+        "all pods of a set are restarted, so --job, --failed and --stopped do not apply; an OperationJob restarts some"
+    )]
+    OnlyAllPods,
+    #[error("its template has no container {0:?}")]
+    NoSuchContainer(String),
+    #[error("it has no earlier revision")]
+    NoEarlierRevision,
+    #[error("the controller has yet to see its latest spec")]
+    NotObserved,
+    #[error("{0}")]
+    WrongState(&'static str),
     #[error("it has no job {0:?}")]
     NoSuchJob(String),
     #[error("its CRD lacks the field, and is older than this plugin or is another project's")]
@@ -85,14 +108,17 @@ impl Verb {
             Self::Resume => "resume",
             Self::Stop { .. } => "stop",
             Self::Restart { .. } => "restart",
+            Self::Undo { .. } => "undo",
+            Self::SetImages(_) => "set the images of",
         }
     }
 
     pub(crate) fn kinds(&self) -> &'static [Kind] {
         match self {
-            Self::Pause | Self::Resume => &[Kind::BatchSandbox, Kind::CollaSet, Kind::RadixBatch],
+            Self::Pause | Self::Resume => Kind::WORKLOADS,
             Self::Stop { .. } => &[Kind::RadixBatch],
-            Self::Restart { .. } => Kind::RUNNERS,
+            Self::Restart { .. } => Kind::WORKLOADS,
+            Self::Undo { .. } | Self::SetImages(_) => &[Kind::CollaSet],
         }
     }
 
@@ -115,6 +141,14 @@ impl Verb {
                     _ => Err(EditError::OnlyFailedTasks),
                 }
             }
+            Self::Restart { jobs, phases, .. } if object.kind == Kind::CollaSet => {
+                let is_for_all = jobs.is_empty() && phases.is_empty();
+                is_for_all
+                    .then(|| collaset::restart(object, Timestamp::now()))
+                    .ok_or(EditError::OnlyAllPods)
+            }
+            Self::Undo { template, number } => Ok(collaset::undo(object, template, *number)),
+            Self::SetImages(images) => collaset::set_images(object, images),
             Self::Stop { jobs } => match object.array() {
                 Some(array) => array::stop(object, &array, jobs),
                 None => Ok(stop(object, select_jobs(object, jobs)?)),

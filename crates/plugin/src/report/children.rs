@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use drover_api::{
     claimset::{CNClaim, keys::CLAIMED_BY_LABEL},
-    collaset::PodDecoration,
+    collaset::{PodDecoration, keys::PRE_PULL_LABEL},
     sandbox::{ALLOC_RELEASE_ANNOTATION, ALLOC_STATUS_ANNOTATION},
 };
 use drover_core::conditions::RECONCILING;
@@ -91,6 +91,8 @@ impl<'a> ChildIndex<'a> {
                         .filter(|pod| pod.label(CLAIMED_BY_LABEL) == parent.name()),
                 );
             }
+            // The set's own message reports a failed pull. A pull pod that has done its job looks failed.
+            Kind::CollaSet => children.retain(|pod| pod.label(PRE_PULL_LABEL).is_empty()),
             Kind::PodDecoration => {
                 let details = parent.status::<PodDecoration>().details;
                 let pods = details.iter().flat_map(|set| &set.pods);

@@ -71,6 +71,12 @@ impl Progress {
                     "pods",
                 )
             }
+            Kind::OperationJob => {
+                let finished = object
+                    .count("/status/succeededPodCount")
+                    .saturating_add(object.count("/status/failedPodCount"));
+                (finished, object.count("/status/totalPodCount"), "pods")
+            }
             Kind::CNClaimSet => {
                 let status = object.status::<CNClaimSet>();
                 // The CRD of MatrixOne, the project from which this API comes, has no

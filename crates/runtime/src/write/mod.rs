@@ -393,6 +393,11 @@ impl Write {
         }
     }
 
+    /// The name of the object that the write is for.
+    pub fn name(&self) -> &str {
+        &self.target.name
+    }
+
     /// The object, patch or delete options that the write sends.
     pub fn body(&self) -> &Value {
         &self.body

@@ -25,16 +25,8 @@ pub struct Options {
     #[arg(long, env = "POD_NAMESPACE", value_name = "NAME", value_parser = parse_namespace, help_heading = "Sandboxes")]
     pub(crate) profiles_namespace: Option<String>,
 
-    /// Watch Nodes, which onNodeDrain: Move needs
-    #[arg(
-        long,
-        value_name = "BOOL",
-        default_value = "false",
-        default_missing_value = "true",
-        help_heading = "Sandboxes"
-    )]
-    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
-    pub(crate) watch_nodes: bool,
+    #[command(flatten)]
+    pub(crate) nodes: drover_runtime::drain::NodeFlags,
 
     #[command(flatten)]
     pub(crate) keys: crate::signing_keys::KeyOptions,

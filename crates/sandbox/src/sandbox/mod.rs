@@ -53,7 +53,7 @@ use drover_api::{
 use drover_core::meta::MetaExt;
 use drover_runtime::{
     Controller, Failure, Key, Manager, Plan, StatusUpdate, Watch,
-    drain::{self, BudgetView, NodeView},
+    drain::DrainCaches,
     service::{self, ServiceView},
 };
 use jiff::Timestamp;
@@ -120,26 +120,14 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
             sandboxes.scan(|sandbox| sandbox.pool() == ANY_POOL)
         });
     }
-    let mut drains = None;
-    if options.watch_nodes {
-        let nodes = manager.watch::<NodeView>(Watch::all());
-        let budgets = manager.watch::<BudgetView>(Watch::labelled(drain::LABEL));
-        let sandboxes = caches.sandboxes.clone();
-        builder = builder
-            .owns(&budgets)
-            .watches_changes(&nodes, move |old, new| {
-                let [was, is] = [old, new].map(|node| node.is_some_and(|node| node.is_draining()));
-                if was == is {
-                    Vec::new()
-                } else {
-                    sandboxes.scan(node_drain::should_move)
-                }
-            });
-        drains = Some((
-            nodes.index_if(NodeView::is_draining),
-            budgets.index_by_controller(),
-        ));
-    }
+    let sandboxes = caches.sandboxes.clone();
+    let (mut builder, drains) = DrainCaches::watch(
+        &options.nodes,
+        manager,
+        builder,
+        sandboxes,
+        node_drain::should_move,
+    );
     let keys = &caches.keys;
     keys.enqueue_all_on_change(builder.queue(), &caches.sandboxes);
 

@@ -1,7 +1,10 @@
 //! Decides whether a sandbox with `onNodeDrain: Move` has to leave a node. A move is a pause and a resume, during
 //! which a [budget](drover_runtime::drain) keeps the pods from being evicted.
 
-use drover_api::sandbox::{BatchSandbox, NodeDrainPolicy, NodeDrainStatus};
+use drover_api::{
+    drain::NodeDrainStatus,
+    sandbox::{BatchSandbox, NodeDrainPolicy},
+};
 use drover_core::conditions::Cause;
 use drover_runtime::drain::{self, Drain};
 use jiff::Timestamp;

@@ -12,7 +12,7 @@ use drover_api::sandbox::{ANY_POOL, BatchSandbox, Pool, SandboxSnapshot, Snapsho
 use drover_core::{meta::MetaExt, pod::PodView};
 use drover_runtime::{
     Cache, Index, Key, TaskStatus, Tasks,
-    drain::{BudgetView, NodeView},
+    drain::{BudgetView, DrainCaches},
     service::ServiceView,
 };
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -58,8 +58,8 @@ pub(super) struct Sources {
     pub(super) workspaces: Index<Workspace>,
     /// The workspaces without a controller, by the sandbox that their label names.
     pub(super) orphaned_workspaces: Index<Workspace>,
-    /// The nodes that are being drained, and the budgets by their controller, if Nodes are watched.
-    pub(super) drains: Option<(Index<NodeView>, Index<BudgetView>)>,
+    /// `None` if Nodes are not watched.
+    pub(super) drains: Option<DrainCaches>,
     pub(super) probes: Arc<Tasks<IdleProber>>,
     pub(super) workers: Arc<Tasks<ExecutorWorker>>,
     pub(super) access_checks: Arc<Tasks<AccessCheck>>,
@@ -117,14 +117,7 @@ impl Related {
                 .snapshots
                 .get(&Key::in_namespace_of(sandbox, &reference?.name))
         };
-        let (nodes, budgets) = sources
-            .drains
-            .as_ref()
-            .map(|(nodes, budgets)| (nodes, budgets))
-            .unzip();
-        let draining = nodes
-            .filter(|_| node_drain::should_move(sandbox))
-            .map(|it| it.all(sandbox));
+        let drains = sources.drains.as_ref();
         let probes = sources.probes.of(&Key::of(sandbox)).into_iter();
         Self {
             base_snapshot: snapshot(sandbox.spec.snapshot_ref.as_ref()),
@@ -139,9 +132,10 @@ impl Related {
                 sandbox,
                 &caches.pods_by_sandbox_name,
             ),
-            budget: budgets.and_then(|it| it.get(sandbox, uid).pop()),
-            draining_nodes: draining
-                .map(|nodes| nodes.iter().map(|it| it.name().to_owned()).collect()),
+            budget: drains.and_then(|it| it.budget(sandbox)),
+            draining_nodes: drains
+                .filter(|_| node_drain::should_move(sandbox))
+                .map(|it| it.draining_nodes(sandbox)),
             probes: probes
                 .filter_map(|(id, task)| {
                     Some((

@@ -15,15 +15,15 @@ use super::{
 use crate::{
     Binary, Json,
     collasets::{
-        IN_SERVICE_LABEL, INSTANCE_ID_LABEL, READINESS_GATE, UPDATE_ANNOTATION, idle_containers,
-        is_fully_in_service, pvc_templates,
+        IN_SERVICE_LABEL, INSTANCE_ID_LABEL, UPDATE_ANNOTATION, idle_containers,
+        is_fully_in_service, is_pull_pod, pvc_templates,
     },
     faults::{Edit, Invariant, NamespaceState, PARENT, Scenario, Step, Subject, Transition},
     fixtures,
     kinds::{COLLASET, POD, PVC, RESOURCE_CONTEXT, REVISION},
 };
 
-const IMAGE: &str = "/spec/containers/0/image";
+pub(super) const IMAGE: &str = "/spec/containers/0/image";
 /// A change of this field requires a new pod.
 const WORKING_DIR: &str = "/spec/containers/0/workingDir";
 const MOUNTED_PVC: &str = "/spec/volumes/0/persistentVolumeClaim/claimName";
@@ -42,7 +42,7 @@ pub(super) const SUBJECT: Subject = Subject {
             holds: |transition| {
                 let pod = transition
                     .deleted(POD)
-                    .filter(|pod| pod.text("/status/phase") != "Failed")?;
+                    .filter(|pod| pod.text("/status/phase") != "Failed" && !is_pull_pod(pod))?;
                 let must_be_recreated = transition.specs().any(|spec| {
                     spec["template"].at(WORKING_DIR) != pod.at(WORKING_DIR)
                         || asks_for_new_pvc(spec, transition.namespace, pod)
@@ -61,7 +61,7 @@ pub(super) const SUBJECT: Subject = Subject {
                     .updated(POD)
                     .filter(|(old, new)| old.at(IMAGE) != new.at(IMAGE));
                 let pod = changed.map(|(old, _)| old).or(transition.deleted(POD))?;
-                Some(pod.condition("Ready")["status"] != "True")
+                Some(is_pull_pod(pod) || pod.condition("Ready")["status"] != "True")
             },
         },
         Invariant {
@@ -84,7 +84,10 @@ pub(super) const SUBJECT: Subject = Subject {
         Invariant {
             name: "two pods never use one PVC",
             holds: |transition| {
-                let pvc = transition.created(POD)?.text(MOUNTED_PVC);
+                let pvc = transition
+                    .created(POD)
+                    .filter(|pod| !is_pull_pod(pod))?
+                    .text(MOUNTED_PVC);
                 let has_ended =
                     |pod: &Value| ["Failed", "Succeeded"].contains(&pod.text("/status/phase"));
                 let users = transition
@@ -206,7 +209,7 @@ fn create(replicas: usize) -> Step {
     Step::create(COLLASET, set)
 }
 
-fn scale(replicas: usize) -> Step {
+pub(super) fn scale(replicas: usize) -> Step {
     Step::patch(COLLASET, json!({"replicas": replicas}))
 }
 
@@ -247,7 +250,7 @@ fn set_label(value: u8) -> Step {
     )
 }
 
-fn set_container(field: &'static str, value: &'static str) -> Step {
+pub(super) fn set_container(field: &'static str, value: &'static str) -> Step {
     let edited = move |set: &Value| {
         let mut template = set.at("/spec/template").clone();
         template["spec"]["containers"][0][field] = json!(value);
@@ -298,15 +301,15 @@ fn asks_for_new_pvc(spec: &Value, namespace: &NamespaceState, pod: &Value) -> bo
 }
 
 /// Returns the pods that count as replicas, because they are neither terminating nor failed.
-fn active_pods(namespace: &NamespaceState) -> Vec<&Value> {
+pub(super) fn active_pods(namespace: &NamespaceState) -> Vec<&Value> {
     namespace
         .live(POD)
         .into_iter()
-        .filter(|pod| pod.text("/status/phase") != "Failed")
+        .filter(|pod| pod.text("/status/phase") != "Failed" && !is_pull_pod(pod))
         .collect()
 }
 
-fn is_in_service(pod: &Value) -> bool {
+pub(super) fn is_in_service(pod: &Value) -> bool {
     !pod.label(IN_SERVICE_LABEL).is_empty() && pod.condition("Ready")["status"] == "True"
 }
 
@@ -315,7 +318,7 @@ fn is_updating(pod: &Value) -> bool {
 }
 
 /// The simulated node reports the tag that a container was started from; a real one need not.
-fn runs_its_image(pod: &Value) -> bool {
+pub(super) fn runs_its_image(pod: &Value) -> bool {
     pod.at("/status/containerStatuses/0/image") == pod.at(IMAGE)
 }
 
@@ -325,10 +328,11 @@ fn is_settled(namespace: &NamespaceState) -> bool {
     };
     let template = set.at("/spec/template");
     if template.text(IMAGE) == MISSING {
-        let is_stuck = |pod: &&&Value| pod.text(IMAGE) == MISSING && !pod.is(READINESS_GATE);
         return is_observed(set)
             && set.condition("Reconciling")["reason"] == "ImagePullBackOff"
-            && pods.iter().filter(is_stuck).count() == MAX_UNAVAILABLE;
+            && pods
+                .iter()
+                .all(|pod| is_pull_pod(pod) || is_fully_in_service(pod));
     }
     if pods
         .iter()

@@ -3,6 +3,7 @@
 
 mod array;
 mod batch;
+mod canary;
 mod claimset;
 mod collaset;
 mod evaluation;
@@ -18,7 +19,7 @@ use super::{Edit, NamespaceState, Step, Subject};
 use crate::{Binary, Json, kinds::POD};
 
 /// Every subject.
-pub const ALL: [Subject; 11] = [
+pub const ALL: [Subject; 12] = [
     sandbox::SUBJECT,
     POOLS,
     PAUSES,
@@ -29,6 +30,7 @@ pub const ALL: [Subject; 11] = [
     batch::SUBJECT,
     ARRAYS,
     collaset::SUBJECT,
+    CANARIES,
     claimset::SUBJECT,
 ];
 
@@ -49,6 +51,9 @@ pub const WORKSPACES: Subject = workspace::SUBJECT;
 
 /// The batch controller's arrays, retries and stages.
 pub const ARRAYS: Subject = array::SUBJECT;
+
+/// The CollaSet controller's steps, surge pods and rollbacks.
+pub const CANARIES: Subject = canary::SUBJECT;
 
 /// Returns the subject that covers a controller's main resource.
 pub fn of(binary: Binary) -> Subject {

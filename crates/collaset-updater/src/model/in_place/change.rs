@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use drover_core::pod::PodView;
 
 use super::resize::{Amounts, all_containers};
+use crate::api::keys;
 
 /// What an in-place update changes. The keys of `images` and `resources` are container names.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -61,10 +62,37 @@ impl InPlaceChange {
         })
     }
 
+    /// The changed fields of the pod, without the labels and annotations that hold its revisions.
+    pub(crate) fn fields(&self) -> Vec<String> {
+        let images = self
+            .images
+            .keys()
+            .map(|name| format!("spec.containers[{name:?}].image"));
+        let resources = self
+            .resources
+            .keys()
+            .map(|name| format!("spec.containers[{name:?}].resources"));
+        let mut fields = Vec::from_iter(images.chain(resources));
+        for (field, changes) in [("labels", &self.labels), ("annotations", &self.annotations)] {
+            let keys = changes.keys().filter(|key| !is_revision_key(key));
+            fields.extend(keys.map(|key| format!("metadata.{field}[{key:?}]")));
+        }
+        if self.added_finalizers.len() + self.dropped_finalizers.len() > 0 {
+            fields.push("metadata.finalizers".into());
+        }
+        fields
+    }
+
     /// Whether the change is complete as soon as it is written.
     pub(crate) fn is_metadata_only(&self) -> bool {
         self.images.is_empty() && self.resources.is_empty()
     }
+}
+
+/// Whether this label or annotation holds a pod's revisions, so that every update changes it.
+pub(super) fn is_revision_key(key: &str) -> bool {
+    [keys::REVISION_LABEL, keys::DECORATIONS_ANNOTATION].contains(&key)
+        || key.starts_with(keys::DECORATION_PREFIX)
 }
 
 /// Whether the kubelet of `pod` is known to restart a native sidecar whose image has changed. One

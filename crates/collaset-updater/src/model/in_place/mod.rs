@@ -7,6 +7,7 @@ mod diff;
 mod patch;
 mod progress;
 mod resize;
+mod restart;
 mod startup;
 #[cfg(test)]
 mod tests;

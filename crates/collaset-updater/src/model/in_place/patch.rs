@@ -8,6 +8,7 @@ use super::{
     progress,
     resize::{self, container_patch},
 };
+use crate::model::restart::{BASELINE_ANNOTATION, total_restarts};
 
 impl InPlaceChange {
     /// The strategic merge patch that makes this change. It overwrites the values that the template
@@ -16,6 +17,10 @@ impl InPlaceChange {
     pub(crate) fn patch(&self, pod: &PodView) -> Value {
         let mut annotations = self.annotations.clone();
         progress::add_records(pod, self, &mut annotations);
+        let restarts = total_restarts(pod) + self.restarted_containers();
+        if restarts > 0 {
+            annotations.insert(BASELINE_ANNOTATION.into(), Some(restarts.to_string()));
+        }
         let mut new_finalizers = self.added_finalizers.clone();
         new_finalizers.retain(|finalizer| !pod.has_finalizer(finalizer));
         let dropped_finalizers = json!(self.dropped_finalizers);
@@ -30,6 +35,16 @@ impl InPlaceChange {
             "metadata": Value::from_iter(metadata.into_iter().filter(is_needed)),
             "spec": container_patch(pod, "image", &self.images),
         })
+    }
+
+    /// The most restarts that the change causes.
+    fn restarted_containers(&self) -> i64 {
+        let resized = if self.resize_restarts {
+            self.resources.len()
+        } else {
+            0
+        };
+        (self.images.len() + resized) as i64
     }
 
     /// The patch of the pod's `resize` subresource, if it restarts a container.

@@ -9,8 +9,7 @@ use drover_runtime::{
 };
 use serde_json::Value;
 
-use super::change::InPlaceChange;
-use crate::api::keys;
+use super::change::{InPlaceChange, is_revision_key};
 
 /// An annotation whose key has one of these words, in any case, is there to restart the pod when it
 /// changes. kubectl's `restartedAt` and the `checksum/config` of Helm charts are the usual ones.
@@ -86,12 +85,8 @@ fn stale_field(change: &InPlaceChange, container: &Object, source: &Value) -> Op
 /// Whether `path` selects one of the `changed` keys of the map called `field`. If `path` selects the
 /// whole map, the keys that hold a pod's revisions are ignored, because every update changes them.
 fn refers_to(path: &str, field: &str, changed: &BTreeMap<String, Option<String>>) -> bool {
-    let is_revision_key = |key: &String| {
-        [keys::REVISION_LABEL, keys::DECORATIONS_ANNOTATION].contains(&&**key)
-            || key.starts_with(keys::DECORATION_PREFIX)
-    };
     match path.strip_prefix(field) {
-        Some("") => !changed.keys().all(is_revision_key),
+        Some("") => !changed.keys().all(|key| is_revision_key(key)),
         Some(key) => changed.contains_key(key.trim_matches(['[', ']', '\''])),
         None => false,
     }

@@ -109,6 +109,11 @@ impl Lifecycle {
         self.0.has(PodLevel, AVAILABLE)
     }
 
+    /// Whether the pod has not been available yet.
+    pub(crate) fn is_starting(&self) -> bool {
+        self.0.has(PodLevel, CREATING) || self.0.has(PodLevel, COMPLETING)
+    }
+
     /// Whether a label asks that the pod is not put back into service.
     pub(crate) fn stays_offline(&self) -> bool {
         self.0.has(PodLevel, STAY_OFFLINE)
@@ -187,8 +192,16 @@ impl Lifecycle {
 
     /// Ends an operation as if it had never begun.
     pub(crate) fn undo(&mut self, id: &str) {
+        let keeps_post_check = self.awaits_post_check(id) && !self.0.has(Undo, id);
+        let is_kept = |step| keeps_post_check && POST_OPERATION_STEPS.contains(&step);
         self.0
-            .retain(|step, other| other != id || !step.is_per_operation());
+            .retain(|step, other| other != id || !step.is_per_operation() || is_kept(step));
+    }
+
+    /// Whether the earlier work of `id` has yet to pass its rules. The pod stays out of service then, also while
+    /// another operation of that id begins or is undone.
+    fn awaits_post_check(&self, id: &str) -> bool {
+        self.0.has(PostCheck, id) && !self.0.has(PostChecked, id)
     }
 
     /// Adds or removes the label which says that the running operation ends in a deletion.
@@ -241,7 +254,9 @@ impl Lifecycle {
         if !self.0.has(Operating, id) {
             return;
         }
-        self.0.remove(&POST_OPERATION_STEPS, id);
+        if !self.awaits_post_check(id) {
+            self.0.remove(&POST_OPERATION_STEPS, id);
+        }
         if !self.check_rules(Stage::PreCheck, id, state, timestamp) {
             return;
         }
@@ -259,6 +274,9 @@ impl Lifecycle {
             return;
         }
         let type_ = self.0.get(Type, id).unwrap_or_default().to_owned();
+        if self.0.has(Operate, id) && self.awaits_post_check(id) {
+            self.0.remove(&POST_OPERATION_STEPS, id);
+        }
         self.0
             .remove(&[Type, PreCheck, PreChecked, Preparing, Operate], id);
         self.0.add(Operated, id, timestamp);

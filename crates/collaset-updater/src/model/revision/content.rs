@@ -58,9 +58,14 @@ pub(crate) struct DecorationContent {
     pub(crate) weight: Option<i32>,
 }
 
-/// The fields of a set's spec that a revision stores.
+/// The fields of a set's spec that a revision stores. `serviceName` is stored as the template's `subdomain`.
 pub(crate) fn set_fields(set: &CollaSetSpec) -> Value {
-    let pod = set.template.as_ref().map(RawObject::to_value);
+    let mut pod = set.template.as_ref().map(RawObject::to_value);
+    if !set.service_name.is_empty()
+        && let Some(Value::Object(spec)) = pod.as_mut().and_then(|pod| pod.get_mut("spec"))
+    {
+        spec.insert("subdomain".into(), json!(set.service_name));
+    }
     let pvcs = Value::from_iter(set.volume_claim_templates.iter().map(RawObject::to_value));
     Value::from_iter([("template", pod.into()), ("volumeClaimTemplates", pvcs)])
 }
@@ -171,6 +176,11 @@ impl SetTemplates {
     pub(crate) fn has_same_pvc_names(&self, other: &Self) -> bool {
         let names = self.pvcs.iter().map(|pvc| &pvc.name);
         names.eq(other.pvcs.iter().map(|pvc| &pvc.name))
+    }
+
+    pub(crate) fn has_same_pvcs(&self, other: &Self) -> bool {
+        let mut pairs = self.pvcs.iter().zip(&other.pvcs);
+        self.pvcs.len() == other.pvcs.len() && pairs.all(|(a, b)| a.is_equivalent_to(b))
     }
 
     pub(crate) fn is_selected_by(&self, selector: &Selector) -> bool {

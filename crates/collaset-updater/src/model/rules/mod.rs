@@ -5,6 +5,7 @@
 //! is stored. Otherwise a crash could let more pods leave service than a limit allows.
 
 mod rule;
+pub(crate) mod webhook;
 
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use kube::{
 pub(crate) use rule::Rule;
 
 use crate::{
-    api::{PodTransitionRule, PodVerdict},
+    api::{PodTransitionRule, PodVerdict, Rejection},
     model::{lifecycle::RuleRequest, pod::Pod},
 };
 
@@ -39,6 +40,20 @@ impl NamespaceRules {
             |rules: &&RuleSet| rules.rejects(pod, request) && !rules.has_passed(pod, request);
         let mut in_order = self.0.iter().find(rejects).into_iter().chain(&self.0);
         in_order.find_map(|rules| rules.blocker(pod, request))
+    }
+
+    /// Why a webhook has refused the request.
+    pub(crate) fn refusal(&self, pod: &Pod, request: RuleRequest<'_>) -> Option<String> {
+        self.0.iter().find_map(|rules| {
+            let rejections = &rules.result(pod, request)?.reject_info;
+            let Rejection {
+                rule_name, reason, ..
+            } = rejections.iter().find(|it| it.refused)?;
+            Some(format!(
+                "the rule {rule_name:?} of PodTransitionRule {}: {reason}",
+                rules.object.name()
+            ))
+        })
     }
 }
 

@@ -1,6 +1,8 @@
 //! One rule of a PodTransitionRule: a check that a pod must pass before it is taken out of service,
 //! or put back.
 
+use std::sync::Arc;
+
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::spec::{self, IntOrPercent};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -10,6 +12,7 @@ use kube::{
 };
 use serde::Deserialize;
 
+use super::webhook::Webhook;
 use crate::{
     api::{AdaptiveLimit, TransitionRule},
     model::{
@@ -29,7 +32,7 @@ struct Skip {
 
 pub(crate) struct Rule {
     pub(crate) name: String,
-    stage: Stage,
+    pub(crate) stage: Stage,
     /// The types of operation that the rule is for. An empty list stands for all types.
     types: Vec<String>,
     pub(crate) filter: Selector,
@@ -41,6 +44,7 @@ pub(crate) struct Requirements {
     labels: Selector,
     max_unavailable: Vec<Limit>,
     min_available: Vec<Limit>,
+    webhook: Option<Arc<Webhook>>,
 }
 
 enum Limit {
@@ -104,6 +108,10 @@ impl Rule {
         }
     }
 
+    pub(crate) fn webhook(&self) -> Option<&Arc<Webhook>> {
+        self.requirements.as_ref().ok()?.webhook.as_ref()
+    }
+
     pub(crate) fn limits_availability(&self) -> bool {
         self.requirements.as_ref().is_ok_and(|requirements| {
             requirements.max_unavailable.len() + requirements.min_available.len() > 0
@@ -131,13 +139,17 @@ impl Rule {
 
 impl Requirements {
     fn parse(field: &str, rule: &TransitionRule) -> Result<Self, Cause> {
-        spec::refuse_unsupported([(&*format!("{field}.webhook"), rule.webhook.is_some())])?;
+        let webhook = rule
+            .webhook
+            .as_ref()
+            .map(|it| Webhook::parse(&format!("{field}.webhook"), it));
         let labels = rule.label_check.clone().unwrap_or_default().requires;
         let policy = rule.available_policy.clone().unwrap_or_default();
         let max = (policy.max_unavailable_value, policy.max_unavailable_policy);
         let min = (policy.min_available_value, policy.min_available_policy);
         Ok(Self {
             labels: spec::selector(&format!("{field}.labelCheck.requires"), &labels)?,
+            webhook: webhook.transpose()?.map(Arc::new),
             max_unavailable: Limit::parse(&format!("{field}.availablePolicy.maxUnavailable"), max)?,
             min_available: Limit::parse(&format!("{field}.availablePolicy.minAvailable"), min)?,
         })

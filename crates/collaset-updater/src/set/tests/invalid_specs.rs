@@ -74,7 +74,7 @@ fn invalid_fields() -> [(&'static str, Value, &'static str, (bool, bool)); 12] {
         (
             PARTITION,
             json!(-1),
-            "partition: must not be negative",
+            "partition: must be a number or a percentage such as 25%, and not negative",
             no_update,
         ),
         (

@@ -1,15 +1,22 @@
 //! Tests of CollaSets, and the fixtures that they share.
 
+mod availability;
 mod failures;
 mod invalid_specs;
 mod limits;
 mod membership;
+mod node_drains;
+mod pre_pulls;
+mod previews;
 mod pvc_updates;
 mod pvcs;
 mod replacing;
+mod restarts;
 mod restoring;
 mod revisions;
+mod rollbacks;
 mod scaling;
+mod steps;
 mod updating;
 
 use drover_runtime::Verb;
@@ -17,7 +24,9 @@ use serde_json::{Value, json};
 
 use crate::{
     api::keys,
-    testing::{MAX_UNAVAILABLE, Object, PARTITION, POLICY, PVC, World},
+    testing::{
+        MAX_SURGE, MAX_UNAVAILABLE, ON_FAILURE, Object, PARTITION, POLICY, PVC, STEPS, World,
+    },
 };
 
 const TRAFFIC_FINALIZER: &str = "prot.podopslifecycle.kusionstack.io/test";
@@ -67,4 +76,18 @@ fn with_pvcs(replicas: usize) -> World {
 
 fn memory(limit: &str) -> Value {
     json!({"image": "a", "resources": {"limits": {"memory": limit}}})
+}
+
+fn updated_revision(world: &World) -> String {
+    world.set().text("/status/updatedRevision").to_owned()
+}
+
+/// The most pods that have had `image` at once since the last edit.
+fn most_with(world: &World, image: &str) -> usize {
+    let count = |pods: &Vec<Value>| {
+        pods.iter()
+            .filter(|pod| pod.text("/spec/containers/0/image") == image)
+            .count()
+    };
+    world.pod_history.iter().map(count).max().unwrap_or(0)
 }

@@ -1,5 +1,7 @@
 //! Tests of PodTransitionRules, and of the pods that wait for them.
 
+mod webhooks;
+
 use serde_json::{Value, json};
 
 use crate::testing::{MAX_UNAVAILABLE, Object, POLICY, World};
@@ -121,7 +123,7 @@ fn a_rule_that_cannot_be_evaluated_holds_the_pod_and_says_so() {
     let cases = [
         (
             json!({"webhook": {}}),
-            "spec.rules[0].webhook is not supported",
+            "spec.rules[0].webhook.clientConfig: is required",
         ),
         (
             json!({"availablePolicy": {"minAvailableValue": "most"}}),
