@@ -143,6 +143,10 @@ async fn a_restart_keeps_the_pod_and_its_image_although_the_tag_has_moved(
         .patch("settings", json!({"data": {"SETTING": "new"}}))
         .await?;
 
+    assert_contains(
+        &run_failing(&env, "restart collaset/s --failed").await?,
+        "all pods of a set are restarted",
+    );
     run_ok(&env, "restart collaset/s").await?;
     until_rolled_out(&env).await?;
     let mut job = manifests::read(&root().join("examples/collaset-restart.yaml"))?.remove(0);

@@ -167,9 +167,12 @@ async fn a_suspended_leader_sends_nothing_more_and_its_late_write_is_refused(
             TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?,
             subjects::of(binary),
         );
+        // The late write would otherwise create the pod that pulls the image, and a create has no precondition.
+        let no_pre_pull = (binary == Binary::CollaSet).then_some("--default-pre-pull=false");
+        let flags = Vec::from_iter(subject.flags.iter().copied().chain(no_pre_pull));
         let (mut driver, (mut leader, _standby)) = (
             Driver::new(&env, &subject).await?,
-            start_leader_and_standby(&env, binary, subject.flags).await?,
+            start_leader_and_standby(&env, binary, &flags).await?,
         );
         let mut steps = (subject.scenarios)().remove(0).steps.into_iter();
         driver.run_step(&steps.next().unwrap()).await?;

@@ -16,9 +16,9 @@ fn a_bad_command_line_is_rejected_before_connecting() {
             "cannot pause pool/p: that works only on a batchsandbox or a collaset or a radixbatch",
         ),
         (
-            "restart cls web --failed",
+            "restart pool p --failed",
             1,
-            "cannot restart collaset/web: that works only on a batchsandbox or a radixbatch",
+            "cannot restart pool/p: that works only on a batchsandbox or a collaset or a radixbatch",
         ),
         ("wait pool", 1, "a name is needed, as in pool/NAME"),
         ("wait pool/a pool/b", 1, "expected one object"),
