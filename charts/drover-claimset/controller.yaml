@@ -1,8 +1,8 @@
 {{- $series := include "drover-claimset.series" . }}
 example: claimset
 group: &group core.matrixorigin.io
-kinds: &kinds [cnclaims, cnclaimsets]
-editable: [cnclaims, cnclaimsets, cnclaimsets/scale]
+kinds: &kinds [cnclaims, cnclaimsets, cnpools]
+editable: [cnclaims, cnclaimsets, cnclaimsets/scale, cnpools]
 owners: *kinds
 
 flags:
@@ -10,15 +10,21 @@ flags:
   migration-delay: {{ .Values.binder.migrationDelay }}
   drain-min-delay: {{ .Values.binder.drainMinDelay }}
   drain-timeout: {{ .Values.binder.drainTimeout }}
+  watch-nodes: {{ .Values.watchNodes | default false }}
 
 rules:
   - {apiGroups: [*group], resources: *kinds, verbs: [get, list, watch, patch]}
   - {apiGroups: [*group], resources: [cnclaims], verbs: [create, delete]}
   - {apiGroups: [*group], resources: [cnclaimsets/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  {{- if .Values.watchNodes }}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch, delete]}
+  {{- end }}
   {{- if .Values.binder.enabled }}
-  - {apiGroups: [*group], resources: [cnclaims/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [pods], verbs: [patch, delete]}
+  - {apiGroups: [*group], resources: [cnclaims/status, cnpools/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, patch, delete]}
+  - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [get, list, watch]}
   {{- if .Values.rbac.ownerFinalizers }}
   # A pod that is reused goes back to its ReplicaSet.
@@ -42,3 +48,12 @@ panels:
     unit: s
     expr: histogram_quantile(0.99, sum by (le) (rate(drover_claim_time_to_bind_seconds_bucket{ {{- $series -}} }[5m])))
   {{- end }}
+
+{{- if .Values.watchNodes }}
+
+roles:
+  - suffix: ":nodes"
+    namespace: ""
+    rules:
+      - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+{{- end }}

@@ -23,6 +23,10 @@ spec:
     - jsonPath: .status.podIP
       name: IP
       type: string
+    - jsonPath: .status.address
+      name: Address
+      priority: 1
+      type: string
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
@@ -61,8 +65,35 @@ spec:
                       type: array
                   type: object
                 type: array
+              expireTime:
+                description: >-
+                  The time at which the claim ends and releases its pod. It can be changed or
+                  removed until then.
+                format: date-time
+                type: string
+              leaseDurationSeconds:
+                description: >-
+                  If set, the claim gets the Lease in status.leaseName, and ends if its client
+                  does not renew that Lease for this long. The time counts from the binding, and
+                  starts again after an outage. Renew it after each third of this time.
+                format: int32
+                minimum: 1.0
+                type: integer
+              nodeDrainTimeoutSeconds:
+                description: >-
+                  How long a move may hold up a drain. After that, the pod can be evicted.
+                  Defaults to 600.
+                format: int32
+                minimum: 1.0
+                type: integer
               nodeName:
                 description: The name of the bound pod's node. The controller sets this field.
+                type: string
+              onNodeDrain:
+                description: What happens to a claim when the node of its pod is drained.
+                enum:
+                - Evict
+                - Move
                 type: string
               ownerName:
                 description: >-
@@ -89,9 +120,9 @@ spec:
                     (oldSelf.hasValue() && oldSelf.value() == self)
               poolName:
                 description: >-
-                  If set, the claim binds only a pod whose label pool.matrixorigin.io/pool-name
-                  has this value. If empty, the controller copies that label from the pod that it
-                  binds.
+                  The name of a CNPool, or the label pool.matrixorigin.io/pool-name of other
+                  pods. The claim binds only a pod of that pool. If empty, the controller copies that
+                  label from the pod that it binds.
                 type: string
                 x-kubernetes-validations:
                 - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -112,7 +143,8 @@ spec:
               selector:
                 description: >-
                   Selects the pods that the claim can bind, among the ready pods in its namespace
-                  that have the label pool.matrixorigin.io/phase=Idle.
+                  that have the label pool.matrixorigin.io/phase=Idle. It can be left out if
+                  poolName or podName is set.
                 properties:
                   matchExpressions:
                     description: >-
@@ -154,6 +186,47 @@ spec:
                       requirements are ANDed.
                     type: object
                 type: object
+              service:
+                description: Gives the claim a Service for its pod.
+                properties:
+                  ports:
+                    description: The ports of the Service.
+                    items:
+                      description: One port of a Service.
+                      properties:
+                        name:
+                          description: The name of the port. Defaults to the protocol and the number, such as tcp-8080.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        port:
+                          description: The port that clients connect to.
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 1.0
+                          type: integer
+                        protocol:
+                          description: The protocol of a port.
+                          enum:
+                          - TCP
+                          - UDP
+                          - SCTP
+                          type: string
+                        targetPort:
+                          description: The port on which the pod listens. Defaults to port.
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 1.0
+                          type: integer
+                      required:
+                      - port
+                      type: object
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                required:
+                - ports
+                type: object
               sourcePod:
                 description: >-
                   To migrate the claim to another pod, set this field to the current pod and
@@ -168,14 +241,33 @@ spec:
                     description: The name of the pod.
                     type: string
                 type: object
-            required:
-            - selector
+              ttlSecondsAfterLost:
+                description: >-
+                  How long the claim is kept once it is Lost. Defaults to 3600 if expireTime,
+                  leaseDurationSeconds or waitTimeoutSeconds is set. Otherwise a lost claim is kept
+                  until it is deleted.
+                format: int32
+                minimum: 0.0
+                type: integer
+              waitTimeoutSeconds:
+                description: >-
+                  The claim ends if it has no pod this long after its creation. If unset, it
+                  waits without a limit.
+                format: int32
+                minimum: 1.0
+                type: integer
             type: object
+            x-kubernetes-validations:
+            - message: needs a poolName, a selector or a podName
+              rule: has(self.selector) || has(self.poolName) || has(self.podName)
           status:
             default:
               observedGeneration: -1
             description: The most recently observed state of the claim.
             properties:
+              address:
+                description: The DNS name of the Service of spec.service.
+                type: string
               boundTime:
                 description: When the claim got its first pod.
                 format: date-time
@@ -184,7 +276,8 @@ spec:
                 description: >-
                   Ready is true while the claim holds the pod that it asks for and that pod is
                   ready. Otherwise Reconciling or Stalled gives the cause. Migrating is true until
-                  the pod in spec.sourcePod has been released and has finished its work.
+                  the pod in spec.sourcePod has been released and has finished its work. Restarted
+                  describes the latest restart of a container.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -216,6 +309,15 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              leaseName:
+                description: >-
+                  The name of the Lease that the client must renew, with
+                  spec.leaseDurationSeconds.
+                type: string
+              lostTime:
+                description: When the claim became Lost.
+                format: date-time
+                type: string
               migrate:
                 description: >-
                   The progress of a migration to another pod. It is set while the old pod
@@ -242,6 +344,22 @@ spec:
                         type: integer
                     type: object
                 type: object
+              nodeDrain:
+                description: "The drain that the claim is moved for, with onNodeDrain: Move."
+                properties:
+                  nodes:
+                    description: The names of the nodes.
+                    items:
+                      type: string
+                    type: array
+                  startTime:
+                    description: When the controller saw that the latest of the nodes is being drained.
+                    format: date-time
+                    type: string
+                required:
+                - nodes
+                - startTime
+                type: object
               observedGeneration:
                 description: >-
                   The generation of the spec that this status describes. It is -1 before the
@@ -252,11 +370,16 @@ spec:
                 description: >-
                   Pending means that the claim has no pod yet, and Bound that it holds one.
                   Outdated means that it holds a pod with an old template or with the label
-                  matrixorigin.io/outdated. Lost means that its pod is gone or has ended, and is final.
+                  matrixorigin.io/outdated. Lost means that its pod is gone or has ended, or that the claim has
+                  expired. Lost is final.
                 type: string
               podIP:
                 description: The IP address of the pod, while the claim holds it.
                 type: string
+              restarts:
+                description: How often the pod's containers have restarted since the claim bound it.
+                format: int32
+                type: integer
               store:
                 description: The pod that the claim is bound to. The pod's name is in store.string.
                 properties:

@@ -73,6 +73,27 @@ spec:
                     format: int32
                     minimum: 0.0
                     type: integer
+                  target:
+                    description: >-
+                      If set, the number of idle pods follows the recent demand, between bufferMin
+                      and bufferMax.
+                    properties:
+                      percentile:
+                        description: >-
+                          The percentage of requests that must wait no longer than waitSeconds. Defaults
+                          to 95.
+                        format: double
+                        maximum: 99.99
+                        minimum: 50.0
+                        type: number
+                      waitSeconds:
+                        description: The longest wait for a pod to start. With 0, a request must find a ready pod.
+                        format: int32
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - waitSeconds
+                    type: object
                 required:
                 - bufferMax
                 - bufferMin
@@ -463,7 +484,7 @@ spec:
               scaleStrategy:
                 description: >-
                   Limits how many idle pods may be starting or terminating at once while the pool
-                  scales. Its maxUnavailable defaults to 25%.
+                  scales. Its maxUnavailable defaults to 25%, or to 100% with capacitySpec.target.
                 properties:
                   maxUnavailable:
                     description: >-
@@ -577,6 +598,35 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              demand:
+                description: >-
+                  The recent demand, from which capacitySpec.target computes the number of idle
+                  pods.
+                properties:
+                  lastRequestTime:
+                    description: When a pod was last requested. The rate and the counts are those of that time.
+                    format: date-time
+                    type: string
+                  podsPerHour:
+                    description: The rate of requests over the last few minutes, in pods per hour.
+                    format: int32
+                    type: integer
+                  requestsByIdlePods:
+                    additionalProperties:
+                      format: double
+                      type: number
+                    description: >-
+                      How many pods were requested, by the number of idle pods that the request
+                      needed in order to meet the target. The key 0 counts the requests for which the rate
+                      had predicted enough idle pods. Each count halves in a day.
+                    type: object
+                  startSeconds:
+                    description: The time that each of the latest pods took from its creation until it was ready.
+                    items:
+                      format: int32
+                      type: integer
+                    type: array
+                type: object
               observedGeneration:
                 description: >-
                   The generation of the spec that this status describes. It is -1 before the

@@ -168,7 +168,7 @@ pub fn container_status<'a>(pod: &'a Value, container: &str) -> &'a Value {
 }
 
 /// Requests `url`, and returns the name of the pod that answered.
-async fn call(env: &TestEnv, url: &str) -> Result<Option<String>> {
+pub async fn call(env: &TestEnv, url: &str) -> Result<Option<String>> {
     let mut wget = tokio::process::Command::from(env.cluster.tool_command("busybox")?);
     let request = wget.args(["wget", "-qO-", url]).kill_on_drop(true).output();
     let output = tokio::time::timeout(Duration::from_secs(10), request)

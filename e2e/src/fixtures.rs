@@ -70,6 +70,11 @@ pub fn claim() -> Value {
     json!({"spec": {"selector": {"matchLabels": {"pool": "a"}}}})
 }
 
+/// A CNPool of idle pods, with this `scaleStrategy`.
+pub fn claim_pool(scale: Value) -> Value {
+    spec(json!({"podTemplate": idle_pod(), "strategy": {"scaleStrategy": scale}}))
+}
+
 pub fn claim_set(replicas: usize) -> Value {
     json!({"spec": {"replicas": replicas, "template": claim()}})
 }

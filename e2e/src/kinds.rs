@@ -64,6 +64,7 @@ pub const PRIORITY_LEVEL: Kind = kind(
     "PriorityLevelConfiguration",
     "prioritylevelconfigurations",
 );
+pub const ENDPOINT_SLICE: Kind = kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
 pub const LEASE: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
 pub const CRD: Kind = kind(
     "apiextensions.k8s.io/v1",
@@ -110,6 +111,7 @@ pub const TRANSITION_RULE: Kind = kind(
     "podtransitionrules",
 );
 pub const CLAIM_SET: Kind = kind("core.matrixorigin.io/v1alpha1", "CNClaimSet", "cnclaimsets");
+pub const CLAIM_POOL: Kind = kind("core.matrixorigin.io/v1alpha1", "CNPool", "cnpools");
 pub const CLAIM: Kind = kind("core.matrixorigin.io/v1alpha1", "CNClaim", "cnclaims");
 
 impl Kind {

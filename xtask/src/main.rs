@@ -3,6 +3,7 @@
 mod background_cluster;
 mod charts;
 mod crds;
+mod demand;
 mod demo;
 mod faults;
 mod generated;
@@ -52,6 +53,12 @@ enum Task {
     },
     /// Generate the charts from charts/common and crds/
     Charts {
+        /// Only check that the files are current
+        #[arg(long)]
+        check: bool,
+    },
+    /// Simulate pools that are sized by a waiting time, and write the results to the docs
+    Demand {
         /// Only check that the files are current
         #[arg(long)]
         check: bool,
@@ -166,6 +173,7 @@ async fn run(task: Task) -> Result<()> {
         }
         Task::Cluster(ClusterTask::Down) => background_cluster::down().await,
         Task::Charts { check } => charts::run(check),
+        Task::Demand { check } => demand::run(check),
         Task::Images(images) => images.run().await,
         Task::Manifests(manifests) => manifests.run().await,
         Task::Archive => release::archive().await,

@@ -39,6 +39,11 @@ spec:
           spec:
             description: The desired state of the set.
             properties:
+              paused:
+                description: >-
+                  If true, outdated claims are not replaced. The set still scales, and still
+                  replaces lost claims.
+                type: boolean
               replicas:
                 description: >-
                   The desired number of CNClaims, each of which holds one pod. The limit is
@@ -93,6 +98,12 @@ spec:
                       requirements are ANDed.
                     type: object
                 type: object
+              spreadOverZones:
+                description: >-
+                  If true, a new claim prefers a pod in the zone in which the set has the fewest,
+                  and scaling in starts with the zone in which it has the most. The controller
+                  must watch Nodes for that.
+                type: boolean
               template:
                 description: The template for new claims. Changing it does not affect existing claims.
                 properties:
@@ -116,7 +127,8 @@ spec:
                   spec:
                     description: >-
                       The spec of each claim, which is required. ownerName defaults to the set's
-                      name. podName and sourcePod must not be set.
+                      name. podName, sourcePod, expireTime, leaseDurationSeconds and waitTimeoutSeconds
+                      must not be set.
                     properties:
                       additionalPodLabels:
                         additionalProperties:
@@ -142,8 +154,43 @@ spec:
                               type: array
                           type: object
                         type: array
+                      expireTime:
+                        description: >-
+                          The time at which the claim ends and releases its pod. It can be changed or
+                          removed until then.
+                        format: date-time
+                        type: string
+                        x-kubernetes-validations:
+                        - message: cannot be used in a set, because the set would replace each claim that ends
+                          optionalOldSelf: true
+                          rule: false || (oldSelf.hasValue() && oldSelf.value() == self)
+                      leaseDurationSeconds:
+                        description: >-
+                          If set, the claim gets the Lease in status.leaseName, and ends if its client
+                          does not renew that Lease for this long. The time counts from the binding, and
+                          starts again after an outage. Renew it after each third of this time.
+                        format: int32
+                        minimum: 1.0
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: cannot be used in a set, because the set would replace each claim that ends
+                          optionalOldSelf: true
+                          rule: false || (oldSelf.hasValue() && oldSelf.value() == self)
+                      nodeDrainTimeoutSeconds:
+                        description: >-
+                          How long a move may hold up a drain. After that, the pod can be evicted.
+                          Defaults to 600.
+                        format: int32
+                        minimum: 1.0
+                        type: integer
                       nodeName:
                         description: The name of the bound pod's node. The controller sets this field.
+                        type: string
+                      onNodeDrain:
+                        description: What happens to a claim when the node of its pod is drained.
+                        enum:
+                        - Evict
+                        - Move
                         type: string
                       ownerName:
                         description: >-
@@ -168,9 +215,9 @@ spec:
                           rule: self == '' || (oldSelf.hasValue() && oldSelf.value() == self)
                       poolName:
                         description: >-
-                          If set, the claim binds only a pod whose label pool.matrixorigin.io/pool-name
-                          has this value. If empty, the controller copies that label from the pod that it
-                          binds.
+                          The name of a CNPool, or the label pool.matrixorigin.io/pool-name of other
+                          pods. The claim binds only a pod of that pool. If empty, the controller copies that
+                          label from the pod that it binds.
                         type: string
                         x-kubernetes-validations:
                         - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -181,7 +228,8 @@ spec:
                       selector:
                         description: >-
                           Selects the pods that the claim can bind, among the ready pods in its namespace
-                          that have the label pool.matrixorigin.io/phase=Idle.
+                          that have the label pool.matrixorigin.io/phase=Idle. It can be left out if
+                          poolName or podName is set.
                         properties:
                           matchExpressions:
                             description: >-
@@ -223,6 +271,47 @@ spec:
                               requirements are ANDed.
                             type: object
                         type: object
+                      service:
+                        description: Gives the claim a Service for its pod.
+                        properties:
+                          ports:
+                            description: The ports of the Service.
+                            items:
+                              description: One port of a Service.
+                              properties:
+                                name:
+                                  description: The name of the port. Defaults to the protocol and the number, such as tcp-8080.
+                                  maxLength: 63
+                                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                  type: string
+                                port:
+                                  description: The port that clients connect to.
+                                  format: int32
+                                  maximum: 65535.0
+                                  minimum: 1.0
+                                  type: integer
+                                protocol:
+                                  description: The protocol of a port.
+                                  enum:
+                                  - TCP
+                                  - UDP
+                                  - SCTP
+                                  type: string
+                                targetPort:
+                                  description: The port on which the pod listens. Defaults to port.
+                                  format: int32
+                                  maximum: 65535.0
+                                  minimum: 1.0
+                                  type: integer
+                              required:
+                              - port
+                              type: object
+                            maxItems: 32
+                            minItems: 1
+                            type: array
+                        required:
+                        - ports
+                        type: object
                       sourcePod:
                         description: >-
                           To migrate the claim to another pod, set this field to the current pod and
@@ -241,9 +330,43 @@ spec:
                         - message: cannot be shared by the claims of a set
                           optionalOldSelf: true
                           rule: false || (oldSelf.hasValue() && oldSelf.value() == self)
-                    required:
-                    - selector
+                      ttlSecondsAfterLost:
+                        description: >-
+                          How long the claim is kept once it is Lost. Defaults to 3600 if expireTime,
+                          leaseDurationSeconds or waitTimeoutSeconds is set. Otherwise a lost claim is kept
+                          until it is deleted.
+                        format: int32
+                        minimum: 0.0
+                        type: integer
+                      waitTimeoutSeconds:
+                        description: >-
+                          The claim ends if it has no pod this long after its creation. If unset, it
+                          waits without a limit.
+                        format: int32
+                        minimum: 1.0
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: cannot be used in a set, because the set would replace each claim that ends
+                          optionalOldSelf: true
+                          rule: false || (oldSelf.hasValue() && oldSelf.value() == self)
                     type: object
+                    x-kubernetes-validations:
+                    - message: needs a poolName, a selector or a podName
+                      rule: has(self.selector) || has(self.poolName) || has(self.podName)
+                type: object
+              updateStrategy:
+                description: How outdated claims are replaced.
+                properties:
+                  maxSurge:
+                    description: >-
+                      How many claims are replaced at once. The set has that many claims beyond its
+                      replicas meanwhile. It is a number, or a percentage of replicas that is rounded
+                      up. Defaults to 1, which is also the minimum.
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a number or a percentage such as 25%, and not negative
+                      optionalOldSelf: true
+                      rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                 type: object
             required:
             - replicas
@@ -263,6 +386,9 @@ spec:
                 items:
                   description: The state of one claim.
                   properties:
+                    address:
+                      description: The DNS name of the Service of spec.service.
+                      type: string
                     boundTime:
                       description: When the claim got its first pod.
                       format: date-time
@@ -297,7 +423,8 @@ spec:
                       description: >-
                         Pending means that the claim has no pod yet, and Bound that it holds one.
                         Outdated means that it holds a pod with an old template or with the label
-                        matrixorigin.io/outdated. Lost means that its pod is gone or has ended, and is final.
+                        matrixorigin.io/outdated. Lost means that its pod is gone or has ended, or that the claim has
+                        expired. Lost is final.
                       type: string
                     podIP:
                       description: The IP address of the pod, while the claim holds it.
@@ -409,7 +536,7 @@ spec:
               replicas:
                 description: >-
                   The number of claims that are neither lost nor being deleted. While outdated
-                  claims are being replaced, it is one more than spec.replicas.
+                  claims are being replaced, it exceeds spec.replicas by up to maxSurge.
                 format: int32
                 type: integer
               updatedReplicas:

@@ -15,6 +15,15 @@ pub fn label_value(field: &mut Schema) {
     );
 }
 
+/// For `#[schemars(transform)]` on an `IntOrString` that is a count or a share.
+pub fn number_or_percent(field: &mut Schema) {
+    require(
+        field,
+        "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$'))",
+        "must be a number or a percentage such as 25%, and not negative",
+    );
+}
+
 /// For `#[schemars(transform)]` on a string that must be empty or one of at least two `values`.
 pub fn one_of(values: &'static [&'static str]) -> impl FnMut(&mut Schema) {
     move |field| {

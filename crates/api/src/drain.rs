@@ -1,4 +1,4 @@
-//! The status of a node drain, which sandboxes and CollaSets share.
+//! The status of a node drain, which sandboxes, CollaSets and CNClaims share.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;

@@ -6,6 +6,7 @@ pub mod batch;
 mod cel;
 pub mod claimset;
 pub mod collaset;
+pub mod demand;
 pub mod drain;
 pub mod index_set;
 pub mod results;

@@ -24,8 +24,12 @@ pub struct Sample {
     /// The number of requests by verb and resource, such as `patch pods/status` or `refused patch
     /// pods`.
     pub requests: BTreeMap<String, u32>,
-    /// The 99th percentile of the time from a pod's change to the update of its owner's status.
+    /// The 99th percentile of the time from a pod's change to the update of its owner's status, or
+    /// from a claim's creation to its binding.
     pub latency_ms: Option<f64>,
+    /// The median of the same times, if the workload reports it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub median_latency_ms: Option<f64>,
 }
 
 impl Sample {

@@ -135,6 +135,7 @@ impl Trial {
             peak_mib: self.usage(ControllerProcess::peak_mib)?,
             requests: requests_since(self.audit_log()?, offset, &self.env.namespace)?,
             latency_ms: None,
+            median_latency_ms: None,
         };
         Ok((sample, outcome))
     }

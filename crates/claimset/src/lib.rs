@@ -1,5 +1,5 @@
-//! The controllers for CNClaimSet and CNClaim, which give a tenant exclusive use of pods that are already
-//! running. Both kinds come from the operator of the MatrixOne database.
+//! The controllers for CNPool, CNClaimSet and CNClaim, which give a tenant exclusive use of pods that are
+//! already running. The kinds come from the operator of the MatrixOne database.
 //!
 //! ```text
 //! CNClaimSet ──controls──▶ CNClaim <set>-<id> ──binds, by label──▶ Pod of a pool
@@ -7,7 +7,8 @@
 //! Unknown ──recycler──▶ Idle ──binder──▶ Bound ──binder──▶ Draining ──recycler──▶ Idle, or deleted
 //! ```
 //!
-//! A pool is the pods that have the label [`keys::PHASE_LABEL`]. The second line shows the values of that label,
+//! A pool is the pods that have the label [`keys::PHASE_LABEL`], whether a CNPool or any other workload has created
+//! them. The second line shows the values of that label,
 //! and the reconciler that makes each change. The binder reconciles claims, and the recycler reconciles the
 //! pods that no claim holds. A draining pod has been released by its claim, and is finishing its work.
 //!
@@ -17,6 +18,7 @@ mod binder;
 mod compat;
 mod model;
 mod options;
+mod pool;
 mod reasons;
 mod recycler;
 mod set;
@@ -24,7 +26,7 @@ mod set;
 mod testing;
 
 use drover_api::claimset::keys;
-use drover_runtime::{Manager, Program, Watch};
+use drover_runtime::{Manager, Program, Watch, drain::DrainCaches};
 use model::Caches;
 pub use options::Options;
 
@@ -40,9 +42,12 @@ pub fn register(manager: &mut Manager, options: &Options) {
     let sets = manager.watch(Watch::all());
     let claims = manager.watch(Watch::all());
     let pods = manager.watch(Watch::labelled(keys::PHASE_LABEL));
-    set::register(manager, &sets, &claims, &pods, options.binder);
+    let drains = DrainCaches::watch(&options.nodes, manager);
+    let nodes = drains.as_ref().map(|drains| drains.nodes.clone());
+    set::register(manager, &sets, &claims, &pods, nodes, options.binder);
     if options.binder {
-        let caches = Caches::new(manager, claims, pods);
+        let caches = Caches::new(manager, claims, pods, drains);
+        pool::register(manager, &caches);
         binder::register(manager, &caches, options.migration_delay);
         recycler::register(manager, &caches, options.drain);
     }

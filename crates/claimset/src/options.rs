@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use drover_runtime::parse_duration;
+use drover_runtime::{drain::NodeFlags, parse_duration};
 
 /// The claim set controller's own flags.
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "Claims")]
 pub struct Options {
-    /// Bind claims to pods, and drain released pods; turn it off if another controller does that
+    /// Serve CNPools, bind claims to pods, and drain released pods; turn it off if another controller does that
     #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub(crate) binder: bool,
@@ -20,6 +20,9 @@ pub struct Options {
 
     #[command(flatten)]
     pub(crate) drain: DrainLimits,
+
+    #[command(flatten)]
+    pub(crate) nodes: NodeFlags,
 }
 
 /// The limits on a drain, in which a pod that its CNClaim has released finishes its work.

@@ -28,6 +28,11 @@ pub(crate) fn annotations(annotations: Value) -> Value {
     json!({"metadata": {"annotations": annotations}})
 }
 
+/// A patch that sets the template of a CNPool.
+pub(crate) fn image(image: &str) -> Value {
+    json!({"spec": {"podTemplate": {"spec": {"containers": [{"name": "c", "image": image}]}}}})
+}
+
 /// A patch that makes a pod terminating, and keeps it from disappearing.
 pub(crate) fn terminating() -> Value {
     json!({"metadata": {"deletionTimestamp": START_TIME, "finalizers": ["example.com/keep"]}})
@@ -55,9 +60,17 @@ pub(crate) struct Fixture {
 }
 
 impl Fixture {
-    /// Runs all three reconcilers, with these command-line flags.
+    /// Runs all reconcilers, with these command-line flags.
     pub(crate) fn with_flags(flags: &[&str]) -> Self {
         Self::start(|manager| crate::register(manager, &parse_args(flags)))
+    }
+
+    /// Like [`with_flags`](Self::with_flags), after `prepare` has mocked background tasks.
+    pub(crate) fn with_mocks(prepare: impl FnOnce(&mut Manager)) -> Self {
+        Self::start(|manager| {
+            prepare(manager);
+            crate::register(manager, &parse_args(&[]));
+        })
     }
 
     /// Runs only the binder, so that a released pod stays as the binder leaves it.
@@ -65,7 +78,7 @@ impl Fixture {
         Self::start(|manager| {
             let claims = manager.watch(Watch::all());
             let pods = manager.watch(Watch::labelled(keys::PHASE_LABEL));
-            let caches = Caches::new(manager, claims, pods);
+            let caches = Caches::new(manager, claims, pods, None);
             binder::register(manager, &caches, parse_args::<Options>(&[]).migration_delay);
         })
     }
@@ -114,6 +127,83 @@ impl Fixture {
             .set_revision(hash, revision)
     }
 
+    /// Adds the CNPool `warm` with this `scaleStrategy`, and the image `v1`.
+    pub(crate) fn add_pool(&mut self, scale: Value) -> &mut Self {
+        let pool = json!({"apiVersion": "core.matrixorigin.io/v1alpha1", "spec": {"strategy": {"scaleStrategy": scale}}});
+        self.add("CNPool", "warm", [pool, image("v1")])
+    }
+
+    /// Adds a claim that names only the pool `warm`.
+    pub(crate) fn add_pool_claim(&mut self, name: &str, mut spec: Value) -> &mut Self {
+        merge(&mut spec, &json!({"poolName": "warm"}));
+        self.add(
+            "CNClaim",
+            name,
+            [json!({"apiVersion": "core.matrixorigin.io/v1alpha1", "spec": spec})],
+        )
+    }
+
+    /// Settles, and acts as the kubelet of `node` for the new pods, until there are none. The image `bad` cannot be pulled.
+    pub(crate) fn start_pods_on(&mut self, node: &str) -> &mut Self {
+        self.settle();
+        let mut started = 0;
+        while let Some(pod) = self
+            .cluster
+            .all("Pod")
+            .iter()
+            .find(|it| it["status"]["phase"].is_null())
+        {
+            started += 1;
+            assert!(started < 100, "the pool does not stop creating pods");
+            let now = self.cluster.now().to_string();
+            let status = if pod["spec"]["containers"][0]["image"] == "bad" {
+                json!({"phase": "Pending", "containerStatuses": [{"name": "c", "state": {"waiting": {"reason": "ErrImagePull"}}}]})
+            } else {
+                json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True", "lastTransitionTime": now}]})
+            };
+            let name = pod["metadata"]["name"].as_str().unwrap();
+            self.patch(name, json!({"spec": {"nodeName": node}, "status": status}))
+                .settle();
+        }
+        self
+    }
+
+    pub(crate) fn start_pods(&mut self) -> &mut Self {
+        self.start_pods_on("n")
+    }
+
+    /// Adds a node in `zone`.
+    pub(crate) fn add_node(&mut self, name: &str, zone: &str) -> &mut Self {
+        self.add(
+            "Node",
+            &format!("/{name}"),
+            [labels(json!({"topology.kubernetes.io/zone": zone}))],
+        )
+    }
+
+    /// The status and reason of a condition, such as `True Bound`. It is empty if there is no such condition.
+    pub(crate) fn condition(&self, name: &str, type_: &str) -> String {
+        let condition = self.condition_json(name, type_);
+        let parts = ["status", "reason"].map(|field| condition[field].as_str().unwrap_or_default());
+        parts.join(" ").trim().to_owned()
+    }
+
+    pub(crate) fn message(&self, name: &str, type_: &str) -> String {
+        self.condition_json(name, type_)["message"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    }
+
+    fn condition_json(&self, name: &str, type_: &str) -> Value {
+        let object = self.json(name);
+        let mut conditions = drover_runtime::json::items(&object["status"]["conditions"]);
+        conditions
+            .find(|it| it["type"] == type_)
+            .cloned()
+            .unwrap_or_default()
+    }
+
     pub(crate) fn set_revision(&mut self, hash: &str, revision: u8) -> &mut Self {
         self.patch(
             hash,
@@ -137,9 +227,14 @@ impl Fixture {
         self
     }
 
-    /// An object that no test has added is a claim, because the reconcilers create only claims.
+    /// An object that no test has added is a pod of the pool `warm`, or else a claim.
     fn kind(&self, name: &str) -> &'static str {
-        self.kinds.get(name).unwrap_or(&"CNClaim")
+        let created = if name.starts_with("warm-") {
+            "Pod"
+        } else {
+            "CNClaim"
+        };
+        self.kinds.get(name).copied().unwrap_or(created)
     }
 
     pub(crate) fn patch(&mut self, name: &str, patch: Value) -> &mut Self {

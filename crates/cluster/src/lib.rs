@@ -25,7 +25,7 @@ pub use error::Error;
 use kube::Client;
 use parking_lot::Mutex;
 use simulated::SimulatedNodes;
-pub use simulated::{ONLY_NODE, ZONED_NODES};
+pub use simulated::{ENDPOINT_ANNOTATION, ONLY_NODE, ZONED_NODES};
 use state::StateDirectory;
 pub use state::{clean_up_on_signal, home, remove_abandoned};
 use tokio::{net::TcpListener, process::Child, task::JoinSet};

@@ -103,6 +103,8 @@ pub(crate) enum Command {
     PortForward(PortForwardArgs),
     /// Create a BatchSandbox whose pods start with the files of another
     Fork(ForkArgs),
+    /// Claim a pod of a pool, wait for it, and print its address
+    Claim(ClaimArgs),
     /// Assess the health of manifests, without a cluster
     Health {
         /// A YAML or JSON file, or - for standard input; can be repeated
@@ -324,6 +326,29 @@ pub(crate) struct ForkArgs {
     /// Also wait until the pods are ready
     #[arg(long)]
     pub(crate) wait: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct ClaimArgs {
+    /// A CNPool, or the pool name in the label of other pods
+    pub(crate) pool: String,
+    /// The name of the CNClaim [default: the pool's, with a suffix]
+    pub(crate) name: Option<String>,
+    /// Give the claim a Service with this port, and print the Service's name instead of the pod's IP; can be repeated
+    #[arg(long, value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
+    pub(crate) port: Vec<u16>,
+    /// The tenant that the pod is for
+    #[arg(long, value_name = "NAME")]
+    pub(crate) owner: Option<String>,
+    /// End the claim this long after the command
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub(crate) expire_after: Option<Duration>,
+    /// End the claim when its Lease has not been renewed for this long
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub(crate) lease: Option<Duration>,
+    /// How long to wait for a pod before the claim is deleted; 0 waits without a limit
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    pub(crate) timeout: Duration,
 }
 
 #[derive(Args)]

@@ -208,7 +208,10 @@ impl Cluster {
                 .request(request.map_err(kube::Error::HttpError)?)
                 .await
         };
-        let action = format!("create {kind}/{}", object.text("/metadata/name"));
+        let action = match object.text("/metadata/name") {
+            "" => format!("create a {kind}"),
+            name => format!("create {kind}/{name}"),
+        };
         Ok(Object::new(kind, self.send(action, create).await?))
     }
 

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use drover_api::{
     batch::RadixBatch,
-    claimset::{CNClaim, CNClaimSet},
+    claimset::{CNClaim, CNClaimSet, CNPool},
     collaset::{CollaSet, OperationJob, PodDecoration, PodTransitionRule, ResourceContext},
     sandbox::{BatchSandbox, Pool, SandboxSnapshot},
 };
@@ -37,6 +37,8 @@ pub(crate) enum Kind {
     PodDecoration,
     /// Rules that a pod must pass before it is taken out of service or put back.
     PodTransitionRule,
+    /// Pods that are started in advance, so that a CNClaim gets one without waiting.
+    CNPool,
     /// A number of identical CNClaims.
     CNClaimSet,
     /// A request for the exclusive use of one pod that is already running.
@@ -53,7 +55,7 @@ pub(crate) enum Kind {
 
 impl Kind {
     /// Drover's kinds that have a status.
-    pub(crate) const CUSTOM: [Self; 10] = [
+    pub(crate) const CUSTOM: [Self; 11] = [
         Self::BatchSandbox,
         Self::Pool,
         Self::SandboxSnapshot,
@@ -62,6 +64,7 @@ impl Kind {
         Self::OperationJob,
         Self::PodDecoration,
         Self::PodTransitionRule,
+        Self::CNPool,
         Self::CNClaimSet,
         Self::CNClaim,
     ];
@@ -107,6 +110,7 @@ impl Kind {
             Self::CollaSet => custom::<CollaSet>(),
             Self::PodDecoration => custom::<PodDecoration>(),
             Self::PodTransitionRule => custom::<PodTransitionRule>(),
+            Self::CNPool => custom::<CNPool>(),
             Self::CNClaimSet => custom::<CNClaimSet>(),
             Self::CNClaim => custom::<CNClaim>(),
             Self::OperationJob => custom::<OperationJob>(),
@@ -148,9 +152,12 @@ impl Kind {
             Self::BatchSandbox => &[Self::Pool, Self::SandboxSnapshot, Self::Job, Self::Pod],
             Self::SandboxSnapshot | Self::RadixBatch => &[Self::Job, Self::Pod],
             Self::CNClaimSet => &[Self::CNClaim, Self::Pod],
-            Self::Pool | Self::CollaSet | Self::PodDecoration | Self::CNClaim | Self::Job => {
-                &[Self::Pod]
-            }
+            Self::Pool
+            | Self::CNPool
+            | Self::CollaSet
+            | Self::PodDecoration
+            | Self::CNClaim
+            | Self::Job => &[Self::Pod],
             _ => &[],
         }
     }

@@ -34,6 +34,8 @@ use crate::{
 
 /// The label of the budget and of the pods that it protects. Its value is the UID of the budget's owner.
 pub const LABEL: &str = "drover.dev/budget-of";
+/// The reason of [`nodes_not_watched`].
+pub const NODES_NOT_WATCHED: &str = "NodesNotWatched";
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(10);
 /// How long the name of a moved pod must stay free. `kubectl drain` retries a refused eviction by the pod's name
 /// every 5 s, and the Cluster Autoscaler every 10 s. Each goes on until it finds no such pod, so a replacement of the
@@ -42,6 +44,8 @@ pub const NAME_REUSE_DELAY: SignedDuration = SignedDuration::from_secs(13);
 /// Autoscalers put these taints on a node that they drain, and may not cordon it.
 const DRAIN_TAINTS: [&str; 2] = ["karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler"];
 
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
 /// A cached PodDisruptionBudget.
 pub type BudgetView = AppliedView<PodDisruptionBudget>;
 
@@ -49,7 +53,7 @@ pub type BudgetView = AppliedView<PodDisruptionBudget>;
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = Node)]
 pub struct NodeView {
-    #[serde(deserialize_with = "without_labels")]
+    #[serde(deserialize_with = "with_only_the_zone")]
     metadata: ObjectMeta,
     #[serde(default)]
     spec: NodeSpec,
@@ -62,15 +66,24 @@ struct NodeSpec {
     taints: Vec<Taint>,
 }
 
-fn without_labels<'de, D: Deserializer<'de>>(json: D) -> Result<ObjectMeta, D::Error> {
+fn with_only_the_zone<'de, D: Deserializer<'de>>(json: D) -> Result<ObjectMeta, D::Error> {
+    let metadata = drover_core::meta::slim(json)?;
+    let zone = metadata
+        .labels
+        .and_then(|mut labels| labels.remove_entry(ZONE_LABEL));
     Ok(ObjectMeta {
-        labels: None,
+        labels: zone.map(|zone| [zone].into()),
         annotations: None,
-        ..drover_core::meta::slim(json)?
+        ..metadata
     })
 }
 
 impl NodeView {
+    /// The node's zone, if it has one.
+    pub fn zone(&self) -> Option<&str> {
+        self.label(ZONE_LABEL)
+    }
+
     /// Whether the node is cordoned, or an autoscaler is about to remove it.
     pub fn is_draining(&self) -> bool {
         self.spec.unschedulable
@@ -100,58 +113,65 @@ pub struct NodeFlags {
 /// The nodes that are being drained, and the budgets of a controller's objects.
 #[derive(Clone)]
 pub struct DrainCaches {
-    nodes: Index<NodeView>,
-    budgets: Index<BudgetView>,
+    /// All nodes.
+    pub nodes: Cache<NodeView>,
+    draining_nodes: Index<NodeView>,
+    budgets: Cache<BudgetView>,
+    budgets_by_owner: Index<BudgetView>,
 }
 
 impl DrainCaches {
-    /// Starts the watches if `flags` allow them. When a drain begins or ends, the `objects` that pass `moves` are
-    /// enqueued.
-    pub fn watch<K: View>(
-        flags: &NodeFlags,
-        manager: &mut Manager,
-        builder: ControllerBuilder<K>,
-        objects: Cache<K>,
-        moves: fn(&K) -> bool,
-    ) -> (ControllerBuilder<K>, Option<Self>) {
+    /// Starts the watches, if `flags` allow them.
+    pub fn watch(flags: &NodeFlags, manager: &mut Manager) -> Option<Self> {
         if !flags.watch_nodes {
-            return (builder, None);
+            return None;
         }
         let nodes = manager.watch::<NodeView>(Watch::all());
         let budgets = manager.watch::<BudgetView>(Watch::labelled(LABEL));
-        let builder = builder
-            .owns(&budgets)
-            .watches_changes(&nodes, move |old, new| {
+        Some(Self {
+            draining_nodes: nodes.index_if(NodeView::is_draining),
+            budgets_by_owner: budgets.index_by_controller(),
+            nodes,
+            budgets,
+        })
+    }
+
+    /// The names of the nodes that are being drained.
+    pub fn draining_nodes(&self, object: &impl View) -> HashSet<String> {
+        let nodes = self.draining_nodes.all(object);
+        nodes.iter().map(|node| node.name().to_owned()).collect()
+    }
+
+    /// The budget of `owner`.
+    pub fn budget(&self, owner: &impl View) -> Option<Arc<BudgetView>> {
+        self.budgets_by_owner.first(owner, owner.uid_str())
+    }
+}
+
+impl<K: View> ControllerBuilder<K> {
+    /// Enqueues an object when its budget changes. When a drain begins or ends, it enqueues the objects that pass
+    /// `moves`.
+    pub fn watches_drains(self, caches: Option<&DrainCaches>, moves: fn(&K) -> bool) -> Self {
+        let Some(caches) = caches else { return self };
+        let objects = self.objects.clone();
+        self.owns(&caches.budgets)
+            .watches_changes(&caches.nodes, move |old, new| {
                 let [was, is] = [old, new].map(|node| node.is_some_and(|node| node.is_draining()));
                 if was == is {
                     Vec::new()
                 } else {
                     objects.scan(moves)
                 }
-            });
-        let caches = Self {
-            nodes: nodes.index_if(NodeView::is_draining),
-            budgets: budgets.index_by_controller(),
-        };
-        (builder, Some(caches))
-    }
-
-    /// The names of the nodes that are being drained.
-    pub fn draining_nodes(&self, object: &impl View) -> HashSet<String> {
-        let nodes = self.nodes.all(object);
-        nodes.iter().map(|node| node.name().to_owned()).collect()
-    }
-
-    /// The budget of `owner`.
-    pub fn budget(&self, owner: &impl View) -> Option<Arc<BudgetView>> {
-        self.budgets.get(owner, owner.uid_str()).pop()
+            })
     }
 }
 
-/// Why `spec.onNodeDrain` has no effect in a controller that does not watch Nodes.
-pub fn nodes_not_watched() -> Cause {
-    let message = "spec.onNodeDrain needs the controller to watch Nodes; set the chart's value watchNodes to true";
-    Cause::new("NodesNotWatched", message)
+/// Why `field` has no effect in a controller that does not watch Nodes.
+pub fn nodes_not_watched(field: &str) -> Cause {
+    let message = format!(
+        "{field} needs the controller to watch Nodes; set the chart's value watchNodes to true"
+    );
+    Cause::new(NODES_NOT_WATCHED, message)
 }
 
 /// The write that gives `owner` a budget which keeps `pods` labelled pods from being evicted, or that deletes the

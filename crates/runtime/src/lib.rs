@@ -16,6 +16,7 @@ mod builder;
 mod cache;
 mod clock;
 mod controller;
+pub mod deadline;
 pub mod drain;
 mod emulation;
 mod entry_point;

@@ -28,6 +28,13 @@ pub fn suffix<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
         .collect()
 }
 
+/// A 64-bit hash of `text`, in hexadecimal. It is the same in every release.
+pub fn hash(text: &str) -> String {
+    let mut hasher = FnvHasher::default();
+    hasher.write(text.as_bytes());
+    format!("{:016x}", hasher.finish())
+}
+
 /// The salt that is hashed into the name suffixes of `owner`'s children. Only [`renew_salt`]
 /// changes the salt.
 pub fn salt(owner: &impl View) -> &str {

@@ -98,12 +98,20 @@ impl PodTemplate {
 
     /// Reads the template at `spec.template` of some object. The error names the field at fault.
     pub fn parse<'de>(template: impl serde::Deserializer<'de>) -> Result<Self, Cause> {
+        Self::parse_at("spec.template", template)
+    }
+
+    /// Like [`parse`](Self::parse), for the template at `field`.
+    pub fn parse_at<'de>(
+        field: &str,
+        template: impl serde::Deserializer<'de>,
+    ) -> Result<Self, Cause> {
         let invalid = |path: &str, fault: &str| {
             Cause::new(
                 INVALID_TEMPLATE,
                 format!(
                     "{}: {fault}",
-                    format!("spec.template.{path}").trim_end_matches('.')
+                    format!("{field}.{path}").trim_end_matches('.')
                 ),
             )
         };
@@ -148,7 +156,7 @@ impl PodTemplate {
             ..
         } = &template;
         let size = json_size(&(labels, annotations, finalizers, containers, spec));
-        within("the size of spec.template in bytes", size, SIZE_LIMIT)?;
+        within(&format!("the size of {field} in bytes"), size, SIZE_LIMIT)?;
         Ok(template)
     }
 

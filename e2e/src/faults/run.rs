@@ -81,7 +81,10 @@ impl Driver {
                         .await?,
                 ),
                 Edit::PatchNode(name, patch) => {
-                    self.env.cluster_api(NODE).patch(name, patch).await?;
+                    let nodes = self.env.cluster_api(NODE);
+                    // The create fails if the Node exists, and otherwise the patch reports the error.
+                    let _ = nodes.create(name, json!({})).await;
+                    nodes.patch(name, patch).await?;
                     continue;
                 }
                 Edit::Delete(kind, name) => {

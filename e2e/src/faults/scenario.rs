@@ -148,6 +148,7 @@ pub enum Edit {
     Create(Kind, String, Value),
     Patch(Kind, String, Value),
     PatchStatus(Kind, String, Value),
+    /// This also creates the Node, which the runs on one cluster share.
     PatchNode(&'static str, Value),
     Delete(Kind, String),
 }

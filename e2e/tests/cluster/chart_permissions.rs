@@ -65,8 +65,9 @@ async fn the_claimset_chart_grants_what_is_used_and_no_more(env: TestEnv) -> Res
         "claimset::a_deleted_set_releases_its_pods_first",
         "claimset::invalid_objects_are_reported_and_do_not_affect_valid_ones",
         "claimset_pool::a_released_pod_drains_after_its_claim_is_gone_and_is_not_bound_again",
+        "claimset_sessions::an_expired_claim_gives_up_its_service_its_budget_and_its_pod",
     ];
-    check(&env, Binary::ClaimSet, json!({}), &tests).await
+    check(&env, Binary::ClaimSet, json!({"watchNodes": true}), &tests).await
 }
 
 /// Runs `tests` against the chart of `binary`, and checks in the audit log that no request was

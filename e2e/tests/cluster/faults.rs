@@ -32,6 +32,7 @@ cases! {
         collasets_survive_sampled_faults,
         canaries_survive_sampled_faults,
         claim_sets_survive_sampled_faults,
+        claim_pools_survive_sampled_faults,
         the_harness_detects_a_brief_violation_and_a_different_final_state,
     ],
     Local: [
@@ -100,6 +101,10 @@ async fn canaries_survive_sampled_faults(env: TestEnv) -> Result<()> {
 
 async fn claim_sets_survive_sampled_faults(env: TestEnv) -> Result<()> {
     assert_survives_sampled_faults(&env, subjects::of(Binary::ClaimSet)).await
+}
+
+async fn claim_pools_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::CLAIM_POOLS).await
 }
 
 /// Injects each fault once, at one write of one of the scenarios, and makes two random runs.

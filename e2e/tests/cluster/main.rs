@@ -26,6 +26,7 @@ mod claimset_binder;
 mod claimset_disruption;
 mod claimset_load;
 mod claimset_pool;
+mod claimset_sessions;
 mod collaset;
 mod collaset_admission;
 mod collaset_canary;
@@ -161,6 +162,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         claimset::cases(),
         claimset_binder::cases(),
         claimset_pool::cases(),
+        claimset_sessions::cases(),
         claimset_disruption::cases(),
         claimset_load::cases(),
         takeover_claimset::cases(),

@@ -80,6 +80,14 @@ fn expected_requests(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
                 ("patch pods", 3 * SIZE),
             ],
         ),
+        "claimset/bind" => (
+            3 * SIZE,
+            vec![
+                ("patch cnclaims", 2 * SIZE),
+                ("patch cnclaims/status", SIZE),
+                ("patch pods", SIZE),
+            ],
+        ),
         _ => panic!("{workload} has no known cost"),
     }
 }

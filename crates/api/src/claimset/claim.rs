@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::{
     cel,
+    drain::NodeDrainStatus,
     schema::{is_default, keyed_by_type},
+    service::ServiceSpec,
 };
 use drover_core::{
     conditions::{self, Condition},
@@ -14,6 +16,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, OwnerReferen
 use kube::{CustomResource, Resource};
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::{CNClaimSet, keys};
 
@@ -30,6 +33,12 @@ use super::{CNClaimSet, keys};
 #[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
 #[kube(printcolumn(name = "IP", type_ = "string", json_path = ".status.podIP"))]
 #[kube(printcolumn(
+    name = "Address",
+    type_ = "string",
+    json_path = ".status.address",
+    priority = 1
+))]
+#[kube(printcolumn(
     name = "Reason",
     type_ = "string",
     json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
@@ -40,12 +49,14 @@ use super::{CNClaimSet, keys};
     json_path = ".metadata.creationTimestamp"
 ))]
 #[serde(rename_all = "camelCase")]
+#[schemars(transform = selects_pods)]
 pub struct CNClaimSpec {
     /// Selects the pods that the claim can bind, among the ready pods in its namespace that have the label
-    /// pool.matrixorigin.io/phase=Idle.
-    pub selector: LabelSelector,
-    /// If set, the claim binds only a pod whose label pool.matrixorigin.io/pool-name has this value. If
-    /// empty, the controller copies that label from the pod that it binds.
+    /// pool.matrixorigin.io/phase=Idle. It can be left out if poolName or podName is set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selector: Option<LabelSelector>,
+    /// The name of a CNPool, or the label pool.matrixorigin.io/pool-name of other pods. The claim binds only a
+    /// pod of that pool. If empty, the controller copies that label from the pod that it binds.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = cel::label_value)]
     pub pool_name: String,
@@ -75,6 +86,53 @@ pub struct CNClaimSpec {
     /// status.store.labels.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cn_labels: Vec<StoreLabel>,
+    /// The time at which the claim ends and releases its pod. It can be changed or removed until then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expire_time: Option<Time>,
+    /// If set, the claim gets the Lease in status.leaseName, and ends if its client does not renew that Lease for
+    /// this long. The time counts from the binding, and starts again after an outage. Renew it after each
+    /// third of this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub lease_duration_seconds: Option<i32>,
+    /// The claim ends if it has no pod this long after its creation. If unset, it waits without a limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub wait_timeout_seconds: Option<i32>,
+    /// How long the claim is kept once it is Lost. Defaults to 3600 if expireTime, leaseDurationSeconds or
+    /// waitTimeoutSeconds is set. Otherwise a lost claim is kept until it is deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub ttl_seconds_after_lost: Option<i32>,
+    /// Gives the claim a Service for its pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<ServiceSpec>,
+    /// With Move, the claim migrates to a pod on another node when its node is cordoned. A PodDisruptionBudget holds
+    /// up the drain meanwhile, and no other budget may select the pod. With Evict, a drain evicts the pod, and the
+    /// claim is lost. Defaults to Evict.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_node_drain: Option<ClaimDrainPolicy>,
+    /// How long a move may hold up a drain. After that, the pod can be evicted. Defaults to 600.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub node_drain_timeout_seconds: Option<i32>,
+}
+
+/// What happens to a claim when the node of its pod is drained.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum ClaimDrainPolicy {
+    /// The pod is evicted.
+    Evict,
+    /// The claim migrates to a pod on another node.
+    Move,
+}
+
+fn selects_pods(spec: &mut Schema) {
+    let rule = "has(self.selector) || has(self.poolName) || has(self.podName)";
+    spec.insert(
+        "x-kubernetes-validations".into(),
+        json!([{"rule": rule, "message": "needs a poolName, a selector or a podName"}]),
+    );
 }
 
 fn pod_name_or_empty(field: &mut Schema) {
@@ -119,9 +177,21 @@ pub struct CNClaimStatus {
     /// The phase and the pod.
     #[serde(flatten)]
     pub binding: Binding,
+    /// The name of the Lease that the client must renew, with spec.leaseDurationSeconds.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lease_name: String,
+    /// How often the pod's containers have restarted since the claim bound it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restarts: i32,
+    /// The drain that the claim is moved for, with onNodeDrain: Move.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_drain: Option<NodeDrainStatus>,
+    /// When the claim became Lost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost_time: Option<Time>,
     /// Ready is true while the claim holds the pod that it asks for and that pod is ready. Otherwise
     /// Reconciling or Stalled gives the cause. Migrating is true until the pod in spec.sourcePod has been
-    /// released and has finished its work.
+    /// released and has finished its work. Restarted describes the latest restart of a container.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -133,7 +203,7 @@ pub struct CNClaimStatus {
 pub struct Binding {
     /// Pending means that the claim has no pod yet, and Bound that it holds one. Outdated means that it holds
     /// a pod with an old template or with the label matrixorigin.io/outdated. Lost means that its pod is gone
-    /// or has ended, and is final.
+    /// or has ended, or that the claim has expired. Lost is final.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub phase: Option<ClaimPhase>,
@@ -146,6 +216,9 @@ pub struct Binding {
     /// The IP address of the pod, while the claim holds it.
     #[serde(rename = "podIP", default, skip_serializing_if = "is_default")]
     pub pod_ip: String,
+    /// The DNS name of the Service of spec.service.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub address: String,
     /// The progress of a migration to another pod. It is set while the old pod finishes its work.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub migrate: Option<Migration>,
@@ -158,7 +231,7 @@ pub enum ClaimPhase {
     Bound,
     /// The claim holds a pod that is to be replaced.
     Outdated,
-    /// The claim's pod is gone or has ended.
+    /// The claim's pod is gone or has ended, or the claim has expired.
     Lost,
     /// The claim holds no pod yet. An empty or unrecognised phase is read as `Pending`.
     #[serde(other)]
@@ -251,6 +324,11 @@ impl CNClaim {
     /// for its claims, because a claim that is to replace an outdated one must not accept such a pod.
     pub fn accepts_outdated_pod(&self) -> bool {
         self.set().is_none() || self.annotation(keys::ACCEPTS_OUTDATED_ANNOTATION) == Some("true")
+    }
+
+    /// Whether `spec.onNodeDrain` is `Move`.
+    pub fn moves_on_node_drain(&self) -> bool {
+        self.spec.on_node_drain == Some(ClaimDrainPolicy::Move)
     }
 
     /// The `Ready` condition, whatever its status.

@@ -10,7 +10,7 @@ use drover_core::{
     conditions::Condition,
     status::{Summarize, Summary},
 };
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString};
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,7 @@ use super::{Binding, CNClaimSpec};
     type_ = "date",
     json_path = ".metadata.creationTimestamp"
 ))]
+#[serde(rename_all = "camelCase")]
 pub struct CNClaimSetSpec {
     /// The desired number of CNClaims, each of which holds one pod. The limit is 10,000.
     #[schemars(transform = not_negative)]
@@ -58,6 +59,27 @@ pub struct CNClaimSetSpec {
     pub selector: Option<LabelSelector>,
     /// The template for new claims. Changing it does not affect existing claims.
     pub template: ClaimTemplate,
+    /// How outdated claims are replaced.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub update_strategy: ClaimSetUpdateStrategy,
+    /// If true, outdated claims are not replaced. The set still scales, and still replaces lost claims.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub paused: bool,
+    /// If true, a new claim prefers a pod in the zone in which the set has the fewest, and scaling in starts with
+    /// the zone in which it has the most. The controller must watch Nodes for that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub spread_over_zones: bool,
+}
+
+/// How a set replaces its outdated claims.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClaimSetUpdateStrategy {
+    /// How many claims are replaced at once. The set has that many claims beyond its replicas meanwhile. It is a
+    /// number, or a percentage of replicas that is rounded up. Defaults to 1, which is also the minimum.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = cel::number_or_percent)]
+    pub max_surge: Option<IntOrString>,
 }
 
 /// The template for a set's claims.
@@ -66,18 +88,27 @@ pub struct ClaimTemplate {
     /// The labels and annotations of each claim.
     #[serde(default, skip_serializing_if = "is_default")]
     pub metadata: ClaimMetadata,
-    /// The spec of each claim, which is required. ownerName defaults to the set's name. podName and sourcePod
-    /// must not be set.
+    /// The spec of each claim, which is required. ownerName defaults to the set's name. podName, sourcePod,
+    /// expireTime, leaseDurationSeconds and waitTimeoutSeconds must not be set.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = without_named_pods)]
+    #[schemars(transform = without_fields_of_one_claim)]
     pub spec: Option<CNClaimSpec>,
 }
 
-fn without_named_pods(claim: &mut Schema) {
-    for (name, condition) in [("podName", "self == ''"), ("sourcePod", "false")] {
+fn without_fields_of_one_claim(claim: &mut Schema) {
+    const SHARED: &str = "cannot be shared by the claims of a set";
+    const ENDING: &str =
+        "cannot be used in a set, because the set would replace each claim that ends";
+    for (name, condition, message) in [
+        ("podName", "self == ''", SHARED),
+        ("sourcePod", "false", SHARED),
+        ("expireTime", "false", ENDING),
+        ("leaseDurationSeconds", "false", ENDING),
+        ("waitTimeoutSeconds", "false", ENDING),
+    ] {
         let field = claim.pointer_mut(&format!("/properties/{name}"));
         if let Some(field) = field.and_then(|field| <&mut Schema>::try_from(field).ok()) {
-            cel::require(field, condition, "cannot be shared by the claims of a set");
+            cel::require(field, condition, message);
         }
     }
 }
@@ -105,7 +136,7 @@ pub struct CNClaimSetStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The number of claims that are neither lost nor being deleted. While outdated claims are being
-    /// replaced, it is one more than spec.replicas.
+    /// replaced, it exceeds spec.replicas by up to maxSurge.
     pub replicas: i32,
     /// The number of claims that hold a pod, whether or not that pod is ready.
     pub ready_replicas: i32,

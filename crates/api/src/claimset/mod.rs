@@ -1,8 +1,9 @@
-//! CNClaim and CNClaimSet of `core.matrixorigin.io/v1alpha1`, an API from the operator of the MatrixOne
+//! CNClaim, CNClaimSet and CNPool of `core.matrixorigin.io/v1alpha1`, an API from the operator of the MatrixOne
 //! database. Doc comments here are the CRDs' descriptions.
 
 mod claim;
 mod claim_set;
+mod pool;
 
 use crate::{cel, schema::crd_with_optional_spec as crd};
 pub use claim::*;
@@ -11,6 +12,7 @@ use drover_core::names::{LABEL_LIMIT, SUFFIX_LENGTH};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON, JSONSchemaProps, ValidationRule,
 };
+pub use pool::*;
 
 /// The maximum length of a set's name. It is the prefix of its claims' names, which must fit into a pod label.
 pub const LONGEST_SET_NAME: usize = LABEL_LIMIT - SUFFIX_LENGTH - 1;
@@ -49,6 +51,15 @@ pub mod keys {
     /// This pod annotation holds a hash of a set's claims. A change makes Kubernetes update the status of the
     /// pod's PodDisruptionBudget.
     pub const CLAIMS_HASH_ANNOTATION: &str = "drover.dev/claims-hash";
+    /// This label holds the hash of the template from which a CNPool has created the pod.
+    pub const POOL_REVISION_LABEL: &str = "drover.dev/pool-revision";
+    /// A CNPool gives this annotation to the pod that a rollout adds beyond `maxPods`. Only a claim that replaces
+    /// an outdated claim can bind that pod.
+    pub const SURGE_POD_ANNOTATION: &str = "drover.dev/surge-pod";
+    /// This annotation holds the zone in which a claim prefers its pod.
+    pub const PREFERRED_ZONE_ANNOTATION: &str = "drover.dev/preferred-zone";
+    /// This label marks the Lease of a claim. Its value is the claim's UID.
+    pub const LEASE_LABEL: &str = "drover.dev/lease-of";
     /// This pod annotation holds the claim's UID, the labels that the binding replaced, and the pod's Deployment.
     pub const BINDING_ANNOTATION: &str = "drover.dev/binding";
 }
@@ -72,7 +83,15 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
             .get_or_insert_default()
             .insert("replicas".into(), claim_replicas());
     }
-    vec![claim, set]
+    let mut pool = crate::schema::crd::<CNPool>();
+    cel::require_at_creation(
+        &mut pool,
+        &format!("!has(self.spec.podTemplate) || size(self.metadata.name) <= {LABEL_LIMIT}"),
+        &format!(
+            "metadata.name must have at most {LABEL_LIMIT} characters, since it goes into a label on the pods"
+        ),
+    );
+    vec![claim, set, pool]
 }
 
 /// The field for a claim's scale subresource. Only Kubernetes reads it, and a set's template does not have it.

@@ -1,7 +1,7 @@
 //! How a CollaSet's pods are updated.
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use schemars::{JsonSchema, Schema};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -125,12 +125,12 @@ pub struct RollingUpdate {
     /// Defaults to 25% of replicas, rounded down, and without maxSurge to at least 1. The controller's
     /// --default-max-unavailable changes that default.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = number_or_percent)]
+    #[schemars(transform = cel::number_or_percent)]
     pub max_unavailable: Option<IntOrString>,
     /// How many extra pods may run during an update. Each available one lets a further pod leave service. It is
     /// a number, or a percentage of replicas that is rounded up. Defaults to 0.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = number_or_percent)]
+    #[schemars(transform = cel::number_or_percent)]
     pub max_surge: Option<IntOrString>,
     /// The steps of each rollout. After the last step, all pods are updated. Steps cannot be combined with
     /// byPartition or byLabel.
@@ -167,18 +167,10 @@ pub struct ByPartition {
     /// Raising it does not roll back updated pods; revert the template to do that. Defaults to 0, which updates
     /// all pods.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = number_or_percent)]
+    #[schemars(transform = cel::number_or_percent)]
     pub partition: Option<IntOrString>,
 }
 
 /// Updates only the pods with the label collaset.kusionstack.io/update-included.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct ByLabel {}
-
-fn number_or_percent(schema: &mut Schema) {
-    cel::require(
-        schema,
-        "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$'))",
-        "must be a number or a percentage such as 25%, and not negative",
-    );
-}

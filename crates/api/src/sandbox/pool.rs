@@ -3,6 +3,7 @@
 use super::{Network, SnapshotReference};
 use crate::{
     cel,
+    demand::{DemandStatus, WaitTarget},
     schema::{RawObject, is_default, keyed_by_type, preserve_unknown_fields},
 };
 use drover_core::{
@@ -11,7 +12,7 @@ use drover_core::{
 };
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
-use schemars::{JsonSchema, Schema};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The desired state of the pool, which keeps pods running until BatchSandboxes take them.
@@ -67,7 +68,7 @@ pub struct PoolSpec {
     /// The limits on the number of idle pods and on the total number of pods.
     pub capacity_spec: Capacity,
     /// Limits how many idle pods may be starting or terminating at once while the pool scales. Its
-    /// maxUnavailable defaults to 25%.
+    /// maxUnavailable defaults to 25%, or to 100% with capacitySpec.target.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scale_strategy: Option<UnavailableLimit>,
     /// Limits how many ready idle pods may be deleted before their replacements are ready, when the template
@@ -81,7 +82,7 @@ pub struct PoolSpec {
 }
 
 /// The bounds on a pool's size.
-#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Capacity {
     /// The minimum number of idle pods, beyond those that waiting sandboxes need. Below it, the pool scales
@@ -98,6 +99,9 @@ pub struct Capacity {
     /// The maximum number of pods, idle or in use. Lowering it deletes only idle pods.
     #[schemars(range(min = 0))]
     pub pool_max: i32,
+    /// If set, the number of idle pods follows the recent demand, between bufferMin and bufferMax.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target: Option<WaitTarget>,
 }
 
 /// A limit on pods that are not ready.
@@ -107,17 +111,8 @@ pub struct UnavailableLimit {
     /// The maximum number of idle pods that may be unavailable at once, as a number or a percentage. Defaults
     /// to 25% in scaleStrategy, and to 0 in updateStrategy.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = number_or_percentage)]
+    #[schemars(transform = cel::number_or_percent)]
     pub max_unavailable: Option<IntOrString>,
-}
-
-fn number_or_percentage(field: &mut Schema) {
-    let condition = "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$'))";
-    cel::require(
-        field,
-        condition,
-        "must be a number or a percentage such as 25%, and not negative",
-    );
 }
 
 /// What happens to a pod that a sandbox has released.
@@ -164,6 +159,9 @@ pub struct PoolStatus {
     /// The number of sandboxes that are waiting for pods.
     #[serde(default, skip_serializing_if = "is_default")]
     pub waiting: i32,
+    /// The recent demand, from which capacitySpec.target computes the number of idle pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub demand: Option<DemandStatus>,
     /// Ready is true when the pool has the desired number of idle pods, and they are ready and up to date.
     /// Otherwise Reconciling or Stalled gives the cause. Exhausted means that sandboxes need more pods than
     /// poolMax allows. Only Ready is also listed while it is false.

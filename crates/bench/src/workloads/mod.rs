@@ -54,7 +54,7 @@ macro_rules! workload {
 }
 
 /// All workloads.
-pub const WORKLOADS: [Workload; 11] = [
+pub const WORKLOADS: [Workload; 12] = [
     workload!(
         "sandbox/one-pooled",
         Sandbox,
@@ -92,6 +92,13 @@ pub const WORKLOADS: [Workload; 11] = [
         200,
         0.5,
         claims::bind_and_roll
+    ),
+    workload!(
+        "claimset/bind",
+        ClaimSet,
+        1000,
+        1.0,
+        claims::bind_at_a_steady_rate
     ),
 ];
 
@@ -185,8 +192,15 @@ fn is_ready(pod: &Value) -> bool {
     drover_e2e::Json::condition(pod, "Ready")["status"] == "True"
 }
 
-/// Returns the 99th percentile, by nearest rank, of the durations between each pair of instants.
 fn p99_ms(spans: impl IntoIterator<Item = (Instant, Instant)>) -> Option<f64> {
+    percentile_ms(99, spans)
+}
+
+/// Returns a percentile, by nearest rank, of the durations between each pair of instants.
+fn percentile_ms(
+    percent: usize,
+    spans: impl IntoIterator<Item = (Instant, Instant)>,
+) -> Option<f64> {
     let mut times: Vec<_> = spans
         .into_iter()
         .map(|(cause, effect)| effect.saturating_duration_since(cause))
@@ -194,7 +208,7 @@ fn p99_ms(spans: impl IntoIterator<Item = (Instant, Instant)>) -> Option<f64> {
     times.sort();
     Some(
         times
-            .get((times.len() * 99).div_ceil(100).checked_sub(1)?)?
+            .get((times.len() * percent).div_ceil(100).checked_sub(1)?)?
             .as_secs_f64()
             * 1000.0,
     )

@@ -13,18 +13,18 @@ use drover_core::meta::MetaExt;
 use jiff::Timestamp;
 
 use super::{
-    idle_pods::{IdlePod, IdlePodIndex},
+    idle_pods::{IdlePod, IdlePodIndex, Preference},
     spec::ValidatedSpec,
 };
 use crate::model::PoolPod;
 
-/// A claim that neither holds a pod nor names one.
+/// A claim that needs an idle pod, and does not name it.
 pub(super) struct PendingClaim {
     pub(super) uid: String,
     pub(super) position: Position,
     pub(super) spec: ValidatedSpec,
-    /// The claim's `spec.ownerName`. A pod that last served the same owner is preferred.
-    pub(super) owner: Option<String>,
+    /// The most important one comes first.
+    pub(super) preferences: Vec<Preference>,
 }
 
 /// The claim with the lowest position is served first. A claim keeps the position with which it was added.
@@ -64,7 +64,7 @@ impl PendingQueue {
             && old.uid == new.uid
         {
             if old.spec == new.spec {
-                return old.owner.clone_from(&new.owner);
+                return old.preferences.clone_from(&new.preferences);
             }
             new.position = old.position.clone();
         }
@@ -84,8 +84,8 @@ impl PendingQueue {
     /// only if it still matches the claim.
     pub(super) fn set_pod(&mut self, name: &str, idle: Option<IdlePod>) {
         if let Some(old) = self.pods.remove(name) {
-            self.unreserved_pods.remove(&old.pod);
-            self.new_pods.remove(&old.pod);
+            self.unreserved_pods.remove(&old);
+            self.new_pods.remove(&old);
         }
         self.pods.extend(idle.map(|idle| (name.to_owned(), idle)));
         if let Some(claim) = self.claim_by_pod.get(name).cloned() {
@@ -125,11 +125,11 @@ impl PendingQueue {
             } else {
                 &new_pods
             };
-            let best = unexamined.best(&claim.spec, claim.owner.as_deref());
-            let Some(pod) = best.cloned() else { continue };
-            self.unreserved_pods.remove(&pod);
-            new_pods.remove(&pod);
-            let (claim, pod) = (&head.name, pod.name());
+            let best = unexamined.best(&claim.spec, &claim.preferences);
+            let Some(idle) = best.cloned() else { continue };
+            self.unreserved_pods.remove(&idle);
+            new_pods.remove(&idle);
+            let (claim, pod) = (&head.name, idle.pod.name());
             self.claim_by_pod.insert(pod.to_owned(), claim.clone());
             self.pod_by_claim.insert(claim.clone(), pod.to_owned());
             self.remove_from_group(&group, &head);

@@ -56,8 +56,10 @@ pub(super) fn status_change(
 /// of pending claims, so a transient failure must not get that reason.
 fn failure_readiness(state: &BindingState<'_>, failures: &[Failure]) -> Option<Readiness> {
     let mut readiness = Failure::readiness(failures)?;
+    let is_refused_binding =
+        |it: &Failure| it.reason.is_refusal() && ["Pod", "CNClaim"].contains(&&*it.kind);
     if matches!(state, BindingState::Bindable(_))
-        && failures.iter().any(|it| it.reason.is_refusal())
+        && failures.iter().any(is_refused_binding)
         && let Readiness::Working(cause) | Readiness::Stalled(cause) = &mut readiness
     {
         cause.reason = reasons::BIND_REFUSED.into();

@@ -4,9 +4,12 @@ use drover_api::claimset::{CNClaim, keys};
 use drover_core::meta::MetaExt;
 use drover_runtime::Write;
 use kube::ResourceExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::model::{PoolPod, claim::FINALIZER};
+use crate::{
+    model::{PoolPod, claim::FINALIZER},
+    reasons,
+};
 
 /// Adds the finalizer, and a label with `spec.poolName` by which others can select a pool's pending claims.
 /// Returns `None` if the claim has both.
@@ -35,12 +38,34 @@ pub(super) fn record_pod(claim: &CNClaim, pod: &PoolPod) -> Option<Write> {
     if spec.pod_name == pod.name() && spec.node_name == *node && new_pool.is_none() {
         return None;
     }
-    let mut patch = json!({"spec": {"podName": pod.name(), "nodeName": node}});
+    let mut patch = json!({"spec": pod_fields(pod)});
     if let Some(pool) = new_pool {
         patch["spec"]["poolName"] = pool.into();
         patch["metadata"]["labels"] = json!({keys::POOL_NAME_LABEL: pool});
     }
     Some(Write::patch(claim, patch).tagged("pod"))
+}
+
+/// Starts a migration from `source` to `target`, both of which the claim holds.
+pub(super) fn start_migration(claim: &CNClaim, source: &PoolPod, target: &PoolPod) -> Write {
+    let mut spec = pod_fields(target);
+    spec["sourcePod"] = pod_fields(source);
+    let (source, target) = (source.name(), target.name());
+    let message = format!("Moved from pod {source} to pod {target}, because of a node drain");
+    Write::patch(claim, json!({"spec": spec}))
+        .with_event(reasons::NODE_DRAIN, message)
+        .tagged("move")
+}
+
+/// Takes back [`start_migration`].
+pub(super) fn undo_migration(claim: &CNClaim, source: &PoolPod) -> Write {
+    let mut spec = pod_fields(source);
+    spec["sourcePod"] = Value::Null;
+    Write::patch(claim, json!({"spec": spec})).tagged("undo")
+}
+
+fn pod_fields(pod: &PoolPod) -> Value {
+    json!({"podName": pod.name(), "nodeName": pod.view.spec.node_name})
 }
 
 /// Ends a migration, by removing the name of the old pod from the spec.

@@ -7,7 +7,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use drover_api::claimset::CNClaim;
+use drover_api::claimset::{CNClaim, keys};
 use drover_core::meta::MetaExt;
 use drover_runtime::{Key, Queue};
 use jiff::Timestamp;
@@ -18,7 +18,7 @@ use kube::{
 use parking_lot::Mutex;
 
 use super::{
-    idle_pods::IdlePod,
+    idle_pods::{IdlePod, Preference},
     pending_queue::{PendingClaim, PendingQueue, Position},
     spec::ValidatedSpec,
 };
@@ -154,15 +154,20 @@ impl Reservations {
 
     /// Returns `None` if the claim does not belong in the queue.
     fn as_pending(&self, claim: &CNClaim) -> Option<PendingClaim> {
-        if !claim.spec.pod_name.is_empty()
-            || claim::has_ended(claim)
+        let is_new = |pod: &Arc<PoolPod>| pod.name() != claim.spec.pod_name;
+        if !claim::wants_pod(claim)
             || !self.shard.matches(claim.labels())
             || is_refused(claim)
-            || !self.caches.pods_held_by(claim).is_empty()
+            || self.caches.pods_held_by(claim).iter().any(is_new)
         {
             return None;
         }
         let resource_version = claim.resource_version().unwrap_or_default();
+        let zone = claim.annotation(keys::PREFERRED_ZONE_ANNOTATION);
+        let preferences = [
+            zone.map(|zone| Preference::Zone(zone.to_owned())),
+            claim.spec.owner_name.clone().map(Preference::LastOwner),
+        ];
         Some(PendingClaim {
             spec: ValidatedSpec::of(claim).ok()?,
             uid: claim.uid_str().to_owned(),
@@ -171,7 +176,7 @@ impl Reservations {
                 resource_version: resource_version.parse().unwrap_or(0),
                 name: claim.name().to_owned(),
             },
-            owner: claim.spec.owner_name.clone(),
+            preferences: preferences.into_iter().flatten().collect(),
         })
     }
 

@@ -8,6 +8,7 @@ use kube::{
     core::{Selector, SelectorExt},
 };
 
+use super::idle_pods::PodClass;
 use crate::model::{
     PoolPod,
     claim::{self, SPEC_SIZE_LIMIT},
@@ -18,8 +19,10 @@ use crate::model::{
 pub(super) struct ValidatedSpec {
     /// The claim's `selector` and `poolName` in one selector.
     pub(super) selector: Selector,
-    /// Whether the claim accepts a pod of its Deployment's older template when no newer pod is idle.
-    pub(super) accepts_outdated: bool,
+    /// Whether the claim [replaces an outdated one](claim::is_surge).
+    pub(super) is_surge: bool,
+    /// Whether the claim [has to leave a node](claim::must_move).
+    is_moving: bool,
 }
 
 impl ValidatedSpec {
@@ -29,12 +32,22 @@ impl ValidatedSpec {
         within("the size of spec in bytes", spec_size, SPEC_SIZE_LIMIT)?;
         Ok(Self {
             selector: claim::validate("spec", &claim.spec)?,
-            accepts_outdated: claim.accepts_outdated_pod(),
+            is_surge: claim::is_surge(claim),
+            is_moving: claim::must_move(claim),
         })
     }
 
     pub(super) fn selects(&self, pod: &PoolPod) -> bool {
         self.selector.matches(pod.labels())
+    }
+
+    pub(super) fn accepts(&self, class: PodClass) -> bool {
+        let suits = if self.is_surge {
+            !class.is_outdated
+        } else {
+            class.is_for_any_claim
+        };
+        suits && !(self.is_moving && class.is_on_drained_node)
     }
 
     /// A key that only equal specs share. The printed selector would be ambiguous, since a value may

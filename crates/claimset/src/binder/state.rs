@@ -13,8 +13,10 @@ use drover_runtime::{Failure, names};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
+    expiry,
     idle_pods::IdlePod,
     observe::{HeldPod, Observed},
+    shortage::Shortage,
     spec::ValidatedSpec,
 };
 use crate::{
@@ -44,7 +46,7 @@ pub(super) enum BindingState<'a> {
     Delayed(Timestamp),
     /// The named pod is not in the cache. The claim is lost if that lasts until this time.
     NamedPodMissing(Timestamp),
-    /// The claim's pod is gone or has ended. This state is final.
+    /// The claim's pod is gone or has ended, or the claim has expired. This state is final.
     Lost(Cause),
     InvalidSpec(Cause),
     /// The claim is for a pod of a MatrixOne database, which Drover [leaves alone](compat).
@@ -77,6 +79,9 @@ impl<'a> BindingState<'a> {
                 None => pod_gone(claim),
             });
         }
+        if let Some(cause) = expiry::cause(observed, now) {
+            return Self::Lost(cause);
+        }
         if claim.spec.pod_name.is_empty() {
             return Self::without_named_pod(observed, failures, now);
         }
@@ -105,9 +110,10 @@ impl<'a> BindingState<'a> {
         if let Some(idle) = choose(&observed.candidates, failures, now) {
             return Self::Bindable(idle);
         }
+        let shortage = observed.shortage.as_ref().unwrap_or(&Shortage::Unknown);
         match end_of_refusal_delay(observed) {
             Some(end) if end > now => Self::Delayed(end),
-            _ => Self::Waiting(no_idle_pod(&spec, observed)),
+            _ => Self::Waiting(shortage.cause(&observed.claim, &spec)),
         }
     }
 
@@ -122,6 +128,7 @@ impl<'a> BindingState<'a> {
             };
         };
         let cause = |reason: &str, what: &str| Cause::new(reason, format!("pod {name} {what}"));
+        let is_usable = |it: &&IdlePod| it.pod.name() == name && it.class.is_for_any_claim;
         let gone = |what| Self::Lost(cause(reasons::POD_GONE, what));
         if pod.is_terminating() {
             gone("was deleted")
@@ -134,7 +141,7 @@ impl<'a> BindingState<'a> {
             Self::Waiting(cause(reasons::POD_CLAIMED, &what))
         } else if was_bound_to_it {
             gone("was replaced, or relabelled as not bound")
-        } else if let Some(idle) = observed.candidates.first() {
+        } else if let Some(idle) = observed.candidates.iter().find(is_usable) {
             Self::Bindable(idle)
         } else {
             let what = "is not ready and idle, or is being replaced";
@@ -214,24 +221,6 @@ fn end_of_refusal_delay(observed: &Observed) -> Option<Timestamp> {
         return None;
     }
     observed.refused_at?.checked_add(REFUSAL_DELAY).ok()
-}
-
-fn no_idle_pod(spec: &ValidatedSpec, observed: &Observed) -> Cause {
-    let wanted = if spec.accepts_outdated {
-        "ready, idle pod"
-    } else {
-        "ready, idle and current pod"
-    };
-    let mut message = if spec.selector.selects_all() {
-        format!("no {wanted} matches the empty selector")
-    } else {
-        format!("no {wanted} matches {}", spec.selector)
-    };
-    let failing = observed.failing_pods.iter().find(|pod| spec.selects(pod));
-    if let Some(error) = failing.and_then(|pod| pod.start_error()) {
-        message += &format!("; {error}");
-    }
-    Cause::new(reasons::NO_IDLE_POD, message)
 }
 
 fn named_pod_deadline(claim: &CNClaim) -> Option<Timestamp> {

@@ -1,14 +1,15 @@
-//! Reacts to changes of CNClaims, pods and ReplicaSets. The handlers enqueue the claims that a change affects,
+//! Reacts to changes of CNClaims, pods, ReplicaSets, CNPools and Nodes. The handlers enqueue the claims that a change affects,
 //! and update the [`Reservations`], which reserves idle pods for pending claims.
 
 use std::sync::Arc;
 
+use drover_api::claimset::CNPool;
 use drover_core::meta::MetaExt;
-use drover_runtime::{Key, Queue};
+use drover_runtime::{Key, Queue, drain::NodeView};
 use jiff::Timestamp;
 
 use super::reservations::Reservations;
-use crate::model::{Caches, PoolPod, ReplicaSetView};
+use crate::model::{Caches, PoolPod, ReplicaSetView, cn_pool};
 
 #[derive(Clone)]
 struct Handlers {
@@ -41,6 +42,11 @@ pub(super) fn register(
     caches.pods.on_change(move |old, new| {
         for_pods.pod_changed(old.map(Arc::as_ref), new.map(Arc::as_ref))
     });
+    let for_pools = handlers.clone();
+    caches.pools.on_change(move |old, new| {
+        for_pools.pool_changed(old.map(Arc::as_ref), new.map(Arc::as_ref))
+    });
+    handlers.watch_nodes();
     caches.replica_sets.on_change(move |old, new| {
         if ReplicaSetView::is_revision_change(old, new) {
             for replica_set in old.into_iter().chain(new) {
@@ -55,6 +61,38 @@ pub(super) fn register(
 }
 
 impl Handlers {
+    /// Refreshes a node's idle pods when its zone changes, or when its drain begins or ends.
+    fn watch_nodes(&self) {
+        let Some(drains) = &self.caches.drains else {
+            return;
+        };
+        let idle_pods_by_node = self.caches.pods.index_cluster_wide(|pod| {
+            Vec::from_iter(
+                pod.is_bindable()
+                    .then_some(pod.view.spec.node_name.as_str().into()),
+            )
+        });
+        let handlers = self.clone();
+        drains.nodes.on_change(move |old, new| {
+            let [before, after] = [old, new]
+                .map(|node| node.map(|node: &Arc<NodeView>| (node.is_draining(), node.zone())));
+            if let Some(node) = new.or(old).filter(|_| before != after) {
+                handlers.refresh_pods(&idle_pods_by_node.get(&**node, node.name()));
+            }
+        });
+    }
+
+    /// Refreshes the pods of a CNPool if any of them may have become outdated or current.
+    fn pool_changed(&self, old: Option<&CNPool>, new: Option<&CNPool>) {
+        let [before, after] = [old, new].map(|pool| {
+            let pool = pool.filter(|pool| cn_pool::is_managed(pool))?;
+            Some((pool.uid_str(), cn_pool::revisions(pool)))
+        });
+        if let Some(pool) = new.or(old).filter(|_| before != after) {
+            self.refresh_pods(&self.caches.pods_by_pool.get(pool, pool.name()));
+        }
+    }
+
     fn pod_changed(&self, old: Option<&PoolPod>, new: Option<&PoolPod>) {
         let versions = || old.into_iter().chain(new);
         versions().for_each(|pod| self.refresh_pod(pod));

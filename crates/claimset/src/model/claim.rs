@@ -1,12 +1,12 @@
-//! The rules for a CNClaim that the reconcilers of both CNClaims and CNClaimSets apply.
+//! The rules for a CNClaim that the reconcilers of CNClaims, CNClaimSets and CNPools apply.
 
-use drover_api::claimset::{CNClaim, CNClaimSpec, ClaimPhase, keys};
+use drover_api::claimset::{CNClaim, CNClaimSpec, ClaimDrainPolicy, ClaimPhase, keys};
 use drover_core::{
     conditions::Cause,
     meta::MetaExt,
     names::{is_label_key, is_label_value},
 };
-use drover_runtime::spec;
+use drover_runtime::{drain, service, spec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::core::{Expression, Selector};
 
@@ -23,6 +23,35 @@ const NOT_A_LABEL_VALUE: &str = "must be a label value: up to 63 letters, digits
 pub(crate) fn requested_pod(claim: &CNClaim) -> Option<&str> {
     let name = &*claim.spec.pod_name;
     (!name.is_empty() && !has_ended(claim)).then_some(name)
+}
+
+/// Whether the claim needs an idle pod: its first one, or one to move to. It may have just bound that pod.
+pub(crate) fn wants_pod(claim: &CNClaim) -> bool {
+    !has_ended(claim) && (claim.spec.pod_name.is_empty() || must_move(claim))
+}
+
+/// Whether the stored status says that the node of the claim's pod is being drained. An earlier migration has to
+/// end before the claim moves.
+pub(crate) fn must_move(claim: &CNClaim) -> bool {
+    let drain = claim.status.as_ref().and_then(|it| it.node_drain.as_ref());
+    claim.moves_on_node_drain()
+        && claim.spec.source_pod.is_none()
+        && drain.is_some_and(|drain| drain.nodes.contains(&claim.spec.node_name))
+}
+
+/// Whether a set has created the claim to replace an outdated one, and the claim has no pod yet.
+pub(crate) fn is_surge(claim: &CNClaim) -> bool {
+    !claim.accepts_outdated_pod() && claim.spec.pod_name.is_empty()
+}
+
+/// The pool that the claim names, in `poolName` or in its selector. It is empty if there is none.
+pub(crate) fn pool_name(claim: &CNClaim) -> &str {
+    if !claim.spec.pool_name.is_empty() {
+        return &claim.spec.pool_name;
+    }
+    let selector = claim.spec.selector.as_ref();
+    let selected = selector.and_then(|it| it.match_labels.as_ref()?.get(keys::POOL_NAME_LABEL));
+    selected.map_or("", String::as_str)
 }
 
 /// Whether the claim is lost or terminating. Such a claim never gets another pod.
@@ -57,12 +86,23 @@ pub(crate) fn validate(field: &str, claim: &CNClaimSpec) -> Result<Selector, Cau
             NOT_A_LABEL_VALUE
         } else if key == keys::OUTDATED_LABEL {
             "would have every pod replaced as soon as it is bound"
+        } else if [service::LABEL, drain::LABEL, keys::POOL_REVISION_LABEL].contains(&&**key) {
+            "is a label that only Drover sets"
         } else {
             continue;
         };
         return invalid(&format!("additionalPodLabels[{key}]"), error);
     }
-    let mut selector = spec::selector(&format!("{field}.selector"), &claim.selector)?;
+    let chooses_pod =
+        claim.pod_name.is_empty() || claim.on_node_drain == Some(ClaimDrainPolicy::Move);
+    if chooses_pod && claim.selector.is_none() && claim.pool_name.is_empty() {
+        return invalid(
+            "poolName",
+            "is required, because the claim has to choose a pod and has no selector",
+        );
+    }
+    let selector = claim.selector.clone().unwrap_or_default();
+    let mut selector = spec::selector(&format!("{field}.selector"), &selector)?;
     if !claim.pool_name.is_empty() {
         let in_pool = Expression::Equal(keys::POOL_NAME_LABEL.into(), claim.pool_name.clone());
         selector.extend([in_pool]);

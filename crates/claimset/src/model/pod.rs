@@ -14,9 +14,10 @@ use drover_core::{
     meta::MetaExt,
     pod::{Failure, Phase, PodView},
 };
+use kube::Resource;
 use serde::{Deserialize, Serialize};
 
-use super::replica_set::{DeploymentRevision, ReplicaSetView, TEMPLATE_HASH_LABEL, is_apps_kind};
+use super::replica_set::{DeploymentRevision, TEMPLATE_HASH_LABEL, is_apps_kind};
 
 /// The values of the label [`keys::PHASE_LABEL`].
 pub(crate) mod phase {
@@ -25,6 +26,7 @@ pub(crate) mod phase {
     pub(crate) const BOUND: &str = "Bound";
     pub(crate) const DRAINING: &str = "Draining";
     pub(crate) const TERMINATING: &str = "Terminating";
+    pub(crate) const ALL: [&str; 5] = [UNKNOWN, IDLE, BOUND, DRAINING, TERMINATING];
 }
 
 /// The cached fields of a pod, with its annotation [`keys::BINDING_ANNOTATION`] parsed.
@@ -50,6 +52,9 @@ pub(crate) struct BindingRecord {
     /// of its PodDisruptionBudget.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) claim_holds_another_pod: bool,
+    /// How often the pod's containers had restarted before the binding.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) earlier_restarts: i32,
     /// The Deployment that the pod was taken from. It stays recorded until the drain ends.
     #[serde(rename = "origin", skip_serializing_if = "Option::is_none")]
     pub(super) deployment: Option<DeploymentRevision>,
@@ -76,9 +81,35 @@ impl PoolPod {
         self.label(keys::OUTDATED_LABEL).is_some()
     }
 
-    pub(super) fn is_controlled_by(&self, replica_set: &ReplicaSetView) -> bool {
+    pub(crate) fn is_controlled_by(&self, object: &impl Resource) -> bool {
         self.controller()
-            .is_some_and(|owner| owner.uid == replica_set.uid_str())
+            .is_some_and(|owner| owner.uid == object.uid_str())
+    }
+
+    /// The hash of the template from which a CNPool has created the pod.
+    pub(crate) fn pool_revision(&self) -> Option<&str> {
+        self.label(keys::POOL_REVISION_LABEL)
+    }
+
+    /// The name of the CNPool that has created the pod.
+    pub(crate) fn cn_pool_name(&self) -> Option<&str> {
+        self.pool_revision().and(self.label(keys::POOL_NAME_LABEL))
+    }
+
+    /// Whether only a [surge claim](super::claim::is_surge) may bind the pod.
+    pub(crate) fn is_surge(&self) -> bool {
+        self.annotation(keys::SURGE_POD_ANNOTATION).is_some()
+    }
+
+    /// Whether a binding takes the pod away from its controller, as it does for a Deployment and a CNPool.
+    pub(crate) fn leaves_its_controller(&self) -> bool {
+        self.former_deployment().is_some() || self.pool_revision().is_some()
+    }
+
+    /// How often the pod's containers have restarted since it was bound.
+    pub(crate) fn restarts_since_binding(&self) -> i32 {
+        let record = self.binding_record.as_ref();
+        record.map_or(0, |it| (self.view.restarts() - it.earlier_restarts).max(0))
     }
 
     /// Whether a claim can continue to hold this pod.
@@ -92,10 +123,11 @@ impl PoolPod {
         [phase::IDLE, phase::UNKNOWN].contains(&self.phase())
     }
 
-    /// Why an idle or starting pod does not become ready. A finished pod has no such error, because its
-    /// controller has replaced it.
+    /// Why an idle or starting pod does not become ready. A finished pod has such an error only in a CNPool,
+    /// because other controllers have replaced it.
     pub(crate) fn start_error(&self) -> Option<String> {
-        let has_ended = self.view.is_finished() || self.is_terminating();
+        let is_replaced = self.view.is_finished() && self.pool_revision().is_none();
+        let has_ended = is_replaced || self.is_terminating();
         if self.view.is_ready() || has_ended || !self.is_idle_or_starting() {
             return None;
         }
@@ -146,7 +178,7 @@ impl PoolPod {
 
     /// Whether the pod may serve another claim after its present one.
     pub(crate) fn is_reusable(&self) -> bool {
-        let is_standalone = self.former_deployment().is_none() && self.controller().is_none();
+        let is_standalone = !self.leaves_its_controller() && self.controller().is_none();
         self.label(keys::DIRECT_POD_LABEL).is_none()
             && self
                 .annotation(keys::DELETE_ON_RECLAIM_ANNOTATION)

@@ -6,11 +6,12 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::claimset::{CNClaim, keys};
+use drover_api::claimset::{CNClaim, CNPool, keys};
 use drover_core::{conditions::stored_time, meta::MetaExt};
-use drover_runtime::{Write, template::controlled_by};
+use drover_runtime::{Write, drain, service, template::controlled_by};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
@@ -20,29 +21,42 @@ use super::{
 };
 
 /// New values for labels. `None` removes a label.
-type Labels = BTreeMap<String, Option<String>>;
+pub(crate) type Labels = BTreeMap<String, Option<String>>;
 
-/// Binds an idle pod, and takes it out of `deployment`.
+/// Binds an idle pod, takes it out of `deployment`, and changes `more_labels`.
 pub(crate) fn bind(
     pod: &PoolPod,
     claim: &CNClaim,
     deployment: Option<&DeploymentRevision>,
+    more_labels: Labels,
 ) -> Write {
-    let mut metadata = BindingPatch::new(pod, claim, Labels::new(), deployment).into_metadata();
+    let mut binding = BindingPatch::new(pod, claim, Labels::new(), deployment);
+    binding.labels.extend(more_labels);
+    let keeps_controller = binding.owners.is_none() && pod.controller().is_some();
+    let mut metadata = binding.into_metadata();
     // A controller whose selector includes the phase label orphans a bound pod. After that, only this
     // annotation shows that the pod had a controller, and therefore serves only one claim.
-    if deployment.is_none() && pod.controller().is_some() && !pod.has_reuse_annotation() {
+    if keeps_controller && !pod.has_reuse_annotation() {
         metadata["annotations"][keys::DELETE_ON_RECLAIM_ANNOTATION] = json!("true");
+    }
+    if pod.is_surge() {
+        metadata["annotations"][keys::SURGE_POD_ANNOTATION] = json!(null);
     }
     patch(pod, metadata).tagged("bind")
 }
 
 /// Gives a bound pod the labels and owners that its claim asks for. Returns `None` if it has them.
-/// `held_pods` is the number of pods that the claim holds.
-pub(crate) fn sync(pod: &PoolPod, claim: &CNClaim, held_pods: usize) -> Option<Write> {
+/// `held_pods` is the number of pods that the claim holds, and `more_labels` are changed too.
+pub(crate) fn sync(
+    pod: &PoolPod,
+    claim: &CNClaim,
+    held_pods: usize,
+    more_labels: Labels,
+) -> Option<Write> {
     let deployment = pod.former_deployment();
     let mut binding = BindingPatch::new(pod, claim, replaced_labels(pod, Some(claim)), deployment);
-    binding.record.claim_holds_another_pod = held_pods > 1 && deployment.is_some();
+    binding.record.claim_holds_another_pod = held_pods > 1 && pod.leaves_its_controller();
+    binding.labels.extend(more_labels);
     let is_recorded = pod.binding_record.as_deref() == Some(&binding.record);
     if is_recorded && binding.labels.is_empty() && binding.owners.is_none() {
         return None;
@@ -56,11 +70,47 @@ pub(crate) fn transfer(pod: &PoolPod, from: &CNClaim, to: &CNClaim) -> Write {
     let mut metadata =
         BindingPatch::new(pod, to, own_labels, pod.former_deployment()).into_metadata();
     metadata["labels"][keys::LAST_OWNER_LABEL] = json!(pod.label(keys::OWNER_LABEL));
+    metadata["labels"][service::LABEL] = json!(null);
+    metadata["labels"][drain::LABEL] = json!(null);
     patch(pod, metadata).tagged("transfer")
+}
+
+/// Changes some labels. Returns `None` if there are none.
+pub(crate) fn relabel(pod: &PoolPod, labels: Labels) -> Option<Write> {
+    (!labels.is_empty()).then(|| patch(pod, json!({"labels": labels})).tagged("labels"))
 }
 
 /// Undoes a pod's binding and starts its drain. `claim` is the claim that holds it, if that still exists.
 pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) -> Write {
+    let mut metadata = released_metadata(pod, claim, now);
+    disown_in(&mut metadata, pod);
+    patch(pod, metadata).tagged("release")
+}
+
+/// Like [`release`], for the pod from which `claim` has moved. The pod keeps its owners and its protection from
+/// eviction, so that `kubectl drain` waits until the pod has finished its work.
+pub(crate) fn release_after_move(pod: &PoolPod, claim: &CNClaim, now: Timestamp) -> Write {
+    patch(pod, released_metadata(pod, Some(claim), now)).tagged("release")
+}
+
+/// Removes what [`release_after_move`] has left on a pod. Returns `None` if `claim` is not among the pod's owners.
+pub(crate) fn disown(pod: &PoolPod, claim: &CNClaim) -> Option<Write> {
+    let owners = pod.owner_references();
+    owners.iter().find(|it| it.uid == claim.uid_str())?;
+    let mut metadata = json!({});
+    disown_in(&mut metadata, pod);
+    Some(patch(pod, metadata).tagged("disown"))
+}
+
+/// If the claim stayed an owner, the garbage collector would end the drain as soon as the claim is gone.
+fn disown_in(metadata: &mut Value, pod: &PoolPod) {
+    metadata["labels"][drain::LABEL] = json!(null);
+    if pod.leaves_its_controller() {
+        metadata["ownerReferences"] = json!(owners::after_release(pod));
+    }
+}
+
+fn released_metadata(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) -> Value {
     let mut restored = replaced_labels(pod, claim);
     restored.extend(labels([
         (keys::PHASE_LABEL, Some(phase::DRAINING)),
@@ -68,9 +118,11 @@ pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) ->
         (keys::SET_NAME_LABEL, None),
         (keys::OWNER_LABEL, None),
         (keys::LAST_OWNER_LABEL, pod.label(keys::OWNER_LABEL)),
+        (service::LABEL, None),
     ]));
-    let record = pod.former_deployment().map(|deployment| BindingRecord {
-        deployment: Some(deployment.clone()),
+    // A record without a claim keeps the pod from being bound again before the end of its drain.
+    let record = pod.leaves_its_controller().then(|| BindingRecord {
+        deployment: pod.former_deployment().cloned(),
         ..BindingRecord::default()
     });
     let annotations = json!({
@@ -78,28 +130,37 @@ pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) ->
         keys::RECLAIMED_AT_ANNOTATION: stored_time(now),
         keys::CLAIMS_HASH_ANNOTATION: null,
     });
-    let mut metadata = json!({"labels": restored, "annotations": annotations});
-    // If the claim stayed an owner, the garbage collector would end the drain as soon as the claim is gone.
-    if record.is_some() {
-        metadata["ownerReferences"] = json!(owners::unrelated(pod, pod.former_deployment()));
-        metadata["labels"][TEMPLATE_HASH_LABEL] = json!(null);
+    if pod.former_deployment().is_some() {
+        restored.insert(TEMPLATE_HASH_LABEL.to_owned(), None);
     }
-    patch(pod, metadata).tagged("release")
+    json!({"labels": restored, "annotations": annotations})
 }
 
-/// Labels a pod as idle once it has started or drained. A pod that came from a Deployment rejoins
-/// `replica_set` in the same write. If the pod waited for the ReplicaSet to adopt it, a deletion of
-/// the Deployment could miss the pod.
-pub(crate) fn make_idle(pod: &PoolPod, replica_set: Option<&ReplicaSetView>) -> Write {
+/// The controller that a drained pod returns to.
+#[derive(Clone, Copy)]
+pub(crate) enum Rejoin<'a> {
+    ReplicaSet(&'a ReplicaSetView),
+    Pool(&'a CNPool),
+}
+
+/// Labels a pod as idle once it has started or drained. A pod that has left its controller rejoins it in the same
+/// write. If the pod waited for a ReplicaSet to adopt it, a deletion of the Deployment could miss the pod.
+pub(crate) fn make_idle(pod: &PoolPod, rejoin: Option<Rejoin<'_>>) -> Write {
     let mut metadata = json!({
-        "labels": {keys::PHASE_LABEL: phase::IDLE},
+        "labels": {keys::PHASE_LABEL: phase::IDLE, drain::LABEL: null},
         "annotations": {keys::BINDING_ANNOTATION: null, keys::RECLAIMED_AT_ANNOTATION: null},
     });
-    if let Some(replica_set) = replica_set {
-        let mut owners = vec![controlled_by(replica_set)];
+    if let Some(rejoin) = rejoin {
+        let mut owners = vec![match rejoin {
+            Rejoin::ReplicaSet(replica_set) => {
+                let hash = replica_set.label(TEMPLATE_HASH_LABEL);
+                metadata["labels"][TEMPLATE_HASH_LABEL] = json!(hash);
+                controlled_by(replica_set)
+            }
+            Rejoin::Pool(pool) => controlled_by(pool),
+        }];
         owners.extend(owners::unrelated(pod, pod.former_deployment()));
         metadata["ownerReferences"] = json!(owners);
-        metadata["labels"][TEMPLATE_HASH_LABEL] = json!(replica_set.label(TEMPLATE_HASH_LABEL));
     }
     patch(pod, metadata).tagged("idle")
 }
@@ -136,6 +197,9 @@ impl BindingPatch {
         if deployment.is_some() {
             reserved.insert(TEMPLATE_HASH_LABEL.to_owned(), None);
         }
+        if let Some(pool) = pod.cn_pool_name() {
+            reserved.insert(keys::POOL_NAME_LABEL.to_owned(), Some(pool.to_owned()));
+        }
         let (mut labels, mut replaced_labels) = (own_labels.clone(), Labels::new());
         for (key, value) in &claim.spec.additional_pod_labels {
             if !reserved.contains_key(key) {
@@ -146,15 +210,18 @@ impl BindingPatch {
         }
         labels.extend(reserved);
         labels.retain(|key, value| pod.label(key) != value.as_deref());
+        let stored = pod.binding_record.as_deref();
+        let stored = stored.filter(|record| record.claim_uid == claim.uid_str());
         Self {
             labels,
             record: BindingRecord {
                 claim_uid: claim.uid_str().to_owned(),
                 replaced_labels,
                 claim_holds_another_pod: false,
+                earlier_restarts: stored.map_or(pod.view.restarts(), |it| it.earlier_restarts),
                 deployment: deployment.cloned(),
             },
-            owners: deployment.and_then(|deployment| owners::changed(pod, claim, deployment)),
+            owners: owners::changed(pod, claim, deployment),
         }
     }
 

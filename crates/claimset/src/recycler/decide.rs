@@ -14,7 +14,7 @@ use kube::{
 use super::observe::Observed;
 use crate::{
     compat,
-    model::{PoolPod, ReplicaSetView, phase},
+    model::{PoolPod, phase, pod_patch::Rejoin},
 };
 
 /// The minimum age at which a pod that is permanently down is deleted. The delay prevents a tight loop
@@ -23,8 +23,8 @@ const REPLACEMENT_DELAY: SignedDuration = SignedDuration::from_secs(30);
 
 pub(super) enum Decision<'a> {
     Nothing,
-    /// Label the pod as idle, and return it to this ReplicaSet if it came from one.
-    MakeIdle(Option<&'a ReplicaSetView>),
+    /// Label the pod as idle, and return it to its controller if it has left that.
+    MakeIdle(Option<Rejoin<'a>>),
     /// The pod is ready, but its ReplicaSet does not select idle pods. The ReplicaSet would replace
     /// every pod that is labelled as idle, without end.
     WarnSelectorExcludesIdle,
@@ -63,8 +63,8 @@ pub(super) fn decide(observed: &Observed, now: Timestamp) -> Decision<'_> {
         (_, Some(_), Some(_)) => Decision::Nothing,
         (_, None, Some(_)) => Decision::ReleaseRelabelled(now),
         (phase::DRAINING, ..) => drain(observed, now),
-        // A pod that a claim has taken from a Deployment is drained whatever its phase label says.
-        _ if pod.former_deployment().is_some() => drain(observed, now),
+        // A pod that has left its controller is drained whatever its phase label says.
+        _ if pod.binding_record.is_some() && pod.leaves_its_controller() => drain(observed, now),
         (phase::UNKNOWN, ..) if pod.view.is_serving() => decide_newly_ready(observed),
         _ if pod.is_idle_or_starting() && needs_replacement(pod) => replace(pod, now),
         _ => Decision::Nothing,
@@ -135,9 +135,14 @@ fn finish_drain(observed: &Observed) -> Decision<'_> {
     let pod = &*observed.pod;
     // A ReplicaSet would count a dead or outdated pod as a replica, although no claim could bind it.
     let can_rejoin = pod.is_reusable() && pod.is_alive() && !pod.is_labelled_outdated();
-    match &observed.replica_set_to_rejoin {
-        Some(replica_set) if can_rejoin => Decision::MakeIdle(Some(replica_set)),
-        _ if pod.is_reusable() && pod.former_deployment().is_none() => Decision::MakeIdle(None),
+    let replica_set = observed.replica_set_to_rejoin.as_deref();
+    let pool = observed.pool_to_rejoin.as_deref();
+    match replica_set
+        .map(Rejoin::ReplicaSet)
+        .or(pool.map(Rejoin::Pool))
+    {
+        Some(rejoin) if can_rejoin => Decision::MakeIdle(Some(rejoin)),
+        _ if pod.is_reusable() && !pod.leaves_its_controller() => Decision::MakeIdle(None),
         _ if pod.deletion_counts_against_job() => Decision::KeepJobPod,
         _ => Decision::Delete,
     }

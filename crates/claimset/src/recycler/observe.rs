@@ -1,12 +1,13 @@
-//! Reads the CNClaim and the ReplicaSet of a pool's pod from the caches.
+//! Reads the CNClaim, the ReplicaSet and the CNPool of a pool's pod from the caches.
 
 use std::sync::Arc;
 
+use drover_api::claimset::CNPool;
 use drover_core::meta::MetaExt;
 use drover_runtime::Key;
 
 use crate::{
-    model::{Caches, PoolPod, ReplicaSetView},
+    model::{Caches, PoolPod, ReplicaSetView, cn_pool},
     options::DrainLimits,
 };
 
@@ -18,6 +19,8 @@ pub(super) struct Observed {
     pub(super) replica_set: Option<Arc<ReplicaSetView>>,
     /// The ReplicaSet that the pod can return to after a claim has released it.
     pub(super) replica_set_to_rejoin: Option<Arc<ReplicaSetView>>,
+    /// The CNPool that the pod can return to after a claim has released it.
+    pub(super) pool_to_rejoin: Option<Arc<CNPool>>,
     pub(super) drain: DrainLimits,
 }
 
@@ -33,6 +36,9 @@ pub(super) fn observe(pod: Arc<PoolPod>, caches: &Caches, drain: DrainLimits) ->
         }),
         replica_set: caches.replica_set_of(&pod),
         replica_set_to_rejoin: caches.replica_set_to_rejoin(&pod),
+        pool_to_rejoin: caches
+            .pool_of(&pod)
+            .filter(|pool| !cn_pool::is_outdated(pool, &pod)),
         pod,
         drain,
     }

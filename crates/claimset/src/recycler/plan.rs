@@ -18,7 +18,7 @@ pub(super) fn plan(pod: &PoolPod, decision: &Decision<'_>) -> Plan {
     let warn = |reason, message: &str| Plan::default().warn([Cause::new(reason, message)]);
     match *decision {
         Decision::Nothing => Plan::default(),
-        Decision::MakeIdle(replica_set) => write(pod_patch::make_idle(pod, replica_set)),
+        Decision::MakeIdle(rejoin) => write(pod_patch::make_idle(pod, rejoin)),
         Decision::WarnSelectorExcludesIdle => {
             let message = format!(
                 "the selector of the pod's ReplicaSet excludes {PHASE_LABEL}=Idle; use that phase in the selector and the template"

@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use drover_api::claimset::{CNClaim, CNClaimSpec, ClaimPhase, keys};
+use drover_api::claimset::{CNClaim, ClaimPhase, keys};
 use drover_core::{
     conditions::{Cause, Readiness},
     meta::MetaExt,
@@ -21,7 +21,8 @@ use super::{
     disruption_budget,
     observe::{Observed, Replica},
     order, readiness, render,
-    spec::ValidatedSpec,
+    spec::{Template, ValidatedSpec},
+    zones,
 };
 use crate::{model::claim::has_ready_reason, reasons};
 
@@ -67,8 +68,11 @@ pub(super) fn decide<'a>(
     changes.delete = not_terminating(observed.inactive_claims());
     match ValidatedSpec::of(set) {
         Ok(spec) => {
-            let target = target_count(observed, spec.replicas);
-            let surplus = surplus(observed, target);
+            let surge = surge_count(observed, &spec);
+            let (target, surplus) = (
+                spec.replicas + surge,
+                surplus(observed, spec.replicas, surge),
+            );
             scale(changes, observed, &spec, target, &surplus, failures);
             decision.spec_error = spec.error().cloned();
             decision.readiness = Some(readiness::readiness(observed, &spec, &surplus, failures));
@@ -104,33 +108,45 @@ fn not_terminating<'a>(claims: impl Iterator<Item = &'a CNClaim>) -> Vec<&'a CNC
     claims.filter(|claim| !claim.is_terminating()).collect()
 }
 
-/// The number of claims to have. A rollout adds one surge claim while all claims are bound and some are
-/// outdated. Once the surge claim is bound, there is one claim too many, and an outdated one is deleted.
-fn target_count(observed: &Observed, replicas: usize) -> usize {
+/// The number of pending claims that a rollout may have beyond `replicas`. Each one that is bound makes one bound
+/// claim too many, and an outdated one is deleted.
+fn surge_count(observed: &Observed, spec: &ValidatedSpec<'_>) -> usize {
     // A pod of the new template that has become unready halts the rollout. Otherwise a template that
     // crashes soon after its start would replace every working pod.
     let halts_rollout = |claim: &CNClaim| {
         claim.phase() == ClaimPhase::Bound && has_ready_reason(claim, reasons::POD_NOT_READY)
     };
-    let surges = observed.bound == replicas
-        && observed.updated < observed.bound
+    let to_replace = spec.replicas.saturating_sub(observed.updated);
+    let surges = to_replace > 0
+        && observed.bound >= spec.replicas
+        && !observed.set.spec.paused
         && !observed.active_claims().any(halts_rollout);
-    replicas + usize::from(surges)
+    if surges {
+        to_replace.min(spec.max_surge)
+    } else {
+        0
+    }
 }
 
-/// The claims beyond `target`, in deletion order.
-fn surplus(observed: &Observed, target: usize) -> Vec<&Replica> {
-    let count = observed.active.len().saturating_sub(target);
+/// The claims beyond `replicas` and `surge` pending ones, in deletion order.
+fn surplus(observed: &Observed, replicas: usize, surge: usize) -> Vec<&Replica> {
+    let mut kept_pending = surge.min(observed.active.len() - observed.bound);
+    let count = observed
+        .active
+        .len()
+        .saturating_sub(replicas + kept_pending);
     if count == 0 {
         return Vec::new();
     }
-    let mut replicas: Vec<_> = observed.active.iter().collect();
-    if count < replicas.len() {
-        replicas.select_nth_unstable_by(count, |a, b| order::compare(a, b));
-        replicas.truncate(count);
-    }
-    replicas.sort_by(|a, b| order::compare(a, b));
-    replicas
+    let mut candidates: Vec<_> = observed.active.iter().collect();
+    order::sort(&mut candidates);
+    candidates.reverse();
+    candidates.retain(|replica| {
+        let is_kept = kept_pending > 0 && !replica.claim.is_ready();
+        kept_pending -= usize::from(is_kept);
+        !is_kept
+    });
+    candidates.into_iter().rev().take(count).collect()
 }
 
 /// Adds the adoptions, deletions or creates that bring the set to `target` claims.
@@ -156,7 +172,7 @@ fn scale<'a>(
         let deletable = surplus.iter().filter(|replica| !replica.is_migrating());
         return changes.delete.extend(deletable.map(|it| &*it.claim));
     }
-    if let Ok(template) = spec.template {
+    if let Ok(template) = &spec.template {
         let ids = unused_ids(observed, target - observed.active.len());
         if is_any_name_taken(&ids, observed, failures) {
             // The salt is an annotation of the set that goes into the IDs, so a new salt gives other names.
@@ -231,7 +247,7 @@ fn is_any_name_taken(ids: &[String], observed: &Observed, failures: &[Failure]) 
 fn new_claims(
     observed: &Observed,
     ids: &[String],
-    spec: &CNClaimSpec,
+    template: &Template<'_>,
     replicas: usize,
 ) -> Vec<Write> {
     let set = &*observed.set;
@@ -239,8 +255,17 @@ fn new_claims(
     // the deletion. The creates are then guarded by a live read of the set.
     let was_ours = |orphan: &Arc<CNClaim>| orphan.label(keys::SET_NAME_LABEL) == Some(set.name());
     let may_be_deleted = observed.orphans.iter().any(was_ours);
+    let mut zones = zones::for_new_claims(observed, &template.selector);
     zip(ids, observed.active.len()..)
-        .map(|(id, claims_before)| render::create(observed, id, spec, claims_before < replicas))
+        .map(|(id, claims_before)| {
+            render::create(
+                observed,
+                id,
+                template.spec,
+                claims_before < replicas,
+                zones.next(),
+            )
+        })
         .map(|write| {
             if may_be_deleted {
                 write.if_alive(set)

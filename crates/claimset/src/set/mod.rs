@@ -12,13 +12,16 @@ mod spec;
 mod status;
 #[cfg(test)]
 mod tests;
+mod zones;
 
 use std::sync::Arc;
 
 use decide::Decision;
 use drover_api::claimset::{CNClaim, CNClaimSet, keys};
 use drover_core::meta::MetaExt;
-use drover_runtime::{Cache, Controller, Failure, Key, Manager, Plan, StatusUpdate};
+use drover_runtime::{
+    Cache, Controller, Failure, Key, Manager, Plan, StatusUpdate, drain::NodeView,
+};
 use jiff::Timestamp;
 use observe::{Observed, Sources, is_adoptable};
 
@@ -29,16 +32,19 @@ pub(crate) fn register(
     sets: &Cache<CNClaimSet>,
     claims: &Cache<CNClaim>,
     pods: &Cache<PoolPod>,
+    nodes: Option<Cache<NodeView>>,
     has_binder: bool,
 ) {
     let sources = Sources {
         claims_by_set: claims.index_by_controller(),
         orphans: claims.index_if(is_adoptable),
         pods: pods.clone(),
+        idle_pods: pods.index_if(PoolPod::is_idle_or_starting),
+        nodes,
         binder_shard: has_binder.then(|| manager.shard()),
     };
     let sets_with_selector = sets.index_if(|set| set.spec.selector.is_some());
-    // Pods affect only the order in which claims are deleted, so a pod's change does not enqueue its set.
+    // Pods affect only the zones of new claims and the order of deletions, so a pod's change does not enqueue its set.
     manager
         .controller("cnclaimset", sets)
         .owns_if(claims, affects_set)

@@ -1,11 +1,34 @@
 //! The order in which a CNClaimSet deletes its CNClaims.
 
-use std::cmp::Ordering;
+use std::{
+    cmp::{Ordering, Reverse},
+    collections::HashMap,
+};
 
 use drover_api::claimset::ClaimPhase;
 use drover_core::{meta::MetaExt, pod};
 
 use super::observe::Replica;
+
+/// Sorts `replicas` so that the first is deleted first. Among claims that are otherwise equally useful, those of the
+/// zone that has the most come first.
+pub(super) fn sort(replicas: &mut Vec<&Replica>) {
+    replicas.sort_by(|a, b| compare(a, b));
+    let mut counts = HashMap::new();
+    let mut ranked = Vec::new();
+    for replica in replicas.drain(..).rev() {
+        let kept_in_zone = replica.zone.as_ref().map(|zone| {
+            let count = counts.entry(zone).or_insert(0_usize);
+            *count += 1;
+            let is_ready = replica.pod.as_ref().is_some_and(|pod| pod.view.is_ready());
+            (is_ready, Reverse(*count))
+        });
+        ranked.push(((rank(replica), kept_in_zone), replica));
+    }
+    ranked.reverse();
+    ranked.sort_by_key(|(key, _)| *key);
+    replicas.extend(ranked.into_iter().map(|(_, replica)| replica));
+}
 
 /// The lesser claim is deleted first. The name breaks a tie, so the order is total.
 pub(super) fn compare(a: &Replica, b: &Replica) -> Ordering {

@@ -1,7 +1,7 @@
 //! Decides what a CNClaimSet's conditions say.
 
 use drover_core::{conditions::Readiness, meta::MetaExt};
-use drover_runtime::{Failure, FailureReason};
+use drover_runtime::Failure;
 
 use super::{
     observe::{Observed, Replica},
@@ -19,10 +19,8 @@ pub(super) fn readiness(
     if let Some(error) = spec.error() {
         return Readiness::Stalled(error.clone());
     }
-    // A taken name is not worth reporting, because the set chooses another name.
-    let mut failures = failures.to_vec();
-    failures.retain(|failure| failure.reason != FailureReason::NameTaken);
-    Failure::readiness(&failures).unwrap_or_else(|| progress(observed, spec.replicas, surplus))
+    Failure::readiness_ignoring_names(failures)
+        .unwrap_or_else(|| progress(observed, spec.replicas, surplus))
 }
 
 fn progress(observed: &Observed, replicas: usize, surplus: &[&Replica]) -> Readiness {
@@ -40,7 +38,12 @@ fn progress(observed: &Observed, replicas: usize, surplus: &[&Replica]) -> Readi
         Readiness::working(reasons::AWAITING_MIGRATION, message)
     } else if updated < replicas {
         let counts = format!("{updated} of {replicas} claims hold current pods");
-        Readiness::working(reasons::ROLLING_OUT, with_cause(counts))
+        let reason = if observed.set.spec.paused {
+            reasons::PAUSED
+        } else {
+            reasons::ROLLING_OUT
+        };
+        Readiness::working(reason, with_cause(counts))
     } else if observed.active.len() > replicas {
         Readiness::working(reasons::SCALING_IN, "surplus claims are being deleted")
     } else if let Some(cause) = unready_claim(observed) {

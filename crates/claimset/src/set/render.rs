@@ -22,12 +22,14 @@ pub(super) fn claim_name(set: &CNClaimSet, id: &str) -> String {
     format!("{}-{id}", set.name())
 }
 
-/// Creates the claim with this instance ID. `accepts_outdated` says whether it may bind an outdated pod.
+/// Creates the claim with this instance ID. `accepts_outdated` says whether it may bind an outdated pod, and
+/// `zone` where it prefers its pod.
 pub(super) fn create(
     observed: &Observed,
     id: &str,
     spec: &CNClaimSpec,
     accepts_outdated: bool,
+    zone: Option<&str>,
 ) -> Write {
     let set = &*observed.set;
     let labels = claim_labels(set, id);
@@ -37,6 +39,7 @@ pub(super) fn create(
     } else {
         annotations.remove(keys::ACCEPTS_OUTDATED_ANNOTATION);
     }
+    annotations.extend(zone.map(|zone| (keys::PREFERRED_ZONE_ANNOTATION.into(), zone.into())));
     // Adding the claim's finalizer here saves a write, but is safe only if this process will remove it again.
     let is_bound_here = matches!(&observed.binder_shard, Some(shard) if shard.matches(&labels));
     let metadata = json!({

@@ -2,7 +2,7 @@
 
 use drover_api::claimset::{CNClaim, CNClaimSet, CNClaimSpec, LONGEST_SET_NAME};
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::spec::{self, invalid, json_size, within};
+use drover_runtime::spec::{self, IntOrPercent, invalid, json_size, within};
 use kube::{
     ResourceExt,
     core::{Selector, SelectorExt},
@@ -13,21 +13,35 @@ use crate::model::claim::{self, SPEC_SIZE_LIMIT};
 
 const MAX_REPLICAS: usize = 10_000;
 
-/// A spec whose name and `replicas` are valid. An error in another field stops only what that field governs.
+/// A spec whose name, `replicas` and `maxSurge` are valid. An error in another field stops only what that field governs.
 pub(super) struct ValidatedSpec<'a> {
     pub(super) replicas: usize,
-    /// The spec of new claims.
-    pub(super) template: Result<&'a CNClaimSpec, Cause>,
+    /// How many claims a rollout adds. It is at least 1.
+    pub(super) max_surge: usize,
+    pub(super) template: Result<Template<'a>, Cause>,
     /// The selector for the claims without a controller that the set adopts.
     selector: Result<Selector, Cause>,
+}
+
+/// The spec of new claims.
+pub(super) struct Template<'a> {
+    pub(super) spec: &'a CNClaimSpec,
+    /// Selects the pods that the claims accept.
+    pub(super) selector: Selector,
 }
 
 impl<'a> ValidatedSpec<'a> {
     pub(super) fn of(set: &'a CNClaimSet) -> Result<Self, Cause> {
         let name_length = set.name().len();
         within("the length of metadata.name", name_length, LONGEST_SET_NAME)?;
+        let replicas = spec::count("spec.replicas", set.spec.replicas, MAX_REPLICAS)?;
+        let max_surge = set.spec.update_strategy.max_surge.as_ref();
+        let max_surge = max_surge.map(|it| IntOrPercent::parse("spec.updateStrategy.maxSurge", it));
         Ok(Self {
-            replicas: spec::count("spec.replicas", set.spec.replicas, MAX_REPLICAS)?,
+            replicas,
+            max_surge: max_surge
+                .transpose()?
+                .map_or(1, |it| it.of(replicas).max(1)),
             template: template(set),
             selector: selector(set),
         })
@@ -45,7 +59,7 @@ impl<'a> ValidatedSpec<'a> {
     }
 }
 
-fn template(set: &CNClaimSet) -> Result<&CNClaimSpec, Cause> {
+fn template(set: &CNClaimSet) -> Result<Template<'_>, Cause> {
     const FIELD: &str = "spec.template.spec";
     let size = json_size(&set.spec.template);
     within("the size of spec.template in bytes", size, SPEC_SIZE_LIMIT)?;
@@ -56,8 +70,8 @@ fn template(set: &CNClaimSet) -> Result<&CNClaimSpec, Cause> {
         let error = "podName and sourcePod cannot be shared by claims";
         return Err(invalid(FIELD, error));
     }
-    claim::validate(FIELD, spec)?;
-    Ok(spec)
+    let selector = claim::validate(FIELD, spec)?;
+    Ok(Template { spec, selector })
 }
 
 fn selector(set: &CNClaimSet) -> Result<Selector, Cause> {

@@ -1,11 +1,17 @@
 //! Turns the decision about a CNClaimSet into its status.
 
 use drover_api::claimset::{Binding, CNClaimSet, CNClaimSetStatus, keys};
-use drover_core::{conditions::Editor, meta::MetaExt};
-use drover_runtime::spec::{OBJECT_SIZE_LIMIT, count_i32, json_size};
+use drover_core::{
+    conditions::{Cause, Editor, RECONCILING},
+    meta::MetaExt,
+};
+use drover_runtime::{
+    drain::{NODES_NOT_WATCHED, nodes_not_watched},
+    spec::{OBJECT_SIZE_LIMIT, count_i32, json_size},
+};
 
 use super::{decide::Decision, observe::Observed};
-use crate::model::phase;
+use crate::{model::phase, reasons};
 
 /// The maximum size of `status.claims` in bytes of JSON, however small the rest of the object is.
 const CLAIMS_SIZE_LIMIT: usize = 480 * 1024;
@@ -16,7 +22,16 @@ pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> Option<CNC
     let (set, readiness) = (&*observed.set, decision.readiness.as_ref()?);
     let stored = set.status.as_ref();
     let mut conditions = stored.map_or(Vec::new(), |status| status.conditions.clone());
-    Editor::standard(&mut conditions, set.metadata.generation, decision.now).readiness(readiness);
+    let mut editor = Editor::standard(&mut conditions, set.metadata.generation, decision.now);
+    editor.readiness(readiness);
+    let paused = Cause::new(reasons::PAUSED, "spec.paused is true");
+    editor.set_while(reasons::PAUSED, set.spec.paused.then_some(&paused));
+    if readiness.cause().reason == reasons::PAUSED {
+        editor.remove(RECONCILING);
+    }
+    let lacks_nodes = set.spec.spread_over_zones && !observed.are_nodes_watched;
+    let lacks_nodes = lacks_nodes.then(|| nodes_not_watched("spec.spreadOverZones"));
+    editor.set_while(NODES_NOT_WATCHED, lacks_nodes.as_ref());
     let of_set = format!("{}={}", keys::SET_NAME_LABEL, set.name());
     Some(CNClaimSetStatus {
         observed_generation: set.metadata.generation,

@@ -15,6 +15,7 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use parking_lot::Mutex;
+pub use pod_status::ENDPOINT_ANNOTATION;
 use serde_json::json;
 use tokio::task::JoinSet;
 

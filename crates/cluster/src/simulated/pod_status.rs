@@ -8,11 +8,17 @@
 //! Three image tags are special: `missing` cannot be pulled, `failing` exits with 1, and `waiting`
 //! runs until a test ends its pod.
 
+use std::net::Ipv4Addr;
+
 use jiff::Timestamp;
 use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 
 use crate::images;
+
+/// An EndpointSlice cannot hold a loopback address. A simulated pod with this annotation therefore gets an address
+/// that is reserved for documentation, and nothing may call it.
+pub const ENDPOINT_ANNOTATION: &str = "test.drover.dev/endpoint";
 
 /// Returns the status that a kubelet would report next for the pod.
 pub(super) fn status(pod: &DynamicObject, serial: usize) -> Value {
@@ -75,8 +81,12 @@ pub(super) fn status(pod: &DynamicObject, serial: usize) -> Value {
     }
     // Pod IPs are loopback addresses, so that a controller that calls a pod cannot reach outside
     // this machine.
-    let new_ip =
-        json!(std::net::Ipv4Addr::from(0x7f40_0000 + (serial as u32 & 0x7f_ffff)).to_string());
+    let new_ip = if pod.annotations().contains_key(ENDPOINT_ANNOTATION) {
+        Ipv4Addr::new(192, 0, 2, 1 + (serial % 254) as u8)
+    } else {
+        Ipv4Addr::from(0x7f40_0000 + (serial as u32 & 0x7f_ffff))
+    };
+    let new_ip = json!(new_ip.to_string());
     json!({
         "phase": phase,
         "observedGeneration": pod.metadata.generation,

@@ -85,9 +85,10 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     let for_rules = caches.clone();
     let budgets = manager.watch::<Budget>(Watch::all());
     let pull_pods = manager.watch::<PodView>(Watch::labelled(keys::PRE_PULL_LABEL));
-    let builder = manager.controller("collaset", &caches.sets);
-    let (sets, moves) = (caches.sets.clone(), CollaSet::replaces_on_node_drain);
-    let (builder, drains) = DrainCaches::watch(&options.nodes, manager, builder, sets, moves);
+    let drains = DrainCaches::watch(&options.nodes, manager);
+    let builder = manager
+        .controller("collaset", &caches.sets)
+        .watches_drains(drains.as_ref(), CollaSet::replaces_on_node_drain);
     let observer = Observer {
         caches: caches.clone(),
         options: options.clone(),
@@ -100,7 +101,9 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         .watches(&budgets, move |budget| {
             let is_ready = |status: &CollaSetStatus| conditions::is_true(&status.conditions, READY);
             let sets = for_budgets.all(budget).into_iter();
-            keys_of(sets.filter(|set| moves(set) || !set.status.as_ref().is_some_and(is_ready)))
+            keys_of(sets.filter(|set| {
+                set.replaces_on_node_drain() || !set.status.as_ref().is_some_and(is_ready)
+            }))
         })
         .owns(&caches.pods)
         .owns(&caches.revisions)

@@ -29,9 +29,10 @@ pub(super) fn sync(instances: &mut Instances, desired: &Desired<'_>) {
     let inputs = desired.inputs;
     let (set, observed) = (inputs.set, inputs.observed);
     let Some(nodes) = &observed.draining_nodes else {
-        instances
-            .warnings
-            .extend(set.replaces_on_node_drain().then(drain::nodes_not_watched));
+        instances.warnings.extend(
+            set.replaces_on_node_drain()
+                .then(|| drain::nodes_not_watched("spec.onNodeDrain")),
+        );
         return instances
             .iter_mut()
             .for_each(|it| it.set_label(drain::LABEL, None));

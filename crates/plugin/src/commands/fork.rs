@@ -79,7 +79,7 @@ async fn take_snapshot(
         .create(Kind::SandboxSnapshot, &manifest)
         .await?
         .target();
-    wait::until_done(cluster, &snapshot).await?;
+    wait::until_done(cluster, &snapshot, Duration::ZERO).await?;
     if !cluster
         .get(&snapshot)
         .await?

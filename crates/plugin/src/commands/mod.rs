@@ -1,6 +1,7 @@
 //! The subcommands, which make the API requests and print the output.
 
 mod change;
+mod claim;
 pub(crate) mod complete;
 mod convert;
 mod fork;
@@ -170,6 +171,10 @@ pub(crate) async fn run(cli: Cli, kubectl: &Kubectl) -> Result<(), Error> {
         Command::Fork(args) => {
             let (source, format) = (target::sandbox("fork", &args.sandbox)?, format()?);
             fork::run(&connect()?, &source, &args, format).await
+        }
+        Command::Claim(args) => {
+            let format = format()?;
+            claim::run(&connect()?, &args, format).await
         }
         Command::Pause(object) => change(Verb::Pause, &object).await,
         Command::Resume(object) => change(Verb::Resume, &object).await,

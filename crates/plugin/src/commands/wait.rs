@@ -54,10 +54,14 @@ pub(super) async fn run(
     into_result(target, timeout, outcome, &node).and(printed)
 }
 
-/// Waits for as long as it takes, and prints only the progress.
-pub(super) async fn until_done(cluster: &Cluster, target: &Target) -> Result<(), Error> {
-    let (outcome, node) = wait(cluster, target, Until::Done, Duration::ZERO).await?;
-    into_result(target, Duration::ZERO, outcome, &node)
+/// Like [`run`], but prints only the progress.
+pub(super) async fn until_done(
+    cluster: &Cluster,
+    target: &Target,
+    timeout: Duration,
+) -> Result<(), Error> {
+    let (outcome, node) = wait(cluster, target, Until::Done, timeout).await?;
+    into_result(target, timeout, outcome, &node)
 }
 
 fn into_result(

@@ -62,7 +62,7 @@ pub(crate) fn health(object: &Object) -> Health {
         Code::Suspended if !summary.is_empty() => health.message += &format!("; {summary}"),
         _ => {}
     }
-    // These conditions do not make a sandbox unhealthy, but its user should still see them.
+    // These conditions do not make an object unhealthy, but its user should still see them.
     for type_ in [
         "PodReplaced",
         "TaskPatchesIgnored",
@@ -70,6 +70,8 @@ pub(crate) fn health(object: &Object) -> Health {
         "Shrunk",
         "ShrinkFailed",
         "OtherNetworkPolicies",
+        "Restarted",
+        "NodesNotWatched",
     ] {
         if let Some(condition) = object.true_condition(type_) {
             health.message += &format!("; {}", condition.message);

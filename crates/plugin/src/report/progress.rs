@@ -4,7 +4,7 @@
 use std::fmt;
 
 use drover_api::{
-    claimset::CNClaimSet,
+    claimset::{CNClaimSet, CNPool},
     collaset::{CollaSet, PodDecoration},
     sandbox::{BatchSandbox, Pool},
 };
@@ -76,6 +76,11 @@ impl Progress {
                     .count("/status/succeededPodCount")
                     .saturating_add(object.count("/status/failedPodCount"));
                 (finished, object.count("/status/totalPodCount"), "pods")
+            }
+            Kind::CNPool => {
+                let counts = object.status::<CNPool>().counts;
+                let idle = unsigned(counts.idle);
+                (idle, idle + unsigned(counts.starting), "pods")
             }
             Kind::CNClaimSet => {
                 let status = object.status::<CNClaimSet>();

@@ -31,12 +31,12 @@ impl<V> IndexContents<V> {
     }
 
     pub(super) fn get(&self, namespace: &str, value: &str) -> Vec<Arc<V>> {
+        self.iter(namespace, value).cloned().collect()
+    }
+
+    fn iter(&self, namespace: &str, value: &str) -> impl Iterator<Item = &Arc<V>> {
         let objects = self.objects.get(&self.entry_key(namespace, value));
-        objects
-            .into_iter()
-            .flat_map(BTreeMap::values)
-            .cloned()
-            .collect()
+        objects.into_iter().flat_map(BTreeMap::values)
     }
 
     pub(super) fn update(&mut self, key: &Key, old: Option<&Decoded<V>>, new: Option<&Decoded<V>>) {
@@ -87,12 +87,25 @@ impl<V: View> Index<V> {
     /// the index is cluster-wide or the kind is cluster-scoped.
     pub fn get(&self, object: &impl Resource, value: &str) -> Vec<Arc<V>> {
         let namespace = object.meta().namespace.as_deref().unwrap_or_default();
+        self.get_in(namespace, value)
+    }
+
+    /// The objects in `namespace` with this `value`, in order of name.
+    pub fn get_in(&self, namespace: &str, value: &str) -> Vec<Arc<V>> {
         self.cache
             .0
             .store
             .read()
             .index(self.position)
             .get(namespace, value)
+    }
+
+    /// The first object that [`get`](Self::get) would return. It takes constant time.
+    pub fn first(&self, object: &impl Resource, value: &str) -> Option<Arc<V>> {
+        let namespace = object.meta().namespace.as_deref().unwrap_or_default();
+        let store = self.cache.0.store.read();
+        let mut objects = store.index(self.position).iter(namespace, value);
+        objects.next().cloned()
     }
 
     /// The objects that an [`index_if`](Cache::index_if) lists in the namespace of `object`.

@@ -106,6 +106,13 @@ impl Watch {
         }
     }
 
+    /// Leaves out the objects that have the label `key`.
+    pub fn without_label(mut self, key: &str) -> Self {
+        self.selector
+            .extend([Expression::DoesNotExist(key.to_owned())]);
+        self
+    }
+
     /// The object with this name. Such a cache is for reading only.
     pub fn named(name: &'static str) -> Self {
         Self::with_field("metadata.name", name)

@@ -4,16 +4,15 @@
 //! holds a hash of what was applied, which shows a change of the spec. When someone else changes or removes
 //! an applied field, the API server takes the field out of our entry in `managedFields`, which shows drift.
 
-use std::{hash::Hasher, marker::PhantomData};
+use std::marker::PhantomData;
 
 use drover_core::meta::MetaExt;
-use fnv::FnvHasher;
 use kube::{Resource, core::ObjectMeta};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{Method, Verb, Write};
-use crate::View;
+use crate::{View, names};
 
 pub(crate) const FIELD_MANAGER: &str = "drover";
 const HASH_ANNOTATION: &str = "drover.dev/applied-hash";
@@ -41,9 +40,7 @@ impl Write {
         existing: Option<&AppliedView<K>>,
     ) -> Option<Self> {
         let mut fields = json!(desired);
-        let mut hasher = FnvHasher::default();
-        hasher.write(fields.to_string().as_bytes());
-        let hash = format!("{:016x}", hasher.finish());
+        let hash = names::hash(&fields.to_string());
         if let Some(existing) = existing
             && existing.annotation(HASH_ANNOTATION) == Some(&hash)
             && existing.owns_all(&fields)

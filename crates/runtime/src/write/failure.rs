@@ -200,6 +200,13 @@ impl Failure {
                 .map(|failure| Readiness::Working(failure.cause.clone())),
         }
     }
+
+    /// Like [`readiness`](Self::readiness), for a controller that chooses another name if one is taken.
+    pub fn readiness_ignoring_names(failures: &[Self]) -> Option<Readiness> {
+        let mut failures = failures.to_vec();
+        failures.retain(|failure| failure.reason != FailureReason::NameTaken);
+        Self::readiness(&failures)
+    }
 }
 
 /// Enough of a write to recognize another attempt at it, without keeping its body.

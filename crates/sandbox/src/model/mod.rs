@@ -22,7 +22,6 @@
 pub(crate) mod allocation;
 pub(crate) mod committer_pod;
 pub(crate) mod containers;
-pub(crate) mod deadline;
 pub(crate) mod fork;
 pub(crate) mod hash;
 pub(crate) mod json;

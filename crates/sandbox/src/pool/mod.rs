@@ -6,6 +6,7 @@
 mod backoff;
 mod creation_order;
 mod decide;
+mod demand;
 mod grants;
 mod holders;
 mod metrics;
@@ -46,6 +47,8 @@ use crate::{
 const NAME: &str = "pool";
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
+    // The handlers that record the demand come first, so that a reconcile sees the request that has enqueued it.
+    let demand = demand::record(manager, caches);
     let pods_by_holder = caches.pods_by_holder.clone();
     let to_pools = move |sandbox: &BatchSandbox| pools_of(sandbox, &pods_by_holder);
     let policies = caches.policies.clone();
@@ -81,6 +84,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
             workspaces: caches.workspaces.index(|it| it.label(POOL_LABEL)),
             options: Arc::new(options.snapshots.clone()),
             creation_order: CreationOrder::track(&caches.sandboxes),
+            demand,
             restarts: builder.tasks(Restarter { client }),
         },
         metrics,

@@ -10,6 +10,7 @@ use drover_core::{
     conditions::{STALLED, is_true},
     meta::MetaExt,
 };
+use drover_demand::{Demand, Recorder};
 use drover_runtime::{FieldValidation, Index, Key, Tasks};
 use kube::ResourceExt;
 
@@ -42,6 +43,7 @@ pub(super) struct Sources {
     pub(super) workspaces: Index<Workspace>,
     pub(super) options: Arc<SnapshotOptions>,
     pub(super) creation_order: CreationOrder,
+    pub(super) demand: Recorder,
     pub(super) restarts: Arc<Tasks<Restarter>>,
 }
 
@@ -74,6 +76,7 @@ pub(super) fn observe(pool: Arc<Pool>, sources: &Sources) -> Observed {
         find_sandbox: &|name| caches.sandboxes.lookup(&Key::in_namespace_of(&*pool, name)),
         find_pod: &|name| caches.pool_pods.get(&Key::in_namespace_of(&*pool, name)),
         keys: caches.keys.get(),
+        demand: sources.demand.demand(&*pool),
     };
     Observed::new(pool.clone(), inputs)
 }
@@ -94,6 +97,7 @@ pub(super) struct Inputs<'a> {
     pub(super) fork: ResolvedFork,
     pub(super) workspaces: Vec<Arc<Workspace>>,
     pub(super) policies: ObservedPolicies,
+    pub(super) demand: Option<Demand>,
 }
 
 pub(super) struct Observed {
@@ -119,6 +123,8 @@ pub(super) struct Observed {
     /// The workspaces that were made for the pool's pods, by name, whoever has them now.
     pub(super) workspaces: HashMap<String, Arc<Workspace>>,
     pub(super) policy: PolicyChange,
+    /// This is `None` unless the pool has `capacitySpec.target`.
+    pub(super) demand: Option<Demand>,
     /// The keys that sign calls to task executors.
     pub(super) keys: Arc<Keyring>,
 }
@@ -172,6 +178,7 @@ impl Observed {
             waiting,
             running_restarts: inputs.running_restarts,
             keys: inputs.keys,
+            demand: inputs.demand,
         }
     }
 

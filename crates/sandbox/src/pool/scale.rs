@@ -8,22 +8,18 @@ use std::{
 };
 
 use drover_core::{meta::MetaExt, pod};
-use drover_runtime::{Failure, FailureReason, Verb, WRITES_PER_RECONCILE, names};
-use jiff::{SignedDuration, Timestamp};
+use drover_runtime::{
+    Failure, FailureReason, Verb, WRITES_PER_RECONCILE, deadline::end_of_termination, names,
+};
+use jiff::Timestamp;
 
 use super::{
-    backoff,
+    backoff, demand,
     observe::Observed,
     size::{PodCounts, bound},
     update::{self, DELETION_ORDER, REPLACES_ANNOTATION, Update},
 };
-use crate::model::{
-    deadline::after, pool_pod::PoolPod, template_record::TemplateRecord, workspace,
-};
-
-/// How long after its grace period a terminating pod counts against the pool's limits. On a lost
-/// node, the pod would stay for ever.
-const TERMINATION_TIMEOUT: SignedDuration = SignedDuration::from_secs(30);
+use crate::model::{pool_pod::PoolPod, template_record::TemplateRecord, workspace};
 
 #[derive(Default)]
 pub(super) struct Scaling<'a> {
@@ -62,7 +58,7 @@ pub(super) struct NewPods<'a> {
 pub(super) struct Scaler<'a> {
     observed: &'a Observed,
     now: Timestamp,
-    pub(super) counts: PodCounts<'a>,
+    pub(super) counts: PodCounts,
     pub(super) update: Update<'a>,
     /// The new pods whose old pod is still ready and idle.
     replacements: Vec<&'a Arc<PoolPod>>,
@@ -73,7 +69,7 @@ pub(super) struct Scaler<'a> {
     discarded: Vec<&'a Arc<PoolPod>>,
     /// How many more surplus pods `scaleStrategy.maxUnavailable` lets the pool delete now.
     allowed_deletions: usize,
-    /// When the next terminating pod stops counting, or the next back-off ends.
+    /// When the next terminating pod stops counting, the next back-off ends, or the estimate may fall.
     pub(super) requeue_at: Option<Timestamp>,
 }
 
@@ -84,8 +80,10 @@ impl<'a> Scaler<'a> {
         // back off.
         let idle = observed.idle.len() + observed.ended.len() - replacements.len();
         let ready_replacements = replacements.iter().filter(|pod| observed.is_available(pod));
+        let capacity = observed.pool.spec.capacity_spec;
+        let (capacity, recheck_at) = demand::narrow(capacity, observed.demand.as_ref(), now);
         let mut counts = PodCounts {
-            capacity: &observed.pool.spec.capacity_spec,
+            capacity,
             held: observed.held.len(),
             idle,
             unready: idle - (observed.available().count() - ready_replacements.count()),
@@ -93,9 +91,9 @@ impl<'a> Scaler<'a> {
             terminating_idle: 0,
             shortfall: observed.shortfall(),
         };
-        let (mut due, mut deadlines) = (Vec::new(), Vec::new());
+        let (mut due, mut deadlines) = (Vec::new(), Vec::from_iter(recheck_at));
         for pod in &observed.terminating {
-            let deadline = after(&pod.view.metadata.deletion_timestamp, TERMINATION_TIMEOUT);
+            let deadline = end_of_termination(&pod.view);
             if let Some(deadline) = deadline.filter(|deadline| *deadline > now) {
                 counts.extra += 1;
                 counts.terminating_idle += usize::from(pod.holder.is_none());
@@ -225,7 +223,7 @@ impl<'a> Scaler<'a> {
     }
 
     /// The counts after the deletion of `pods`, which must be idle or have ended.
-    fn counts_without(&self, pods: &[&Arc<PoolPod>]) -> PodCounts<'a> {
+    fn counts_without(&self, pods: &[&Arc<PoolPod>]) -> PodCounts {
         let mut counts = self.counts;
         for pod in pods {
             // A pod that still runs takes time to terminate.

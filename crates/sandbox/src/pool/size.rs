@@ -5,8 +5,8 @@ use drover_api::sandbox::Capacity;
 use drover_runtime::spec::IntOrPercent;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct PodCounts<'a> {
-    pub(super) capacity: &'a Capacity,
+pub(super) struct PodCounts {
+    pub(super) capacity: Capacity,
     /// The pods that are assigned to sandboxes.
     pub(super) held: usize,
     /// The pods that no sandbox holds. Starting pods count, so that a pod for a waiting sandbox is
@@ -28,7 +28,7 @@ pub(super) fn bound(field: i32) -> usize {
     field.try_into().unwrap_or(0)
 }
 
-impl PodCounts<'_> {
+impl PodCounts {
     /// The desired number of pods. A buffer within its bounds is left alone, so that a pod is not
     /// created each time a sandbox takes one.
     pub(super) fn target(&self) -> usize {

@@ -58,6 +58,8 @@ impl ValidatedSpec {
             (_, Err(cause)) => Err(cause.clone()),
             _ => fork::restored_template(source.template.as_ref(), fork.as_deref()).map(for_pool),
         };
+        // The estimate for a target assumes that a pod is started at once for each one that is taken.
+        let default_scale_limit = spec.capacity_spec.target.map_or(25, |_| 100);
         Self {
             template,
             template_json,
@@ -65,7 +67,7 @@ impl ValidatedSpec {
             network: source.network,
             snapshot_problem,
             scale_limit: limit_of("spec.scaleStrategy.maxUnavailable", &spec.scale_strategy)
-                .map(|limit| limit.unwrap_or(IntOrPercent::Percent(25))),
+                .map(|limit| limit.unwrap_or(IntOrPercent::Percent(default_scale_limit))),
             max_unavailable: limit_of("spec.updateStrategy.maxUnavailable", &spec.update_strategy)
                 .map(|limit| limit.filter(is_positive)),
         }

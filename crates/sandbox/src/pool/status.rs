@@ -2,6 +2,7 @@
 
 use drover_api::sandbox::{Pool, PoolStatus};
 use drover_core::conditions::{Cause, Editor};
+use drover_demand::Demand;
 use drover_runtime::{StatusUpdate, spec::count_i32};
 
 use super::{decide::Decision, observe::Observed};
@@ -33,6 +34,7 @@ pub(super) fn update(observed: &Observed, decision: &Decision<'_>) -> StatusUpda
         available: count_i32(observed.available()),
         updated: count_i32(pods().filter(|pod| !observed.is_outdated(pod))),
         waiting: count_i32(&observed.waiting),
+        demand: observed.demand.as_ref().map(Demand::to_status),
         conditions,
     };
     // The status of a waiting sandbox says whether the pool has any available pod, so a change of

@@ -58,7 +58,7 @@ pub(super) fn replacements(observed: &Observed) -> Vec<&Arc<PoolPod>> {
 pub(super) fn next_step<'a>(
     observed: &'a Observed,
     replacements: &[&'a Arc<PoolPod>],
-    counts: &PodCounts<'_>,
+    counts: &PodCounts,
 ) -> Update<'a> {
     let mut update = Update::default();
     let Ok(max_unavailable) = observed.spec.max_unavailable else {

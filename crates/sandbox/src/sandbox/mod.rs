@@ -120,14 +120,8 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
             sandboxes.scan(|sandbox| sandbox.pool() == ANY_POOL)
         });
     }
-    let sandboxes = caches.sandboxes.clone();
-    let (mut builder, drains) = DrainCaches::watch(
-        &options.nodes,
-        manager,
-        builder,
-        sandboxes,
-        node_drain::should_move,
-    );
+    let drains = DrainCaches::watch(&options.nodes, manager);
+    let mut builder = builder.watches_drains(drains.as_ref(), node_drain::should_move);
     let keys = &caches.keys;
     keys.enqueue_all_on_change(builder.queue(), &caches.sandboxes);
 

@@ -38,7 +38,7 @@ impl NodeDrain {
             &observed.inputs.related.draining_nodes,
             check_mode(observed),
         ) {
-            (None, _) => Some(drain::nodes_not_watched()),
+            (None, _) => Some(drain::nodes_not_watched("spec.onNodeDrain")),
             (_, Err(cause)) => Some(Cause::new(
                 reasons::CANNOT_MOVE,
                 format!("spec.onNodeDrain has no effect: {}", cause.message),

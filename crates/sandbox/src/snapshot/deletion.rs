@@ -5,7 +5,7 @@
 //! their files. The unpause Job thaws the processes, which lets them continue.
 
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::FailureReason;
+use drover_runtime::{FailureReason, deadline::after};
 
 use super::{
     action::{Action, NextStep},
@@ -15,10 +15,7 @@ use super::{
     outcome::{END_TIMEOUT, JobOutcome},
     target, thaw,
 };
-use crate::{
-    model::{deadline::after, pause_state},
-    reasons,
-};
+use crate::{model::pause_state, reasons};
 
 pub(super) fn next_step(context: Context<'_>) -> NextStep<'_> {
     let (observed, source) = (context.observed, context.observed.source.as_ref());

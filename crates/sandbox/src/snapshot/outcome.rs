@@ -10,6 +10,7 @@ use drover_core::{
     meta::MetaExt,
     pod::{ContainerStatus, Phase, Terminated},
 };
+use drover_runtime::deadline::after;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{api::core::v1::Event, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::Resource;
@@ -17,10 +18,7 @@ use serde::Deserialize;
 
 use super::job::CommitPod;
 use crate::{
-    model::{
-        committer_pod::{CONTAINER, SOCKET_VOLUME},
-        deadline::after,
-    },
+    model::committer_pod::{CONTAINER, SOCKET_VOLUME},
     options::SnapshotOptions,
 };
 

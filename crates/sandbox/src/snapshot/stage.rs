@@ -6,6 +6,7 @@
 
 use drover_api::sandbox::{ContainerSnapshot, SandboxSnapshot, SnapshotPhase};
 use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_runtime::deadline::after;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
@@ -20,7 +21,6 @@ use super::{
 };
 use crate::{
     model::{
-        deadline::after,
         restore::PULL_SECRETS_ANNOTATION,
         saved_volumes::{SAVED_ANNOTATION, UnsavedVolumes},
         snapshots::{POD_ANNOTATION, PULLABLE_ANNOTATION, not_configured},

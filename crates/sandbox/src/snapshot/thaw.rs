@@ -5,6 +5,7 @@
 
 use drover_api::sandbox::SandboxSnapshot;
 use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_runtime::deadline::after;
 use jiff::SignedDuration;
 
 use super::{
@@ -13,10 +14,7 @@ use super::{
     outcome::JobOutcome,
     target,
 };
-use crate::{
-    model::{deadline::after, source::SourcePod},
-    reasons,
-};
+use crate::{model::source::SourcePod, reasons};
 
 /// A snapshot has this annotation while its pod needs a thaw, because the commit Job that shows the
 /// need may be deleted first. The value says why the commit failed.

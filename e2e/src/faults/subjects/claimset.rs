@@ -16,14 +16,14 @@ use crate::{
     kinds::{CLAIM, CLAIM_SET, DEPLOYMENT, POD, REPLICA_SET},
 };
 
-const PHASE_LABEL: &str = "pool.matrixorigin.io/phase";
-const CLAIMED_BY_LABEL: &str = "pool.matrixorigin.io/claimed-by";
+pub(super) const PHASE_LABEL: &str = "pool.matrixorigin.io/phase";
+pub(super) const CLAIMED_BY_LABEL: &str = "pool.matrixorigin.io/claimed-by";
 const OUTDATED_LABEL: &str = "matrixorigin.io/outdated";
 /// The field of a claim's status that has the name of its pod.
-const BOUND_POD: &str = "/status/store/string";
+pub(super) const BOUND_POD: &str = "/status/store/string";
 const POOL_NAME: &str = "warm";
 /// Scenarios change the pool's template through this annotation.
-const VERSION_ANNOTATION: &str = "version";
+pub(super) const VERSION_ANNOTATION: &str = "version";
 
 pub(super) const SUBJECT: Subject = Subject {
     name: "claimset",
@@ -150,7 +150,7 @@ pub(super) const SUBJECT: Subject = Subject {
     },
 };
 
-fn has_one_claim_per_pod(transition: &Transition<'_>) -> Option<bool> {
+pub(super) fn has_one_claim_per_pod(transition: &Transition<'_>) -> Option<bool> {
     let taken_over = transition.updated(POD).is_some_and(|(old, new)| {
         old.label(PHASE_LABEL) != "Idle"
             && new.label(PHASE_LABEL) == "Bound"
@@ -261,7 +261,7 @@ fn migrate(position: usize) -> Step {
     })
 }
 
-fn pods_in_pool_phase<'a>(namespace: &'a NamespaceState, phase: &str) -> Vec<&'a Value> {
+pub(super) fn pods_in_pool_phase<'a>(namespace: &'a NamespaceState, phase: &str) -> Vec<&'a Value> {
     namespace
         .all(POD)
         .into_iter()
@@ -269,7 +269,7 @@ fn pods_in_pool_phase<'a>(namespace: &'a NamespaceState, phase: &str) -> Vec<&'a
         .collect()
 }
 
-fn bound_pods(namespace: &NamespaceState) -> Vec<&Value> {
+pub(super) fn bound_pods(namespace: &NamespaceState) -> Vec<&Value> {
     pods_in_pool_phase(namespace, "Bound")
 }
 
@@ -277,7 +277,7 @@ fn is_ready(claim: &Value) -> bool {
     matches!(claim.text("/status/phase"), "Bound" | "Outdated")
 }
 
-fn ready_claims(namespace: &NamespaceState) -> Vec<&Value> {
+pub(super) fn ready_claims(namespace: &NamespaceState) -> Vec<&Value> {
     namespace
         .live(CLAIM)
         .into_iter()

@@ -4,6 +4,7 @@
 mod array;
 mod batch;
 mod canary;
+mod claim_pool;
 mod claimset;
 mod collaset;
 mod evaluation;
@@ -19,7 +20,7 @@ use super::{Edit, NamespaceState, Step, Subject};
 use crate::{Binary, Json, kinds::POD};
 
 /// Every subject.
-pub const ALL: [Subject; 12] = [
+pub const ALL: [Subject; 13] = [
     sandbox::SUBJECT,
     POOLS,
     PAUSES,
@@ -32,6 +33,7 @@ pub const ALL: [Subject; 12] = [
     collaset::SUBJECT,
     CANARIES,
     claimset::SUBJECT,
+    CLAIM_POOLS,
 ];
 
 /// The sandbox controller's pools and tasks.
@@ -54,6 +56,9 @@ pub const ARRAYS: Subject = array::SUBJECT;
 
 /// The CollaSet controller's steps, surge pods and rollbacks.
 pub const CANARIES: Subject = canary::SUBJECT;
+
+/// The claim controller's CNPools, and its claims that expire or move.
+pub const CLAIM_POOLS: Subject = claim_pool::SUBJECT;
 
 /// Returns the subject that covers a controller's main resource.
 pub fn of(binary: Binary) -> Subject {

@@ -4,7 +4,9 @@ mod binding;
 mod deployments;
 mod failures;
 mod migration;
+mod node_drains;
 mod pending_queue;
+mod sessions;
 
 use drover_api::claimset::keys;
 use serde_json::{Value, json};

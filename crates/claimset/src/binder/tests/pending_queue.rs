@@ -10,11 +10,17 @@ use serde_json::json;
 
 use crate::{
     binder::{
-        idle_pods::IdlePod,
+        idle_pods::{IdlePod, PodClass, Preference},
         pending_queue::{PendingClaim, PendingQueue, Position},
         spec::ValidatedSpec,
     },
     testing::view,
+};
+
+const CURRENT: PodClass = PodClass {
+    is_on_drained_node: false,
+    is_outdated: false,
+    is_for_any_claim: true,
 };
 
 /// A claim that was created at `second` and selects the label `pool`, or every pod if `pool` is 0.
@@ -32,7 +38,7 @@ fn pending(name: &str, second: i64, resource_version: u64, pool: u8) -> PendingC
             name: name.to_owned(),
         },
         spec,
-        owner: None,
+        preferences: Vec::new(),
     }
 }
 
@@ -40,7 +46,8 @@ fn pod(name: &str, pool: u8) -> IdlePod {
     IdlePod {
         pod: view(&json!({"metadata": {"name": name, "labels": {"pool": pool.to_string()}}})),
         deployment: None,
-        is_outdated: false,
+        zone: None,
+        class: CURRENT,
     }
 }
 
@@ -62,7 +69,8 @@ fn a_pod_is_reserved_once_and_by_its_latest_labels() {
         Some(IdlePod {
             pod: view(&json!({"metadata": metadata})),
             deployment: None,
-            is_outdated: false,
+            zone: None,
+            class: CURRENT,
         })
     };
     let mut queue = PendingQueue::default();
@@ -78,7 +86,7 @@ fn a_pod_is_reserved_once_and_by_its_latest_labels() {
         queue.set_claim(
             &second.to_string(),
             Some(PendingClaim {
-                owner: Some("me".into()),
+                preferences: vec![Preference::LastOwner("me".into())],
                 ..pending(&second.to_string(), second, 0, 0)
             }),
         );

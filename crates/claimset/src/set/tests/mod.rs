@@ -3,6 +3,7 @@
 mod decisions;
 mod order;
 mod reconciles;
+mod rollouts;
 
 use drover_api::claimset::keys;
 use serde_json::{Value, json};
@@ -36,5 +37,6 @@ fn replica(index: usize, state: &str) -> Replica {
     Replica {
         claim: view(&json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}})),
         pod,
+        zone: None,
     }
 }

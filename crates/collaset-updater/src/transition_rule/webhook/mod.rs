@@ -113,7 +113,8 @@ impl Caller {
             let parameters = parameters::of(&webhook.parameters, &pod);
             resources.push(json!({"apiVersion": "core/v1", "kind": "Pod", "name": name, "parameters": parameters}));
         }
-        let body = json!({"traceId": random_uuid(), "ruleName": input.rule_name, "stage": input.stage, "resources": resources});
+        let trace_id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_be_bytes());
+        let body = json!({"traceId": trace_id.into_uuid().to_string(), "ruleName": input.rule_name, "stage": input.stage, "resources": resources});
         client::call(&webhook.endpoint, &body).await
     }
 
@@ -129,18 +130,6 @@ impl Caller {
         let pod = with_timeout(READ_TIMEOUT, read).await;
         pod.map_err(|error| format!("cannot read pod {name}: {}", error_chain(&error)))
     }
-}
-
-fn random_uuid() -> String {
-    let hex = format!("{:032x}", fastrand::u128(..));
-    format!(
-        "{}-{}-4{}-8{}-{}",
-        &hex[..8],
-        &hex[8..12],
-        &hex[13..16],
-        &hex[17..20],
-        &hex[20..]
-    )
 }
 
 /// A task of the service that is being polled.

@@ -137,6 +137,7 @@ fn a_pod_that_is_not_running_is_deleted_without_a_restart() {
 fn a_restarted_pod_stays_held_while_its_command_runs() {
     let observe = |pod, running: &[_]| {
         let inputs = Inputs {
+            demand: None,
             ledger: Arc::default(),
             pods: vec![decode(&pod)],
             sandboxes: vec![decode(&being_deleted(pooled("s", 1)))],

@@ -98,3 +98,15 @@ fn an_ended_pod_that_still_runs_counts_against_pool_max_and_passes_on_its_failur
     assert_eq!(cluster.json_annotation("Pod", new, FAILURES_ANNOTATION), 3);
     assert_eq!(ledger(&cluster), json!({"epoch": 0}));
 }
+
+#[test]
+fn a_target_sizes_the_buffer_by_the_requested_pods() {
+    let target = json!({"spec": {"capacitySpec": {"target": {"waitSeconds": 0}}}});
+    let mut cluster = cluster(&merged(pool([1, 20, 0, 100]), target), &[], &[]);
+    assert_eq!(new_pods(cluster.settle()).len(), 1);
+    cluster.add("BatchSandbox", pooled("s", 8)).settle();
+    // The pool has a pod for each of the 8, and a buffer halfway between 8 and a quarter more.
+    assert_eq!(new_pods(&cluster).len(), 8 + 9);
+    let demand = &cluster.get("Pool", "p")["status"]["demand"];
+    assert_eq!(demand["requestsByIdlePods"], json!({"8": 8.0}));
+}

@@ -9,11 +9,12 @@ use drover_api::sandbox::{
     ACTIVE_AT_ANNOTATION, IdlePolicy, IdleStatus, PauseReason, SandboxPhase,
 };
 use drover_core::{conditions::stored_time, meta::MetaExt, text::shorten};
+use drover_runtime::deadline::after;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{observe::Observed, tasks::TaskSummary};
-use crate::model::{deadline::after, pause_state};
+use crate::model::pause_state;
 
 /// The most bytes of the annotation that the status repeats.
 const ACTIVE_AT_LIMIT: usize = 128;

@@ -4,12 +4,12 @@
 
 use drover_api::sandbox::{PauseReason, SandboxPhase};
 use drover_core::conditions;
-use drover_runtime::drain::NAME_REUSE_DELAY;
+use drover_runtime::{deadline::after, drain::NAME_REUSE_DELAY};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use crate::{
-    model::{deadline::after, pause_state},
+    model::pause_state,
     reasons::{PAUSE_FAILED, PAUSED},
     sandbox::spec::ParsedSandbox,
 };
