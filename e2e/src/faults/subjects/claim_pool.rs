@@ -104,11 +104,13 @@ pub(super) const SUBJECT: Subject = Subject {
     scenarios,
     random_step: |rng| match rng.usize(..10) {
         0..2 => set_spares(rng.usize(..3)),
-        2..5 => add_claim(format!("c{}", rng.usize(..4)), json!({})),
+        // At most one claim waits, because the order of two that were created in one second can vary.
+        2..5 => add_claim(format!("c{}", rng.usize(..=MAX_PODS)), json!({})),
         5 => change_template(),
         6 => expire(rng.usize(..9)),
         7 => delete_claim(rng.usize(..9)),
-        _ => disrupt_pod(PodLoss::Deletion, rng.usize(..9), pool_pods),
+        8 => disrupt_pod(PodLoss::Deletion, rng.usize(..9), pods_in_order_of_claims),
+        _ => disrupt_pod(PodLoss::Deletion, 0, |it| pods_in_pool_phase(it, "Idle")),
     },
 };
 
@@ -236,6 +238,13 @@ fn version(pool: &Value) -> &str {
 fn pool_pods(namespace: &NamespaceState) -> Vec<&Value> {
     let mut pods = namespace.all(POD);
     pods.retain(|pod| !pod.label(REVISION_LABEL).is_empty());
+    pods
+}
+
+/// The bound pods. Their own names differ from run to run.
+fn pods_in_order_of_claims(namespace: &NamespaceState) -> Vec<&Value> {
+    let mut pods = bound_pods(namespace);
+    pods.sort_by_key(|pod| pod.label(CLAIMED_BY_LABEL));
     pods
 }
 
