@@ -13,6 +13,7 @@ use drover_e2e::{
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use tokio::sync::oneshot;
 
 use crate::{
     claimset::{NO_DELAYS, PHASE_LABEL},
@@ -156,20 +157,32 @@ async fn only_a_client_that_renews_keeps_its_pod_across_a_restart_of_the_control
 }
 
 async fn an_outage_of_the_api_server_expires_no_lease(env: TestEnv) -> Result<()> {
+    const DURATION: Duration = Duration::from_secs(2 * LEASE_SECONDS);
     manifests::install_all_crds(&env.cluster.client()).await?;
     let _controller = env.start(ClaimSet).await?;
     add_pool(&env, claim_pool(json!({"maxIdle": 2}))).await?;
-    let leased = json!({"leaseDurationSeconds": LEASE_SECONDS});
+    let leased = json!({"leaseDurationSeconds": DURATION.as_secs()});
     let work = async {
         bind(&env, "renewing", leased.clone()).await?;
-        let outage = async {
-            bind(&env, "silent", leased.clone()).await?;
-            let length = tokio::time::sleep(Duration::from_secs(LEASE_SECONDS + 2));
-            Ok(env.cluster.without_api_server(length).await?)
+        bind(&env, "silent", leased.clone()).await?;
+        let (end, ended) = oneshot::channel();
+        let outage = env.cluster.without_api_server(async {
+            tokio::time::sleep(DURATION).await;
+            end.send(())
+        });
+        // The API server answers for a while before it reports that it is ready.
+        let first_answer = async {
+            ended.await?;
+            let answers = || async { Ok(env.api(CLAIM).get("silent").await.ok()) };
+            poll("an answer", answers).await.map(|_| Instant::now())
         };
-        while_renewing(&env, "silent", outage).await?;
-        // The end of this claim shows that the timers have run for a whole duration since the outage.
+        let (outage, first_answer) = tokio::join!(outage, first_answer);
+        assert!(outage?.is_ok());
         until_lost(&env, "silent", "LeaseExpired").await?;
+        assert!(
+            first_answer?.elapsed() >= DURATION / 2,
+            "the client had no time to renew"
+        );
         assert!(env.api(CLAIM).get("renewing").await?.is("Ready"));
         Ok(())
     };
