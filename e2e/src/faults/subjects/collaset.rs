@@ -102,7 +102,8 @@ pub(super) const SUBJECT: Subject = Subject {
             name: "never more pods than replicas, plus one replacement",
             holds: |transition| {
                 let is_replacement = !transition
-                    .created(POD)?
+                    .created(POD)
+                    .filter(|pod| !is_pull_pod(pod))?
                     .label("collaset.kusionstack.io/replace-pair-origin-name")
                     .is_empty();
                 let is_replacing = is_replacement
