@@ -9,7 +9,7 @@ use std::{path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use drover_api::batch::MAX_ITEMS;
 
-use crate::{connection::Connection, items::FileFormat};
+use crate::{connection::Connection, controller::Controller, items::FileFormat};
 
 /// Shows why Drover's objects are not ready, waits for them, and pauses, resumes, stops or restarts
 /// them. Runs batches, prints results and logs, forks or enters sandboxes, and drives the rollouts of
@@ -62,15 +62,15 @@ impl Output {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// List objects with their health, or show one object's root cause and its descendants
-    Status {
-        /// A kind to list, or one object
-        #[arg(value_name = "KIND[/NAME]")]
-        kind: Option<String>,
-        /// The name, if it was not given with the kind
-        name: Option<String>,
-        /// Show only the failed jobs of a RadixBatch, or the failed tasks of a BatchSandbox
-        #[arg(long)]
-        failed: bool,
+    Status(StatusArgs),
+    /// Check the installation: versions, leaders, permissions, CRDs, and original controllers that still run
+    Check {
+        /// The controllers that must be installed [default: those that are]
+        #[arg(value_name = "CONTROLLER")]
+        controllers: Vec<Controller>,
+        /// Check only the installation that this Helm release has made
+        #[arg(long, value_name = "NAME")]
+        release: Option<String>,
     },
     /// Wait until a rollout, batch or pool is done; fail with the root cause if it stalls
     Wait {
@@ -105,7 +105,7 @@ pub(crate) enum Command {
     Fork(ForkArgs),
     /// Claim a pod of a pool, wait for it, and print its address
     Claim(ClaimArgs),
-    /// Assess the health of manifests, without a cluster
+    /// Assess the health of saved objects by their status, without a cluster. It does not validate a spec
     Health {
         /// A YAML or JSON file, or - for standard input; can be repeated
         #[arg(short, long, value_name = "FILE", required = true)]
@@ -192,6 +192,24 @@ fn container_and_image(text: &str) -> Result<(String, String), &'static str> {
     parts
         .map(|(container, image)| (container.into(), image.into()))
         .ok_or("expected CONTAINER=IMAGE")
+}
+
+#[derive(Args)]
+pub(crate) struct StatusArgs {
+    /// A kind to list, or one object
+    #[arg(value_name = "KIND[/NAME]")]
+    pub(crate) kind: Option<String>,
+    /// The name, if it was not given with the kind
+    pub(crate) name: Option<String>,
+    /// Show only the failed jobs of a RadixBatch, or the failed tasks of a BatchSandbox
+    #[arg(long)]
+    pub(crate) failed: bool,
+    /// Show a row for every child and task of one object, even if there are more than 20
+    #[arg(long)]
+    pub(crate) full: bool,
+    /// Show one object again whenever it changes, until it is deleted
+    #[arg(short, long)]
+    pub(crate) watch: bool,
 }
 
 #[derive(Args)]

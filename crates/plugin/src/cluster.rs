@@ -1,9 +1,8 @@
 //! The plugin's client for the API server.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
-use drover_core::text::error_chain;
-use futures::{AsyncReadExt, Stream, StreamExt, future::join_all};
+use futures::{AsyncReadExt, Stream, TryStreamExt};
 use http::{Request, header::CONTENT_TYPE};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
@@ -20,7 +19,6 @@ use crate::{
     kind::Kind,
     object::{Fields, Object},
     target::{self, Target},
-    terminal,
 };
 
 const PAGE_SIZE: u32 = 500;
@@ -142,7 +140,7 @@ impl Cluster {
         .await
     }
 
-    async fn list_with(
+    pub(crate) async fn list_with(
         &self,
         kind: Kind,
         namespace: Option<&str>,
@@ -171,32 +169,30 @@ impl Cluster {
         }
     }
 
-    /// Lists the objects of `kinds`. A kind that cannot be listed gets only a warning, because the
-    /// output is still useful without it.
-    pub(crate) async fn list_readable(&self, kinds: &[Kind], namespace: &str) -> Vec<Object> {
-        let lists = join_all(kinds.iter().map(|kind| self.list(*kind, Some(namespace)))).await;
-        let readable = lists.into_iter().filter_map(|list| match list {
-            Err(Error::NotInstalled(_)) => None,
-            list => list
-                .inspect_err(|error| terminal::warn(&error_chain(error)))
-                .ok(),
-        });
-        readable.flatten().collect()
-    }
-
     pub(crate) async fn create(&self, kind: Kind, object: &Value) -> Result<Object, Error> {
-        self.post(kind, object, "").await
+        self.post(kind, Some(&self.namespace), object, "").await
     }
 
     /// Returns the object that a create would store. An unknown field is an error.
     pub(crate) async fn dry_run_create(&self, kind: Kind, object: &Value) -> Result<Object, Error> {
-        self.post(kind, object, "&dryRun=All&fieldValidation=Strict")
-            .await
+        self.post(
+            kind,
+            Some(&self.namespace),
+            object,
+            "&dryRun=All&fieldValidation=Strict",
+        )
+        .await
     }
 
     /// kube's `PostParams` lack `fieldValidation`, so `options` are part of the query.
-    async fn post(&self, kind: Kind, object: &Value, options: &str) -> Result<Object, Error> {
-        let api = self.api(kind, Some(&self.namespace));
+    pub(crate) async fn post(
+        &self,
+        kind: Kind,
+        namespace: Option<&str>,
+        object: &Value,
+        options: &str,
+    ) -> Result<Object, Error> {
+        let api = self.api(kind, namespace);
         let url = format!(
             "{}?fieldManager={FIELD_MANAGER}{options}",
             api.resource_url()
@@ -230,21 +226,10 @@ impl Cluster {
         .map(drop)
     }
 
-    /// Reads the log of a container, or its last `tail` lines.
-    pub(crate) async fn log(
-        &self,
-        pod: &str,
-        container: &str,
-        tail: Option<u32>,
-    ) -> Result<String, Error> {
-        let params = LogParams {
-            container: Some(container.to_owned()),
-            tail_lines: tail.map(i64::from),
-            ..LogParams::default()
-        };
+    pub(crate) async fn log(&self, pod: &str, params: &LogParams) -> Result<String, Error> {
         let read = async {
             let stream = Api::<Pod>::namespaced(self.client.clone(), &self.namespace)
-                .log_stream(pod, &params)
+                .log_stream(pod, params)
                 .await?;
             let mut bytes = Vec::new();
             std::pin::pin!(stream)
@@ -310,21 +295,28 @@ impl Cluster {
             watcher::watch_object(self.api(target.kind, Some(&self.namespace)), &target.name);
         versions
             .backoff(watcher::DefaultBackoff::default())
-            .map(move |version| {
-                let source = match version {
-                    Ok(stored) => return Ok(stored.map(|stored| Object::new(target.kind, stored))),
-                    Err(
-                        watcher::Error::InitialListFailed(error)
-                        | watcher::Error::WatchStartFailed(error),
-                    ) => error,
-                    Err(watcher::Error::WatchError(status)) => kube::Error::Api(status),
-                    Err(error) => kube::Error::Service(error_chain(&error).into()),
-                };
-                Err(Error::Request {
-                    action: format!("watch {target}"),
-                    source: source.into(),
-                })
-            })
+            .map_ok(|stored| stored.map(|stored| Object::new(target.kind, stored)))
+            .map_err(move |error| watch_error(target, error))
+    }
+
+    /// Streams the changes of the objects that match the field selector `fields`, in the current namespace.
+    /// The stream continues after an error.
+    pub(crate) fn watch_all(
+        &self,
+        kind: Kind,
+        fields: &str,
+    ) -> impl Stream<Item = Result<watcher::Event<DynamicObject>, Error>> + use<> {
+        let api = self.api(kind, Some(&self.namespace));
+        watcher(api, watcher::Config::default().fields(fields))
+            .default_backoff()
+            .map_err(move |error| watch_error(kind.plural(), error))
+    }
+}
+
+fn watch_error(what: impl Display, error: watcher::Error) -> Error {
+    Error::Request {
+        action: format!("watch {what}"),
+        source: drover_runtime::from_watcher(error).into(),
     }
 }
 

@@ -47,6 +47,8 @@ pub(crate) enum Error {
     NotInstalled(Kind),
     #[error("the cluster has none of Drover's CRDs")]
     NothingInstalled,
+    #[error("none of Drover's controllers was found")]
+    NoController,
 
     #[error("cannot {verb} {target}")]
     Edit {
@@ -62,6 +64,8 @@ pub(crate) enum Error {
         timeout: Duration,
         cause: String,
     },
+    #[error("{0} of the checks failed")]
+    ChecksFailed(usize),
     #[error("{0} was deleted")]
     Deleted(Target),
     #[error(

@@ -9,11 +9,15 @@ use drover_api::{
     sandbox::{BatchSandbox, Pool, SandboxSnapshot},
 };
 use k8s_openapi::api::{
+    admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
     apps::v1::{ControllerRevision, Deployment, StatefulSet},
+    authorization::v1::{LocalSubjectAccessReview, SubjectAccessReview},
     batch::v1::Job,
-    core::v1::{ConfigMap, PersistentVolumeClaim, Pod},
+    coordination::v1::Lease,
+    core::v1::{ConfigMap, Event, PersistentVolumeClaim, Pod, ResourceQuota},
 };
-use kube::{CustomResourceExt, api::ApiResource};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{CustomResourceExt, Resource, api::ApiResource};
 use serde::Serialize;
 
 use crate::error::Error;
@@ -47,10 +51,18 @@ pub(crate) enum Kind {
     Pod,
     ConfigMap,
     ControllerRevision,
+    CustomResourceDefinition,
     Deployment,
+    Event,
+    Lease,
+    LocalSubjectAccessReview,
+    MutatingWebhookConfiguration,
     PersistentVolumeClaim,
     ResourceContext,
+    ResourceQuota,
     StatefulSet,
+    SubjectAccessReview,
+    ValidatingWebhookConfiguration,
 }
 
 impl Kind {
@@ -102,6 +114,9 @@ impl Kind {
         fn custom<K: CustomResourceExt>() -> (ApiResource, &'static [&'static str]) {
             (K::api_resource(), K::shortnames())
         }
+        fn built_in<K: Resource<DynamicType = ()>>() -> (ApiResource, &'static [&'static str]) {
+            (ApiResource::erase::<K>(&()), &[])
+        }
         match self {
             Self::BatchSandbox => custom::<BatchSandbox>(),
             Self::Pool => custom::<Pool>(),
@@ -115,13 +130,21 @@ impl Kind {
             Self::CNClaim => custom::<CNClaim>(),
             Self::OperationJob => custom::<OperationJob>(),
             Self::ResourceContext => custom::<ResourceContext>(),
-            Self::ControllerRevision => (ApiResource::erase::<ControllerRevision>(&()), &[]),
+            Self::ControllerRevision => built_in::<ControllerRevision>(),
             Self::Deployment => (ApiResource::erase::<Deployment>(&()), &["deploy"]),
             Self::StatefulSet => (ApiResource::erase::<StatefulSet>(&()), &["sts"]),
-            Self::PersistentVolumeClaim => (ApiResource::erase::<PersistentVolumeClaim>(&()), &[]),
-            Self::Job => (ApiResource::erase::<Job>(&()), &[]),
-            Self::ConfigMap => (ApiResource::erase::<ConfigMap>(&()), &[]),
-            Self::Pod => (ApiResource::erase::<Pod>(&()), &[]),
+            Self::PersistentVolumeClaim => built_in::<PersistentVolumeClaim>(),
+            Self::Job => built_in::<Job>(),
+            Self::ConfigMap => built_in::<ConfigMap>(),
+            Self::Pod => built_in::<Pod>(),
+            Self::CustomResourceDefinition => built_in::<CustomResourceDefinition>(),
+            Self::Event => built_in::<Event>(),
+            Self::Lease => built_in::<Lease>(),
+            Self::LocalSubjectAccessReview => built_in::<LocalSubjectAccessReview>(),
+            Self::MutatingWebhookConfiguration => built_in::<MutatingWebhookConfiguration>(),
+            Self::ResourceQuota => built_in::<ResourceQuota>(),
+            Self::SubjectAccessReview => built_in::<SubjectAccessReview>(),
+            Self::ValidatingWebhookConfiguration => built_in::<ValidatingWebhookConfiguration>(),
         }
     }
 
@@ -151,13 +174,11 @@ impl Kind {
         match self {
             Self::BatchSandbox => &[Self::Pool, Self::SandboxSnapshot, Self::Job, Self::Pod],
             Self::SandboxSnapshot | Self::RadixBatch => &[Self::Job, Self::Pod],
-            Self::CNClaimSet => &[Self::CNClaim, Self::Pod],
-            Self::Pool
-            | Self::CNPool
-            | Self::CollaSet
-            | Self::PodDecoration
-            | Self::CNClaim
-            | Self::Job => &[Self::Pod],
+            Self::CNClaimSet => &[Self::CNClaim, Self::CNPool, Self::Pod],
+            Self::CNClaim => &[Self::CNPool, Self::Pod],
+            Self::Pool | Self::CNPool | Self::CollaSet | Self::PodDecoration | Self::Job => {
+                &[Self::Pod]
+            }
             _ => &[],
         }
     }

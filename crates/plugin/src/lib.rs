@@ -10,11 +10,14 @@
 //! The plugin talks only to the API server, so it works with any subset of the controllers installed.
 //! `plan` and `convert` run the CollaSet controller's code within the plugin.
 
+mod check;
 mod cli;
 mod cluster;
 mod commands;
 mod connection;
+mod controller;
 mod convert;
+mod diagnosis;
 mod edit;
 mod error;
 mod input;
@@ -43,6 +46,11 @@ use crate::{cli::Cli, error::Error, kubectl::Kubectl};
 
 /// kubectl runs a program of this name to complete the arguments of `kubectl drover`.
 const COMPLETER: &str = "kubectl_complete-drover";
+
+/// Returns the definition of the command line, from which its reference is generated.
+pub fn command() -> clap::Command {
+    Cli::command()
+}
 
 /// Parses the process's command line and runs the command.
 pub fn main() -> ExitCode {

@@ -1,11 +1,14 @@
 //! Kubernetes objects, stored as JSON and read leniently. A field that is missing or has the wrong
 //! type reads as its default value, and does not affect the other fields.
 
+use std::collections::BTreeMap;
+
 use drover_api::{
     batch::{Array, ArrayRequest, ArrayStatus, FinalPhase, Layout},
     sandbox::BatchSandboxSpec,
 };
 use drover_core::conditions::Condition;
+use jiff::Timestamp;
 use kube::{
     api::DynamicObject,
     core::object::{HasSpec, HasStatus},
@@ -28,6 +31,11 @@ pub(crate) trait Fields {
     /// Returns the non-negative integer at `pointer`, or 0.
     fn count(&self, pointer: &str) -> u64 {
         self.at(pointer).as_u64().unwrap_or(0)
+    }
+
+    /// Returns the timestamp at `pointer`.
+    fn time(&self, pointer: &str) -> Option<Timestamp> {
+        self.text(pointer).parse().ok()
     }
 
     /// Returns the items of the array at `pointer`, or no items.
@@ -144,6 +152,10 @@ impl Object {
             .unwrap_or_default()
     }
 
+    pub(crate) fn labels(&self) -> BTreeMap<String, String> {
+        decode_or_default(self.at("/metadata/labels"))
+    }
+
     pub(crate) fn is_controlled_by(&self, owner: &Self) -> bool {
         let mut references = self.list("/metadata/ownerReferences").iter();
         references.any(|it| it["controller"] == true && it["uid"] == owner.uid())
@@ -160,10 +172,21 @@ impl Object {
         !self.at("/metadata/deletionTimestamp").is_null()
     }
 
+    /// Whether no controller has written the status yet. Drover's CRDs default `observedGeneration` to -1.
+    pub(crate) fn is_unobserved(&self) -> bool {
+        self.at("/status").is_null() || *self.at("/status/observedGeneration") == -1
+    }
+
     /// Whether the status describes an earlier generation of the spec.
     pub(crate) fn has_stale_status(&self) -> bool {
         let observed = self.at("/status/observedGeneration").as_i64();
         observed.is_some() && observed < self.at("/metadata/generation").as_i64()
+    }
+
+    /// Returns when an [Event](Kind::Event) last occurred.
+    pub(crate) fn last_seen(&self) -> Option<Timestamp> {
+        let fields = ["/series/lastObservedTime", "/lastTimestamp", "/eventTime"];
+        fields.iter().find_map(|field| self.time(field))
     }
 
     pub(crate) fn condition(&self, type_: &str) -> Option<Condition> {

@@ -1,7 +1,10 @@
 //! Renders the tables and trees of the text output. Text that comes from objects is sanitized here,
 //! so that it cannot send control sequences to the terminal.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
 
 use anstyle::{AnsiColor, Style};
 use drover_core::{health::Code, text::shorten};
@@ -11,13 +14,17 @@ use tabwriter::TabWriter;
 use crate::{
     error::Error,
     report::{FailedItems, TreeNode},
-    sandbox::Task,
-    terminal::sanitize,
+    sandbox::{Task, TaskPhase},
+    terminal::{escape, sanitize},
 };
 
 /// Messages are truncated, because a container runtime's error can fill a screen. Only the first
 /// line of a tree shows a cause in full.
 const MESSAGE_LIMIT: usize = 160;
+
+/// An object with more children or tasks than this is summarised.
+const MOST_ROWS: usize = 20;
+const ROWS_OF_A_SUMMARY: usize = 10;
 
 /// A table whose columns are aligned as in kubectl.
 #[derive(Default)]
@@ -100,48 +107,113 @@ pub(crate) fn list(
     table.finish()
 }
 
-/// Renders the root cause, followed by the tree of the object and its descendants.
-pub(crate) fn tree(root: &TreeNode) -> Result<String, Error> {
-    fn add_rows(table: &mut Table, node: &TreeNode, prefix: &str, indent: &str) {
-        let name = Cell(format!("{prefix}{}/{}", node.kind, sanitize(&node.name)));
-        table.row([
-            name,
-            Cell::health(Some(node.status)),
-            shorten(&node.message, MESSAGE_LIMIT).into(),
-        ]);
-        for (index, child) in node.children.iter().enumerate() {
-            let (connector, child_indent) = if index + 1 == node.children.len() {
-                ("└─ ", "   ")
-            } else {
-                ("├─ ", "│  ")
-            };
-            add_rows(
-                table,
-                child,
-                &format!("{indent}{connector}"),
-                &format!("{indent}{child_indent}"),
-            );
-        }
-    }
-    let mut table = Table::default();
-    table.row(["NAME", "HEALTH", "MESSAGE"].map(Cell::from));
-    add_rows(&mut table, root, "", "");
-    let bold = Style::new().bold();
-    let headline = root
-        .cause
-        .as_ref()
-        .map(|cause| format!("{bold}{}{bold:#}\n\n", sanitize(&cause.message)));
-    let failed = root.failed.as_ref().map(failed_items).unwrap_or_default();
-    Ok(headline.unwrap_or_default() + &failed + &table.finish()? + &tasks(&root.tasks)?)
+/// How many rows a tree has.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(crate) enum Detail {
+    /// Of many children or tasks, only the worst have a row, and the others are counted.
+    Summary,
+    Full,
 }
 
-fn tasks(tasks: &[Task]) -> Result<String, Error> {
+impl Detail {
+    /// Returns the items that get a row, in their order, and a count of the others by `state`. `rank` sorts the worst
+    /// item first.
+    fn select<T, R: Ord>(
+        self,
+        items: &[T],
+        rank: impl Fn(&T) -> R,
+        state: impl Fn(&T) -> String,
+    ) -> (Vec<&T>, Option<String>) {
+        if self == Self::Full || items.len() <= MOST_ROWS {
+            return (items.iter().collect(), None);
+        }
+        let mut shown = Vec::from_iter(items.iter().enumerate());
+        shown.sort_by_key(|(_, item)| rank(item));
+        let others = shown.split_off(ROWS_OF_A_SUMMARY);
+        shown.sort_by_key(|(position, _)| *position);
+        let mut counts = BTreeMap::new();
+        for (_, item) in &others {
+            *counts.entry(state(item)).or_insert(0) += 1;
+        }
+        let counts = Vec::from_iter(
+            counts
+                .iter()
+                .map(|(state, count)| format!("{count} {state}")),
+        );
+        let summary = format!("{}; --full shows all", counts.join(", "));
+        (
+            shown.into_iter().map(|(_, item)| item).collect(),
+            Some(summary),
+        )
+    }
+}
+
+/// Renders the root cause, followed by the tree of the object and its descendants.
+pub(crate) fn tree(root: &TreeNode, detail: Detail) -> Result<String, Error> {
+    let mut table = Table::default();
+    table.row(["NAME", "HEALTH", "MESSAGE"].map(Cell::from));
+    add_tree_rows(&mut table, root, "", "", detail);
+    let bold = Style::new().bold();
+    let headlines = root
+        .no_controller
+        .iter()
+        .chain(root.cause.as_ref().map(|cause| &cause.message));
+    let mut text =
+        String::from_iter(headlines.map(|line| format!("{bold}{}{bold:#}\n\n", sanitize(line))));
+    if !root.log.is_empty() {
+        let lines = root.log.iter().map(|line| format!("  {}\n", escape(line)));
+        text += &format!(
+            "The container's log ends with:\n{}\n",
+            String::from_iter(lines)
+        );
+    }
+    text.extend(root.failed.as_ref().map(failed_items));
+    Ok(text + &table.finish()? + &tasks(&root.tasks, detail)?)
+}
+
+fn add_tree_rows(table: &mut Table, node: &TreeNode, prefix: &str, indent: &str, detail: Detail) {
+    table.row([
+        Cell(format!("{prefix}{}/{}", node.kind, sanitize(&node.name))),
+        Cell::health(Some(node.status)),
+        shorten(&node.message, MESSAGE_LIMIT).into(),
+    ]);
+    let (children, others) = detail.select(&node.children, TreeNode::rank, |it| {
+        format!("{:?}", it.status)
+    });
+    for (index, child) in children.iter().enumerate() {
+        let (connector, child_indent) = if index + 1 == node.children.len() {
+            ("└─ ", "   ")
+        } else {
+            ("├─ ", "│  ")
+        };
+        let (prefix, indent) = (
+            format!("{indent}{connector}"),
+            format!("{indent}{child_indent}"),
+        );
+        add_tree_rows(table, child, &prefix, &indent, detail);
+    }
+    if let Some(others) = others {
+        let count = node.children.len() - children.len();
+        table.row([
+            Cell(format!("{indent}└─ {count} more")),
+            "".into(),
+            others.into(),
+        ]);
+    }
+}
+
+fn tasks(tasks: &[Task], detail: Detail) -> Result<String, Error> {
     if tasks.is_empty() {
         return Ok(String::new());
     }
     let mut table = Table::default();
     table.row(["TASK", "PHASE", "EXIT", "POD", "MESSAGE"].map(Cell::from));
-    for task in tasks {
+    let rank = |task: &Task| {
+        [TaskPhase::Failed, TaskPhase::Running, TaskPhase::Waiting].map(|it| task.phase != it)
+    };
+    let (shown, others) = detail.select(tasks, rank, |task| format!("{:?}", task.phase));
+    let others = others.map(|it| format!("{} more: {it}\n", tasks.len() - shown.len()));
+    for task in shown {
         let message = format!("{}: {}", task.reason, task.message);
         let cells = [
             task.index.to_string(),
@@ -152,7 +224,11 @@ fn tasks(tasks: &[Task]) -> Result<String, Error> {
         ];
         table.row(cells.map(Cell::from));
     }
-    Ok(format!("\n{}", table.finish()?))
+    Ok(format!(
+        "\n{}{}",
+        table.finish()?,
+        others.unwrap_or_default()
+    ))
 }
 
 fn failed_items(failed: &FailedItems) -> String {

@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::object::{Fields, Object};
 
 /// One task of a sandbox.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Task {
     pub(crate) index: usize,

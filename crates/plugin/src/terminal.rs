@@ -1,6 +1,10 @@
 //! Writes output to a terminal, a file or a pipe.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeSet,
+    io::{self, IsTerminal, Write},
+    sync::Mutex,
+};
 
 use serde::Serialize;
 
@@ -46,12 +50,17 @@ pub(crate) fn print_lines<'a>(lines: impl Iterator<Item = &'a str>) -> Result<()
 
 /// Writes `value` to standard output as JSON or YAML.
 pub(crate) fn print_as(format: Format, value: &impl Serialize) -> Result<(), Error> {
+    print(&serialize(format, value)?)
+}
+
+/// Returns `value` as JSON or YAML that is safe to print.
+pub(crate) fn serialize(format: Format, value: &impl Serialize) -> Result<String, Error> {
     if format == Format::Yaml {
         let yaml = serde_saphyr::to_string(value).map_err(io::Error::other);
         let yaml = yaml.map_err(Error::Output)?;
         // Outside double quotes, YAML cannot escape a character. JSON can, and is valid YAML too.
         if !yaml.chars().any(|c| needs_escaping(c) && c != '\n') {
-            return print(&yaml);
+            return Ok(yaml);
         }
     }
     let json = serde_json::to_string_pretty(value).map_err(|error| Error::Output(error.into()))?;
@@ -64,7 +73,12 @@ pub(crate) fn print_as(format: Format, value: &impl Serialize) -> Result<(), Err
             text.push(c)
         }
     }
-    print(&text)
+    Ok(text)
+}
+
+/// Clears the screen, and returns whether standard output is a terminal.
+pub(crate) fn clear_screen() -> bool {
+    io::stdout().is_terminal() && write!(io::stdout(), "\x1b[H\x1b[2J").is_ok()
 }
 
 /// Writes a line to standard error. An error is ignored, because there is nowhere to report it.
@@ -74,4 +88,15 @@ pub(crate) fn note(line: &str) {
 
 pub(crate) fn warn(line: &str) {
     note(&format!("warning: {line}"));
+}
+
+/// Like [`warn`], for a problem that can recur while a command runs.
+pub(crate) fn warn_once(line: &str) {
+    static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if PRINTED
+        .lock()
+        .is_ok_and(|mut printed| printed.insert(line.into()))
+    {
+        warn(line);
+    }
 }

@@ -22,6 +22,7 @@ mod emulation;
 mod entry_point;
 mod error;
 pub mod json;
+pub mod leader_info;
 mod manager;
 mod metrics;
 pub mod names;
@@ -52,6 +53,7 @@ pub use process::{
     Program,
     client::{Fence, with_timeout},
     flags::{Flags, parse_duration, parse_namespace},
+    selector::parse as parse_selector,
 };
 pub use status_update::StatusUpdate;
 pub use tasks::{Task, TaskContext, TaskStatus, Tasks};

@@ -55,6 +55,7 @@ mod object_size;
 mod pause;
 mod pause_safety;
 mod plugin;
+mod plugin_causes;
 mod pool;
 mod pool_edits;
 mod pool_load;
@@ -175,6 +176,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         limits::cases(),
         examples::cases(),
         plugin::cases(),
+        plugin_causes::cases(),
         upstream::if_files_are_available(upstream::cases()),
     ];
     modules.into_iter().flatten().collect()

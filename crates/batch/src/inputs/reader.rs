@@ -33,11 +33,14 @@ pub(crate) struct Kind {
     pub(crate) lists_specs: bool,
     /// Whether an object that the controller may not read counts as absent.
     pub(crate) is_optional: bool,
+    /// The chart value without which the controller may not read the kind.
+    pub(crate) chart_value: Option<&'static str>,
 }
 
 impl Kind {
     pub(crate) const POD: Self = Self::new("Pod", "api/v1", "pods");
-    pub(crate) const SECRET: Self = Self::new("Secret", "api/v1", "secrets");
+    pub(crate) const SECRET: Self =
+        Self::new("Secret", "api/v1", "secrets").granted_by("allowSecrets");
 
     pub(crate) const fn new(name: &'static str, api: &'static str, plural: &'static str) -> Self {
         Self {
@@ -47,7 +50,13 @@ impl Kind {
             is_namespaced: true,
             lists_specs: false,
             is_optional: false,
+            chart_value: None,
         }
+    }
+
+    pub(crate) const fn granted_by(mut self, chart_value: &'static str) -> Self {
+        self.chart_value = Some(chart_value);
+        self
     }
 
     /// A builder of requests for the objects of this kind.
@@ -142,7 +151,15 @@ impl Task for Reader {
                         format!("list the {} with the labels {labels}", kind.plural)
                     }
                 };
-                let message = format!("cannot {action}: {}", error_chain(&error));
+                let cause = match (&error, kind.chart_value) {
+                    (kube::Error::Api(status), Some(value)) if status.code == 403 => {
+                        format!(
+                            "that is forbidden to the controller; set the chart's value {value} to true"
+                        )
+                    }
+                    _ => error_chain(&error),
+                };
+                let message = format!("cannot {action}: {cause}");
                 Err(Cause::new(reasons::FAILED_READ, message))
             }
         };

@@ -10,9 +10,13 @@ use crate::{
     reasons,
 };
 
+const COMPONENTS_VALUE: &str = "radix.components";
+
 pub(crate) const CONFIG_MAP: Kind = Kind::new("ConfigMap", "api/v1", "configmaps");
-pub(crate) const DEPLOYMENT: Kind = Kind::new("Deployment", "apis/apps/v1", "deployments");
-pub(crate) const PVC: Kind = Kind::new("PersistentVolumeClaim", "api/v1", "persistentvolumeclaims");
+pub(crate) const DEPLOYMENT: Kind =
+    Kind::new("Deployment", "apis/apps/v1", "deployments").granted_by(COMPONENTS_VALUE);
+pub(crate) const PVC: Kind = Kind::new("PersistentVolumeClaim", "api/v1", "persistentvolumeclaims")
+    .granted_by(COMPONENTS_VALUE);
 pub(crate) const SECRET_PROVIDER_CLASS: Kind = Kind {
     lists_specs: true,
     ..Kind::new(
@@ -20,6 +24,7 @@ pub(crate) const SECRET_PROVIDER_CLASS: Kind = Kind {
         "apis/secrets-store.csi.x-k8s.io/v1",
         "secretproviderclasses",
     )
+    .granted_by(COMPONENTS_VALUE)
 };
 /// A RadixRegistration describes an application. It supplies only an optional label, and a controller that
 /// is confined to one namespace is not allowed to read it.

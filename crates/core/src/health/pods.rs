@@ -67,11 +67,7 @@ fn progress_message(pod: &PodView, long_running: bool) -> String {
             unscheduled.reason, unscheduled.message
         );
     }
-    let mut containers = pod
-        .status
-        .init_container_statuses
-        .iter()
-        .chain(&pod.status.container_statuses);
+    let mut containers = pod.all_container_statuses();
     if let Some((name, waiting)) =
         containers.find_map(|status| Some((&status.name, status.state.waiting.as_ref()?)))
     {

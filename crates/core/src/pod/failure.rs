@@ -113,16 +113,9 @@ fn is_failed_exit(exit: &Terminated) -> bool {
     exit.exit_code != 0 || exit.reason == "OOMKilled"
 }
 
-fn all_containers(pod: &PodView) -> impl Iterator<Item = &ContainerStatus> {
-    pod.status
-        .init_container_statuses
-        .iter()
-        .chain(&pod.status.container_statuses)
-}
-
 /// Returns the failure of the first container whose image name the kubelet cannot parse.
 pub(crate) fn invalid_image(pod: &PodView) -> Option<Failure> {
-    all_containers(pod).find_map(|container| {
+    pod.all_container_statuses().find_map(|container| {
         let waiting = container.state.waiting.as_deref()?;
         (waiting.reason == INVALID_IMAGE_NAME).then(|| Failure::waiting(container, waiting))
     })
@@ -131,7 +124,7 @@ pub(crate) fn invalid_image(pod: &PodView) -> Option<Failure> {
 /// Returns the failure of the first unready container that is waiting with an error, or whose last
 /// exit was a failure.
 pub(crate) fn failing_container(pod: &PodView) -> Option<Failure> {
-    all_containers(pod)
+    pod.all_container_statuses()
         .filter(|container| !container.ready)
         .find_map(|container| {
             if let Some(waiting) = container.state.waiting.as_deref()
@@ -139,11 +132,7 @@ pub(crate) fn failing_container(pod: &PodView) -> Option<Failure> {
             {
                 return Some(Failure::waiting(container, waiting));
             }
-            let exit = container
-                .state
-                .terminated
-                .as_deref()
-                .or(container.last_state.terminated.as_deref())?;
+            let exit = container.last_exit()?;
             is_failed_exit(exit).then(|| Failure::exited(container, exit))
         })
 }

@@ -276,7 +276,19 @@ pub struct Terminated {
     pub finished_at: Option<Time>,
 }
 
+impl ContainerStatus {
+    /// Returns how the container's current run has ended, or else its previous run.
+    pub fn last_exit(&self) -> Option<&Terminated> {
+        (self.state.terminated.as_deref()).or(self.last_state.terminated.as_deref())
+    }
+}
+
 impl PodView {
+    /// Returns the statuses of the init containers, and then those of the app containers.
+    pub fn all_container_statuses(&self) -> impl Iterator<Item = &ContainerStatus> {
+        (self.status.init_container_statuses.iter()).chain(&self.status.container_statuses)
+    }
+
     /// Whether the condition `Ready` is true.
     pub fn is_ready(&self) -> bool {
         conditions::is_true(&self.status.conditions, conditions::READY)

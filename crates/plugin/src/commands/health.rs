@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::{
     cli::Format,
     error::Error,
+    kind::Kind,
     manifests,
     object::Fields,
     render::{Cell, Table},
@@ -70,6 +71,23 @@ fn assess(object: &Value) -> ObjectHealth {
         kind: object.text("/kind").to_owned(),
         name,
         status,
-        message: message.unwrap_or_default(),
+        message: message.unwrap_or_else(|| why_unassessed(object).to_owned()),
+    }
+}
+
+fn why_unassessed(object: &Value) -> &'static str {
+    let has_status = object["status"]
+        .as_object()
+        .is_some_and(|it| !it.is_empty());
+    let is_drovers = Kind::CUSTOM
+        .iter()
+        .map(|kind| kind.resource())
+        .any(|it| object["kind"] == it.kind && object["apiVersion"] == it.api_version);
+    match (has_status, is_drovers) {
+        (true, _) => "its status has no conditions that tell its health",
+        (false, true) => {
+            "it has no status, which its controller writes once it is applied; kubectl apply --dry-run=server validates it"
+        }
+        (false, false) => "it has no status to assess",
     }
 }

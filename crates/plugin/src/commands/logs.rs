@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use drover_api::batch::{BATCH_LABEL, BATCH_UID_ANNOTATION, JOB_LABEL};
 use drover_core::text::error_chain;
+use kube::api::LogParams;
 
 use crate::{
     cli::LogsArgs,
@@ -100,7 +101,12 @@ async fn print_attempts(
             "" => pod.text("/spec/containers/0/name"),
             name => name,
         };
-        match cluster.log(pod.name(), container, tail).await {
+        let params = LogParams {
+            container: Some(container.to_owned()),
+            tail_lines: tail.map(i64::from),
+            ..LogParams::default()
+        };
+        match cluster.log(pod.name(), &params).await {
             Ok(log) => body(&log)?,
             // The container has not started, or the pod has just been deleted.
             Err(error) if matches!(error.code(), Some(400 | 404)) => {

@@ -1,6 +1,7 @@
 //! The subcommands, which make the API requests and print the output.
 
 mod change;
+mod check;
 mod claim;
 pub(crate) mod complete;
 mod convert;
@@ -16,15 +17,17 @@ mod sandbox_logs;
 mod sandbox_pod;
 mod set_logs;
 mod status;
+mod status_watch;
 mod wait;
 
 use drover_api::batch::FinalPhase;
 use jiff::Timestamp;
 
-use self::{rollout::Request, sandbox_pod::PodCommand};
+use self::{check::Scope, rollout::Request, sandbox_pod::PodCommand};
 use crate::{
-    cli::{Cli, Command, LogsArgs, ObjectArgs, SetCommand},
+    cli::{Cli, Command, LogsArgs, ObjectArgs, SetCommand, StatusArgs},
     cluster::Cluster,
+    connection::if_set,
     edit::Verb,
     error::Error,
     kind::Kind,
@@ -41,10 +44,10 @@ pub(crate) async fn run(cli: Cli, kubectl: &Kubectl) -> Result<(), Error> {
     } = cli;
     // As in kubectl, a single object cannot be looked up across namespaces.
     let is_list = match &command {
-        Command::Status { kind, name, .. } => {
+        Command::Status(StatusArgs { kind, name, .. }) => {
             name.is_none() && kind.as_ref().is_none_or(|it| !it.contains('/'))
         }
-        Command::Health { .. } | Command::Completion { .. } => true,
+        Command::Check { .. } | Command::Health { .. } | Command::Completion { .. } => true,
         _ => false,
     };
     if all_namespaces && !is_list {
@@ -121,34 +124,18 @@ pub(crate) async fn run(cli: Cli, kubectl: &Kubectl) -> Result<(), Error> {
                 target => sandbox_logs::run(&connect()?, kubectl, &target, &args).await,
             }
         }
-        Command::Status {
-            kind,
-            name,
-            failed: true,
+        Command::Status(args) => status::run(&connection, args, all_namespaces, format()?).await,
+        Command::Check {
+            controllers,
+            release,
         } => {
-            let kind = kind.ok_or(Error::NoName(Kind::RadixBatch))?;
-            let (target, format) = (runner("--failed", &ObjectArgs { kind, name })?, format()?);
-            status::show_failed(&connect()?, &target, format).await
-        }
-        Command::Status { kind, name, .. } => {
-            let format = format()?;
-            match kind
-                .map(|kind| target::parse(&kind, name.as_deref()))
-                .transpose()?
-            {
-                Some((kind, Some(name))) => {
-                    status::show(&connect()?, &Target { kind, name }, format).await
-                }
-                list => {
-                    status::list(
-                        &connect()?,
-                        list.map(|(kind, _)| kind),
-                        all_namespaces,
-                        format,
-                    )
-                    .await
-                }
-            }
+            let (format, namespace) = (format()?, if_set(&connection.namespace));
+            let scope = Scope {
+                controllers,
+                namespace,
+                release,
+            };
+            check::run(&connect()?, &scope, format).await
         }
         Command::Health { filename } => health::run(&filename, format()?),
         Command::Completion { shell } => complete::script(shell),

@@ -7,6 +7,7 @@ use drover_api::{batch::items_hash, results::OWNER_LABEL};
 use crate::{
     cli::Output,
     cluster::Cluster,
+    diagnosis::{Evidence, Query},
     error::Error,
     kind::Kind,
     object::{ArrayView, Fields, Object},
@@ -28,10 +29,10 @@ pub(super) async fn run(
     }
     let pages = read_pages(cluster, &object).await?;
     if object.kind == Kind::BatchSandbox {
-        let pods = cluster
-            .list_readable(&[Kind::Pod], object.namespace())
+        let mut pods = Evidence::default();
+        pods.read(cluster, object.namespace(), [Query::all(Kind::Pod)])
             .await;
-        let rows = task_results::rows(&object, &Vec::from_iter(&pods), &by_key(&pages));
+        let rows = task_results::rows(&object, &Vec::from_iter(&pods.objects), &by_key(&pages));
         print_tasks(&object, rows, only_failed, output)
     } else {
         print_jobs(cluster, &object, &by_key(&pages), only_failed, output).await

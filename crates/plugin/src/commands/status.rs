@@ -1,67 +1,104 @@
 //! The `status` command. It lists objects with their health, or shows one object as a tree of its
 //! descendants, with the root cause if the object is unhealthy. [`crate::report`] builds the trees.
 
-use std::collections::BTreeSet;
-
 use drover_core::{health::Code, text::error_chain};
 use futures::{StreamExt, future::join_all, stream};
 use jiff::Timestamp;
 
+use super::status_watch;
 use crate::{
-    cli::Format,
+    cli::{Format, StatusArgs},
     cluster::Cluster,
+    connection::Connection,
+    diagnosis,
     error::Error,
     kind::Kind,
     object::Object,
-    render,
-    report::{self, ChildIndex, TreeNode},
-    sandbox::{self, TaskPhase},
-    target::Target,
+    render::{self, Detail},
+    report::TreeNode,
+    sandbox::TaskPhase,
+    target::{self, Target},
     terminal,
 };
 
 /// The number of namespaces whose descendants are listed at once.
 const NAMESPACE_CONCURRENCY: usize = 4;
 
-pub(super) async fn show(
-    cluster: &Cluster,
-    target: &Target,
-    output: Option<Format>,
-) -> Result<(), Error> {
-    print_tree(&tree(cluster, &cluster.get(target).await?).await, output)
+/// What to show of one object's tree.
+#[derive(Clone, Copy)]
+pub(super) struct View {
+    /// Whether to show only the failed jobs of a batch, or the failed tasks of a sandbox.
+    pub(super) only_failed: bool,
+    pub(super) detail: Detail,
+    pub(super) output: Option<Format>,
 }
 
-/// Shows a batch with only its failed jobs, or a sandbox with only its failed tasks.
-pub(super) async fn show_failed(
-    cluster: &Cluster,
-    target: &Target,
-    output: Option<Format>,
-) -> Result<(), Error> {
-    let mut tree = tree(cluster, &cluster.get(target).await?).await;
-    tree.children.retain(|job| job.status == Code::Degraded);
-    tree.tasks.retain(|task| task.phase == TaskPhase::Failed);
-    print_tree(&tree, output)
-}
+impl View {
+    /// Adds the log of the container at fault to `tree`, and removes the rows that were not asked for.
+    pub(super) async fn prepare(self, cluster: &Cluster, mut tree: TreeNode) -> TreeNode {
+        diagnosis::add_log(cluster, &mut tree).await;
+        if self.only_failed {
+            tree.children.retain(|job| job.status == Code::Degraded);
+            tree.tasks.retain(|task| task.phase == TaskPhase::Failed);
+        }
+        tree
+    }
 
-fn print_tree(tree: &TreeNode, output: Option<Format>) -> Result<(), Error> {
-    match output {
-        Some(format) => terminal::print_as(format, tree),
-        None => terminal::print(&render::tree(tree)?),
+    pub(super) fn render(self, tree: &TreeNode) -> Result<String, Error> {
+        match self.output {
+            Some(format) => terminal::serialize(format, tree),
+            None => render::tree(tree, self.detail),
+        }
     }
 }
 
-/// Lists the possible descendants of `root`, and builds its tree.
-pub(super) async fn tree(cluster: &Cluster, root: &Object) -> TreeNode {
-    let kinds = root.kind.descendant_kinds();
-    let descendants = cluster.list_readable(kinds, root.namespace()).await;
-    let pods = Vec::from_iter(descendants.iter().filter(|it| it.kind == Kind::Pod));
-    TreeNode {
-        tasks: sandbox::tasks(root, &pods),
-        ..TreeNode::of(root, &ChildIndex::new(&descendants))
+pub(super) async fn run(
+    connection: &Connection,
+    args: StatusArgs,
+    all_namespaces: bool,
+    output: Option<Format>,
+) -> Result<(), Error> {
+    let parsed = args
+        .kind
+        .map(|kind| target::parse(&kind, args.name.as_deref()));
+    let mut target = match parsed.transpose()? {
+        Some((kind, Some(name))) => Target { kind, name },
+        list if args.failed || args.watch => {
+            return Err(Error::NoName(
+                list.map_or(Kind::RadixBatch, |(kind, _)| kind),
+            ));
+        }
+        list => {
+            let kind = list.map(|(kind, _)| kind);
+            return self::list(&Cluster::connect(connection)?, kind, all_namespaces, output).await;
+        }
+    };
+    if args.failed {
+        target = target.of_kind("--failed", Kind::RUNNERS)?;
+    }
+    let view = View {
+        only_failed: args.failed,
+        detail: if args.full || args.failed {
+            Detail::Full
+        } else {
+            Detail::Summary
+        },
+        output,
+    };
+    let cluster = Cluster::connect(connection)?;
+    if args.watch {
+        status_watch::run(&cluster, &target, view).await
+    } else {
+        show(&cluster, &target, view).await
     }
 }
 
-pub(super) async fn list(
+async fn show(cluster: &Cluster, target: &Target, view: View) -> Result<(), Error> {
+    let tree = diagnosis::tree(cluster, &cluster.get(target).await?).await;
+    terminal::print(&view.render(&view.prepare(cluster, tree).await)?)
+}
+
+async fn list(
     cluster: &Cluster,
     kind: Option<Kind>,
     all_namespaces: bool,
@@ -85,11 +122,19 @@ pub(super) async fn list(
     });
     let by_namespace =
         stream::iter(objects.chunk_by(|left, right| left.namespace() == right.namespace()));
-    let rows = by_namespace
-        .map(|objects| rows(cluster, objects))
+    let elections = diagnosis::elections(cluster).await;
+    let mut rows = by_namespace
+        .map(|objects| diagnosis::trees(cluster, objects, &elections))
         .buffered(NAMESPACE_CONCURRENCY)
         .concat()
         .await;
+    for row in &mut rows {
+        row.children.clear();
+        row.tasks.clear();
+        row.no_controller
+            .iter()
+            .for_each(|it| terminal::warn_once(it));
+    }
     match (output, namespace) {
         (Some(format), _) => return terminal::print_as(format, &rows),
         _ if !rows.is_empty() => {
@@ -124,29 +169,4 @@ async fn list_all_kinds(cluster: &Cluster, namespace: Option<&str>) -> Result<Ve
         .iter()
         .for_each(|error| terminal::warn(&error_chain(error)));
     Ok(lists.into_iter().flatten().collect())
-}
-
-/// Returns a tree node without children for each of `objects`, which are in one namespace.
-/// Descendants are listed only if an object is unhealthy, to find its root cause.
-async fn rows(cluster: &Cluster, objects: &[Object]) -> Vec<TreeNode> {
-    let unhealthy = objects
-        .iter()
-        .filter(|object| report::health(object).status != Code::Healthy);
-    let kinds = Vec::from_iter(
-        unhealthy
-            .flat_map(|object| object.kind.descendant_kinds())
-            .copied()
-            .collect::<BTreeSet<_>>(),
-    );
-    let descendants = cluster
-        .list_readable(&kinds, objects.first().map_or("", Object::namespace))
-        .await;
-    let index = ChildIndex::new(&descendants);
-    objects
-        .iter()
-        .map(|object| TreeNode {
-            children: Vec::new(),
-            ..TreeNode::of(object, &index)
-        })
-        .collect()
 }

@@ -10,10 +10,10 @@ use drover_core::text::error_chain;
 use futures::StreamExt;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::status;
 use crate::{
     cli::Format,
     cluster::{Cluster, with_timeout},
+    diagnosis,
     error::Error,
     kind::Kind,
     object::Object,
@@ -26,6 +26,11 @@ use crate::{
 /// The timeout for finding the root cause before exiting. After it, the object's own message is
 /// used.
 const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How long an object stays unchanged before its pods and events are read for a cause.
+const QUIET_PERIOD: Duration = Duration::from_secs(15);
+/// How often the pods are read while they contradict the status.
+const CONTRADICTION_PERIOD: Duration = Duration::from_secs(2);
 
 /// The state that ends a wait with a success.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -110,13 +115,15 @@ async fn wait(
     };
     let mut node = TreeNode::of(&object, &ChildIndex::default());
     if outcome != Some(WaitResult::Done) {
-        node = with_timeout(DIAGNOSIS_TIMEOUT, status::tree(cluster, &object))
-            .await
-            .unwrap_or(node);
+        node = diagnose(cluster, &object).await.unwrap_or(node);
     }
     node.children.clear();
     node.tasks.clear();
     Ok((outcome, node))
+}
+
+async fn diagnose(cluster: &Cluster, object: &Object) -> Option<TreeNode> {
+    with_timeout(DIAGNOSIS_TIMEOUT, diagnosis::tree(cluster, object)).await
 }
 
 /// Watches the object and keeps `latest` up to date, until the object is done or has failed.
@@ -129,15 +136,28 @@ async fn watch_until_done(
 ) -> Result<WaitResult, Error> {
     let object = latest.insert(cluster.get(target).await?);
     let mut versions = pin!(cluster.watch(target));
+    let mut is_quiet = false;
     loop {
         if until == Until::Finished && report::has_finished(object) {
             return Ok(WaitResult::Done);
         }
-        if let Some(outcome) = report::outcome(object) {
-            return Ok(outcome);
-        }
-        display.show(&TreeNode::of(object, &ChildIndex::default()));
-        match versions.next().await {
+        let (tree, period) = match report::outcome(object) {
+            Some(WaitResult::Done) if report::pods_counted_as_ready(object) > 0 => {
+                let tree = diagnosis::tree(cluster, object).await;
+                if !tree.is_contradicted() {
+                    return Ok(WaitResult::Done);
+                }
+                (Some(tree), CONTRADICTION_PERIOD)
+            }
+            Some(outcome) => return Ok(outcome),
+            None if is_quiet => (diagnose(cluster, object).await, QUIET_PERIOD),
+            None => (None, QUIET_PERIOD),
+        };
+        display.show(&tree.unwrap_or_else(|| TreeNode::of(object, &ChildIndex::default())));
+        let next = with_timeout(period, versions.next()).await;
+        is_quiet = next.is_none();
+        let Some(next) = next else { continue };
+        match next {
             Some(Ok(Some(version))) if version.uid() == object.uid() => {
                 *object = version;
                 display.last_error = None;
@@ -151,7 +171,7 @@ async fn watch_until_done(
     }
 }
 
-/// Returns the progress and the cause. The progress is omitted if the cause already starts with the
+/// Returns the progress, the cause, and whether a controller is missing. The progress is omitted if the cause already starts with the
 /// same count.
 fn summary(node: &TreeNode) -> String {
     let message = node.explanation();
@@ -163,10 +183,16 @@ fn summary(node: &TreeNode) -> String {
         .iter()
         .any(|count| message.starts_with(count))
     };
-    match node.progress {
-        Some(progress) if !is_in_message(&progress) => format!("{progress}; {message}"),
-        _ => message.to_owned(),
-    }
+    let progress = node
+        .progress
+        .filter(|it| !is_in_message(it))
+        .map(|it| it.to_string());
+    let parts = [
+        progress.as_deref(),
+        Some(message),
+        node.no_controller.as_deref(),
+    ];
+    Vec::from_iter(parts.into_iter().flatten()).join("; ")
 }
 
 /// Shows progress on standard error, as a bar on a terminal and as a line for each change

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// All failed items of an array. Only the latest of them have a tree node.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct FailedItems {
     /// A list such as `3,17-20`.
     pub(crate) indexes: String,
@@ -41,20 +41,60 @@ pub(super) fn jobs(batch: &Object, index: &ChildIndex<'_>) -> Vec<TreeNode> {
         .filter(|child| child.kind == Kind::Job);
     let jobs_by_name: HashMap<_, _> = owned.map(|job| (job.label(JOB_LABEL), job)).collect();
     let node = |job: BatchJob<'_>| {
-        let mut pods = jobs_by_name
-            .get(job.name())
+        let kubernetes_job = jobs_by_name.get(job.name());
+        let mut pods = kubernetes_job
             .map(|object| index.children(object))
             .unwrap_or_default();
         pods.sort_by_key(|pod| pod.text("/metadata/creationTimestamp"));
-        job_node(
-            batch,
-            job,
-            pods.into_iter()
-                .map(|pod| pod::node(pod, Lifetime::FromSpec))
-                .collect(),
-        )
+        let has_open_pod = pods
+            .iter()
+            .any(|pod| matches!(pod.text("/status/phase"), "Pending" | "Running"));
+        let pods = pods
+            .into_iter()
+            .map(|pod| pod::node(pod, Lifetime::FromSpec, index));
+        let node = job_node(batch, job, pods.collect());
+        match kubernetes_job {
+            Some(object) if !has_open_pod && !job.is_done() => {
+                with_refused_pod(node, object, index)
+            }
+            _ => node,
+        }
     };
     batch.jobs().map(node).collect()
+}
+
+/// Makes it the cause of `node` that the API server has refused the next pod of `job`, if an event says so.
+fn with_refused_pod(node: TreeNode, job: &Object, index: &ChildIndex<'_>) -> TreeNode {
+    let pods = index.children(job);
+    let last_created = pods
+        .iter()
+        .filter_map(|pod| pod.time("/metadata/creationTimestamp"))
+        .max();
+    let is_refusal = |event: &&Object| {
+        event.text("/reason") == "FailedCreate" && event.last_seen() > last_created
+    };
+    let Some(event) = index.events(job).find(is_refusal) else {
+        return node;
+    };
+    let refusal = event
+        .text("/message")
+        .trim_start_matches("Error creating: ");
+    let health = Health {
+        status: node.status,
+        message: format!("cannot create a pod: {refusal}"),
+    };
+    TreeNode {
+        children: node.children,
+        ..TreeNode::new(
+            Kind::Job,
+            job.namespace(),
+            job.name(),
+            health,
+            "FailedCreate",
+        )
+    }
+    .at_least(Severity::Blocked)
+    .with_quota(index)
 }
 
 fn job_node(batch: &Object, job: BatchJob<'_>, pods: Vec<TreeNode>) -> TreeNode {
@@ -96,7 +136,7 @@ fn job_node(batch: &Object, job: BatchJob<'_>, pods: Vec<TreeNode>) -> TreeNode 
         reason,
     );
     if is_blocked {
-        node = node.into_blocked();
+        node = node.at_least(Severity::Blocked);
     }
 
     // Only the latest pod can be the cause, and no pod is the cause if the job exceeded a deadline.
@@ -149,6 +189,6 @@ fn last_pod_status(batch: &Object, job: BatchJob<'_>) -> Option<TreeNode> {
             Health { status, message },
             reason,
         )
-        .into_blocked(),
+        .at_least(Severity::Blocked),
     )
 }

@@ -4,15 +4,20 @@
 //! they do not control. A BatchSandbox can be granted pods by a Pool, a CNClaim binds an existing
 //! pod, and a PodDecoration adds to other owners' pods. [`Kind`] describes each kind.
 
-use std::collections::HashMap;
+use std::{cell::RefCell, cmp::Reverse, collections::HashMap};
 
 use drover_api::{
-    claimset::{CNClaim, keys::CLAIMED_BY_LABEL},
+    claimset::{
+        CNClaim, CNClaimSpec,
+        keys::{CLAIMED_BY_LABEL, PHASE_LABEL, POOL_NAME_LABEL},
+    },
     collaset::{PodDecoration, keys::PRE_PULL_LABEL},
     sandbox::{ALLOC_RELEASE_ANNOTATION, ALLOC_STATUS_ANNOTATION},
 };
-use drover_core::conditions::RECONCILING;
+use drover_core::conditions::{READY, RECONCILING};
+use kube::core::{Selector, SelectorExt};
 
+use super::TreeNode;
 use crate::{
     kind::Kind,
     object::{Fields, Object},
@@ -25,12 +30,26 @@ pub(crate) struct ChildIndex<'a> {
     by_name: HashMap<(Kind, &'a str), &'a Object>,
     /// The objects by the UID of their controller, and pool pods also by the UID of their holder.
     by_parent: HashMap<String, Vec<&'a Object>>,
+    /// The events by the UID of their object, with the latest first.
+    events: HashMap<&'a str, Vec<&'a Object>>,
+    /// The pods that are meant for claims, and are not ready.
+    unready_idle_pods: Vec<&'a Object>,
+    /// The tree nodes of the pools for which objects wait, by UID. Thousands can wait for one pool.
+    pub(super) pools: RefCell<HashMap<String, TreeNode>>,
 }
 
 impl<'a> ChildIndex<'a> {
     pub(crate) fn new(objects: &'a [Object]) -> Self {
         let mut index = Self::default();
         for object in objects {
+            if object.kind == Kind::Event {
+                let events = index.events.entry(object.text("/involvedObject/uid"));
+                events.or_default().push(object);
+                continue;
+            }
+            if object.label(PHASE_LABEL) == "Idle" && !object.is_condition_true(READY) {
+                index.unready_idle_pods.push(object);
+            }
             index.by_name.insert((object.kind, object.name()), object);
             let controller = object
                 .list("/metadata/ownerReferences")
@@ -44,7 +63,15 @@ impl<'a> ChildIndex<'a> {
                 index.by_parent.entry(parent).or_default().push(object);
             }
         }
+        for events in index.events.values_mut() {
+            events.sort_by_cached_key(|event| Reverse(event.last_seen()));
+        }
         index
+    }
+
+    /// Returns the events about `object`, with the latest first.
+    pub(super) fn events(&self, object: &Object) -> impl Iterator<Item = &'a Object> + use<'a, '_> {
+        self.events.get(object.uid()).into_iter().flatten().copied()
     }
 
     pub(super) fn children(&self, parent: &Object) -> Vec<&'a Object> {
@@ -81,6 +108,12 @@ impl<'a> ChildIndex<'a> {
             // A CNClaimSet controls the pods of its claims, but those pods are shown under the
             // claims.
             Kind::CNClaimSet => children.retain(|child| child.kind != Kind::Pod),
+            Kind::CNClaim
+                if matches!(parent.text("/status/phase"), "" | "Pending")
+                    && parent.text("/spec/podName").is_empty() =>
+            {
+                children.extend(self.pool_of(&parent.spec::<CNClaim>()));
+            }
             Kind::CNClaim => {
                 let spec = parent.spec::<CNClaim>();
                 // A claim holds both of its pods until its migration ends.
@@ -109,7 +142,18 @@ impl<'a> ChildIndex<'a> {
         children
     }
 
-    fn get(&self, kind: Kind, name: &str) -> Option<&'a Object> {
+    /// Returns the CNPool for which a claim waits. Of any other pool it returns a pod that is not ready.
+    fn pool_of(&self, claim: &CNClaimSpec) -> Option<&'a Object> {
+        let selector = Selector::try_from(claim.selector.clone().unwrap_or_default()).ok()?;
+        let is_match = |pod: &&Object| {
+            (claim.pool_name.is_empty() || pod.label(POOL_NAME_LABEL) == claim.pool_name)
+                && selector.matches(&pod.labels())
+        };
+        self.get(Kind::CNPool, &claim.pool_name)
+            .or_else(|| self.unready_idle_pods.iter().copied().find(is_match))
+    }
+
+    pub(super) fn get(&self, kind: Kind, name: &str) -> Option<&'a Object> {
         self.by_name.get(&(kind, name)).copied()
     }
 

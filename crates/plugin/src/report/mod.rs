@@ -7,19 +7,24 @@
 mod assess;
 mod batch;
 mod children;
+mod dependencies;
 mod pod;
 mod progress;
+mod startup;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use assess::{WaitResult, has_finished, health, outcome};
+use std::cmp::Reverse;
+
+pub(crate) use assess::{WaitResult, has_finished, health, outcome, pods_counted_as_ready};
 pub(crate) use batch::FailedItems;
 pub(crate) use children::ChildIndex;
 use drover_core::{
     conditions::{RECONCILING, STALLED},
     health::{Code, Health, Lifetime},
+    pod::ContainerStatus,
 };
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 pub(crate) use progress::Progress;
 use serde::{Serialize, Serializer};
 
@@ -29,8 +34,15 @@ use crate::{
     sandbox::{Task, holder_uid},
 };
 
+/// The reason of the cause of an object whose pods contradict its status.
+const CONTRADICTED: &str = "Contradicted";
+/// How long a controller may take to write a new object's first status.
+const FIRST_STATUS_TIME: SignedDuration = SignedDuration::from_secs(30);
+const PROBLEMS_OF_AN_AWAITED_POOL: usize = 3;
+
 /// One object in the tree. Its serialized form is the output of `-o json`.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct TreeNode {
     pub(crate) kind: Kind,
     pub(crate) namespace: String,
@@ -42,6 +54,12 @@ pub(crate) struct TreeNode {
     /// The root cause, which is set unless the object is healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) cause: Option<RootCause>,
+    /// Says that no controller seems to serve the object, and why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) no_controller: Option<String>,
+    /// The last lines of the log of the container at fault.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) log: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) failed: Option<FailedItems>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -60,6 +78,31 @@ pub(crate) struct RootCause {
     /// The CamelCase reason of the condition or the container state that shows the problem.
     reason: String,
     severity: Severity,
+    pub(crate) log: Option<LogSource>,
+}
+
+/// The container whose log may explain a cause.
+#[derive(Clone, Debug)]
+pub(crate) struct LogSource {
+    pub(crate) pod: String,
+    pub(crate) container: String,
+    /// Whether the run that has failed is over, and the container is running again.
+    pub(crate) is_previous: bool,
+}
+
+impl LogSource {
+    /// Returns `None` for a container that has never run.
+    fn of(pod: &Object, container: &ContainerStatus) -> Option<Self> {
+        let (is_running, has_exited) = (
+            container.state.is_running(),
+            container.last_exit().is_some(),
+        );
+        (is_running || has_exited).then(|| Self {
+            pod: pod.name().to_owned(),
+            container: container.name.clone(),
+            is_previous: is_running && has_exited,
+        })
+    }
 }
 
 impl Serialize for RootCause {
@@ -73,6 +116,8 @@ impl Serialize for RootCause {
 enum Severity {
     /// The object is progressing normally.
     Normal,
+    /// The object waits for something that is known, as it would during a normal start.
+    Starting,
     /// The object is blocked by a problem that may be transient.
     Blocked,
     /// The object has failed.
@@ -84,7 +129,8 @@ impl TreeNode {
     pub(crate) fn of(object: &Object, index: &ChildIndex<'_>) -> Self {
         if object.kind == Kind::RadixBatch {
             return Self::without_children(object)
-                .with_children(batch::jobs(object, index), object);
+                .with_children(batch::jobs(object, index), object)
+                .with_quota(index);
         }
         let lifetime = if object.kind == Kind::Job {
             Lifetime::FromSpec
@@ -94,19 +140,99 @@ impl TreeNode {
         let node = |child: &Object| match child.kind {
             Kind::Pod if object.kind == Kind::Pool && holder_uid(child).is_some() => {
                 // A problem of a pod that is granted to a sandbox is not the pool's problem.
-                let mut granted = pod::node(child, lifetime);
+                let mut granted = pod::node(child, lifetime, index);
                 if let Some(cause) = &mut granted.cause {
                     cause.severity = Severity::Normal;
                 }
                 granted
             }
-            Kind::Pod => pod::node(child, lifetime),
+            Kind::Pod => pod::node(child, lifetime, index),
+            Kind::Pool | Kind::CNPool => Self::of_awaited_pool(child, index),
             _ => Self::of(child, index),
         };
-        Self::without_children(object).with_children(
-            index.children(object).into_iter().map(node).collect(),
-            object,
-        )
+        let children = index.children(object).into_iter().map(node).collect();
+        Self::without_children(object)
+            .with_children(children, object)
+            .with_quota(index)
+    }
+
+    /// Builds the tree node for a pod that should run until it is deleted.
+    pub(crate) fn of_pod(pod: &Object, index: &ChildIndex<'_>) -> Self {
+        pod::node(pod, Lifetime::LongRunning, index)
+    }
+
+    /// Builds the tree of a pool for which another object waits. It has only the pool's first few problems.
+    fn of_awaited_pool(pool: &Object, index: &ChildIndex<'_>) -> Self {
+        if let Some(node) = index.pools.borrow().get(pool.uid()) {
+            return node.clone();
+        }
+        let mut node = Self::of(pool, index);
+        node.children.retain(|child| child.status != Code::Healthy);
+        node.children.sort_by_key(Self::rank);
+        node.children.truncate(PROBLEMS_OF_AN_AWAITED_POOL);
+        index
+            .pools
+            .borrow_mut()
+            .insert(pool.uid().into(), node.clone());
+        node
+    }
+
+    /// A key that sorts the most severe problems first, and healthy objects last.
+    pub(crate) fn rank(&self) -> impl Ord + use<> {
+        Reverse(self.cause.as_ref().map(|cause| cause.severity))
+    }
+
+    /// Holds a healthy status against the pods in the tree, which must all have been listed. The tree is no
+    /// longer healthy if fewer pods are ready than the status says.
+    pub(crate) fn verified(self, object: &Object) -> Self {
+        let (counted, ready) = (assess::pods_counted_as_ready(object), self.ready_pods());
+        if self.status != Code::Healthy || ready >= counted {
+            return self;
+        }
+        let health = Health {
+            status: Code::Progressing,
+            message: format!(
+                "the status is out of date: only {ready} of the {counted} pods that it counts are ready"
+            ),
+        };
+        Self {
+            progress: self.progress.map(|it| Progress {
+                done: it.done.min(ready),
+                ..it
+            }),
+            created: self.created,
+            children: self.children,
+            ..Self::new(self.kind, &self.namespace, &self.name, health, CONTRADICTED)
+        }
+    }
+
+    /// Whether the pods contradict the object's status.
+    pub(crate) fn is_contradicted(&self) -> bool {
+        self.cause
+            .as_ref()
+            .is_some_and(|cause| cause.reason == CONTRADICTED)
+    }
+
+    /// Whether a controller that is running would have written another status by `now`.
+    pub(crate) fn is_status_overdue(&self, object: &Object, now: Timestamp) -> bool {
+        let is_old = self
+            .created
+            .is_some_and(|created| now.duration_since(created) > FIRST_STATUS_TIME);
+        self.is_contradicted() || (is_old && object.is_unobserved() && assess::is_served(object))
+    }
+
+    fn ready_pods(&self) -> u64 {
+        match self.kind {
+            Kind::Pod => (self.status == Code::Healthy).into(),
+            _ => self.children.iter().map(Self::ready_pods).sum(),
+        }
+    }
+
+    /// Adds the quota that this tree node's own message names.
+    fn with_quota(mut self, index: &ChildIndex<'_>) -> Self {
+        self.children
+            .extend(dependencies::quota(&self.message, index));
+        self
     }
 
     /// Returns the root cause, or the object's own message if it is healthy.
@@ -134,6 +260,7 @@ impl TreeNode {
             message: format!("{kind} {name}: {message}"),
             reason: reason.to_owned(),
             severity,
+            log: None,
         };
         Self {
             kind,
@@ -143,6 +270,8 @@ impl TreeNode {
             message,
             progress: None,
             cause: (status != Code::Healthy).then_some(cause),
+            no_controller: None,
+            log: Vec::new(),
             failed: None,
             children: Vec::new(),
             tasks: Vec::new(),
@@ -158,7 +287,7 @@ impl TreeNode {
         let node = Self {
             progress: Progress::of(object),
             failed: FailedItems::of(object),
-            created: object.text("/metadata/creationTimestamp").parse().ok(),
+            created: object.time("/metadata/creationTimestamp"),
             ..Self::new(
                 object.kind,
                 object.namespace(),
@@ -169,15 +298,17 @@ impl TreeNode {
         };
         // These reasons say that the API server has refused one of the controller's writes.
         match reason {
-            "FailedCreate" | "FailedUpdate" | "FailedDelete" | "BindRefused" => node.into_blocked(),
+            "FailedCreate" | "FailedUpdate" | "FailedDelete" | "BindRefused" => {
+                node.at_least(Severity::Blocked)
+            }
             _ => node,
         }
     }
 
-    /// Raises the severity of the cause to at least [`Severity::Blocked`].
-    fn into_blocked(mut self) -> Self {
+    /// Raises the severity of the cause to at least `severity`.
+    fn at_least(mut self, severity: Severity) -> Self {
         if let Some(cause) = &mut self.cause {
-            cause.severity = cause.severity.max(Severity::Blocked);
+            cause.severity = cause.severity.max(severity);
         }
         self
     }
@@ -213,7 +344,7 @@ fn explains(of_child: &RootCause, own: &RootCause, object: &Object) -> bool {
                     "PodsNotReady" | "PodNotReady" | "ClaimsNotReady"
                 )
         }
-        (Severity::Normal, _) => true,
+        (Severity::Normal | Severity::Starting, _) => true,
         // A rejected write or an invalid spec would remain even if every pod were healthy.
         (Severity::Blocked, _) | (Severity::Failure, Severity::Normal) => false,
         (Severity::Failure, _) => {
@@ -224,6 +355,7 @@ fn explains(of_child: &RootCause, own: &RootCause, object: &Object) -> bool {
                         | "MaxFailedExceeded"
                         | "TrialFailed"
                         | "ProgressDeadlineExceeded"
+                        | "PodsCannotStart"
                 )
         }
     }

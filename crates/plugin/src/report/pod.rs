@@ -7,66 +7,90 @@ use drover_core::{
 };
 use serde::Deserialize;
 
-use super::TreeNode;
+use super::{ChildIndex, LogSource, Severity, TreeNode, dependencies, startup::Startup};
 use crate::{kind::Kind, object::Object};
 
-pub(super) fn node(object: &Object, lifetime: Lifetime) -> TreeNode {
-    let Ok(pod) = PodView::deserialize(&object.json) else {
+pub(super) fn node(object: &Object, lifetime: Lifetime, index: &ChildIndex<'_>) -> TreeNode {
+    let Ok(pod) = &PodView::deserialize(&object.json) else {
         return TreeNode::without_children(object);
     };
     let is_long_running = lifetime == Lifetime::LongRunning;
     let failure =
-        Failure::of(&pod).filter(|failure| is_long_running || failure.reason != "Completed");
+        Failure::of(pod).filter(|failure| is_long_running || failure.reason != "Completed");
     let mut health = match &failure {
         // Even a clean exit is a failure for a long-running pod.
         Some(failure) if is_long_running => Health {
             status: Code::Degraded,
             message: failure.message.clone(),
         },
-        _ => health::of_pod(&pod, lifetime),
+        _ => health::of_pod(pod, lifetime),
     };
-    let description = describe_container(&pod, &health.message);
-    health.message = description.clone().unwrap_or(health.message);
     // `PodView` keeps the condition `PodScheduled` only while it is not true.
-    let is_unschedulable = conditions::find(&pod.status.conditions, "PodScheduled").is_some();
+    let unscheduled = conditions::find(&pod.status.conditions, "PodScheduled");
+    let startup = Startup { object, pod, index };
+    let is_starting =
+        failure.is_none() && health.status == Code::Progressing && !object.is_terminating();
+    let (container, problem, severity) = match is_starting
+        .then(|| startup.obstacle(is_long_running))
+        .flatten()
+    {
+        Some(obstacle) => (obstacle.container, obstacle.message, obstacle.severity),
+        None => {
+            let (container, problem) = reword(&startup, &health.message);
+            let is_blocked = failure.is_some() || unscheduled.is_some();
+            (
+                container,
+                problem,
+                if is_blocked {
+                    Severity::Blocked
+                } else {
+                    Severity::Normal
+                },
+            )
+        }
+    };
+    health.message = match container {
+        Some(container) => format!("container {}: {problem}", container.name),
+        None => problem,
+    };
     let reason = failure.as_ref().map_or("", |failure| &failure.reason);
-    let mut node = TreeNode::new(Kind::Pod, object.namespace(), object.name(), health, reason);
-    if let (Some(cause), Some(description)) = (&mut node.cause, description) {
-        cause.message = format!("pod {}, {description}", object.name());
+    let mut node = TreeNode::new(Kind::Pod, object.namespace(), object.name(), health, reason)
+        .at_least(severity);
+    if let (Some(cause), Some(container)) = (&mut node.cause, container) {
+        cause.message = format!("pod {}, {}", object.name(), node.message);
+        cause.log = LogSource::of(object, container);
     }
-    if failure.is_some() || is_unschedulable {
-        node.into_blocked()
-    } else {
-        node
+    match unscheduled {
+        Some(condition) => dependencies::with_unbound_pvcs(node, pod, &condition.message, index),
+        None => node,
     }
 }
 
-/// Rewords a health message that is about a container. `drover-core` has already chosen the
-/// container.
-fn describe_container(pod: &PodView, health_message: &str) -> Option<String> {
-    let mut containers = pod
-        .status
-        .init_container_statuses
-        .iter()
-        .chain(&pod.status.container_statuses);
-    containers.find_map(|container| {
+/// Returns the container that a health message is about, if any, and the problem in plain words.
+/// `drover-core` has already chosen the container.
+fn reword<'a>(
+    startup: &Startup<'a>,
+    health_message: &str,
+) -> (Option<&'a ContainerStatus>, String) {
+    let about_container = startup.pod.all_container_statuses().find_map(|container| {
         let rest = health_message.strip_prefix(&format!("container {:?} ", container.name))?;
-        Some(format!(
-            "container {}: {}",
-            container.name,
-            container_problem(pod, container).unwrap_or_else(|| rest.into())
-        ))
-    })
+        let problem = container_problem(startup, container).unwrap_or_else(|| rest.into());
+        Some((Some(container), problem))
+    });
+    about_container.unwrap_or_else(|| (None, health_message.into()))
 }
 
-fn container_problem(pod: &PodView, container: &ContainerStatus) -> Option<String> {
-    let last_exit = container
-        .state
-        .terminated
-        .as_deref()
-        .or(container.last_state.terminated.as_deref());
+fn container_problem(startup: &Startup<'_>, container: &ContainerStatus) -> Option<String> {
+    let (pod, last_exit) = (startup.pod, container.last_exit().map(describe_terminated));
+    let stopped = || {
+        Some(format!(
+            "{}; it last {}",
+            startup.stop_cause(container)?,
+            last_exit.as_ref()?
+        ))
+    };
     let Some(waiting) = container.state.waiting.as_deref() else {
-        return last_exit.map(describe_terminated);
+        return stopped().or(last_exit);
     };
     let mut specs = pod.spec.containers.iter().chain(&pod.spec.init_containers);
     let image = &specs.find(|spec| spec.name == container.name)?.image;
@@ -82,7 +106,9 @@ fn container_problem(pod: &PodView, container: &ContainerStatus) -> Option<Strin
         "CreateContainerConfigError" => {
             with_detail("cannot be configured".into(), &waiting.message)
         }
-        "CrashLoopBackOff" => format!("keeps crashing; last {}", describe_terminated(last_exit?)),
+        "CrashLoopBackOff" => {
+            stopped().unwrap_or(format!("keeps crashing; last {}", last_exit.as_ref()?))
+        }
         "ContainerCreating" | "PodInitializing" => "has not started yet".into(),
         _ => return None,
     })

@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::render;
+use crate::render::{self, Detail};
 
 /// Creates an object with an up-to-date status and one true condition.
 fn object(
@@ -103,7 +103,7 @@ collaset/web    Progressing   its own message
 └─ pod/web-10   Healthy
 ";
     assert_eq!(
-        anstream::adapter::strip_str(&render::tree(&tree).unwrap()).to_string(),
+        anstream::adapter::strip_str(&render::tree(&tree, Detail::Summary).unwrap()).to_string(),
         expected
     );
 }

@@ -31,6 +31,7 @@ use super::client::{Connection, Fence, with_timeout};
 use crate::{
     Error, Flags, Program,
     error::{from_watcher, status_code},
+    leader_info::{self, LeaderInfo},
     metrics::Metrics,
     names,
 };
@@ -105,6 +106,8 @@ struct Elector {
     /// The Lease's namespace and name, for messages.
     full_name: String,
     identity: String,
+    controller: &'static str,
+    info: LeaderInfo,
     lease_duration: Duration,
     renew_deadline: Duration,
     retry_period: Duration,
@@ -137,7 +140,17 @@ impl Elector {
         Self {
             api: Api::namespaced(client.clone(), namespace),
             full_name: format!("{namespace}/{name}"),
-            identity: format!("{host}_{:016x}", fastrand::u64(..)),
+            identity: leader_info::new_identity(host),
+            controller: program.name,
+            info: LeaderInfo {
+                version: env!("CARGO_PKG_VERSION").into(),
+                namespace: flags.namespace.clone().unwrap_or_default(),
+                selector: flags
+                    .watch_label_selector
+                    .clone()
+                    .unwrap_or_default()
+                    .to_string(),
+            },
             lease_duration: flags.leader_election_lease_duration,
             renew_deadline: flags.leader_election_renew_deadline,
             retry_period: flags.leader_election_retry_period,
@@ -336,6 +349,7 @@ impl Elector {
         let now = Some(MicroTime(Timestamp::now()));
         let mut lease = self.lease.clone();
         lease.metadata.name = Some(self.name.clone());
+        self.info.write(self.controller, &mut lease.metadata);
         let spec = lease.spec.get_or_insert_with(LeaseSpec::default);
         if spec.holder_identity.as_ref() != Some(&self.identity) {
             spec.holder_identity = Some(self.identity.clone());

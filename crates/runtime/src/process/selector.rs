@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use kube::core::{Expression, Selector};
 
-pub(crate) fn parse(text: &str) -> Result<Selector, String> {
+/// Parses a label selector such as `tier in (x,y),!legacy`.
+pub fn parse(text: &str) -> Result<Selector, String> {
     let mut in_set = false;
     let between_terms = |c: char| {
         in_set = (in_set || c == '(') && c != ')';

@@ -1,0 +1,313 @@
+//! The `check` command, which examines the installations of the controllers. [`crate::check`] has the checks.
+
+use clap::ValueEnum;
+use drover_core::text::error_chain;
+use drover_runtime::leader_info::CONTROLLER_LABEL;
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use jiff::Timestamp;
+use kube::api::ListParams;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::{
+    check::{
+        Check, Finding, Verdict, crds,
+        originals::Original,
+        permissions::{self, Permission},
+        replicas,
+    },
+    cli::Format,
+    cluster::Cluster,
+    controller::{Controller, Election},
+    diagnosis::{Evidence, Query},
+    error::Error,
+    kind::Kind,
+    object::{Fields, Object},
+    render::{Cell, Table},
+    report::ChildIndex,
+    target, terminal,
+};
+
+const REVIEW_CONCURRENCY: usize = 8;
+const RELEASE_LABEL: &str = "app.kubernetes.io/instance";
+
+/// The installations to examine.
+pub(super) struct Scope {
+    /// If this is empty, it stands for the controllers that are installed.
+    pub(super) controllers: Vec<Controller>,
+    /// The namespace of the controllers' Deployments.
+    pub(super) namespace: Option<String>,
+    pub(super) release: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    controller: String,
+    #[serde(flatten)]
+    finding: Finding,
+}
+
+pub(super) async fn run(
+    cluster: &Cluster,
+    scope: &Scope,
+    output: Option<Format>,
+) -> Result<(), Error> {
+    let controllers = match &*scope.controllers {
+        [] => Controller::value_variants(),
+        named => named,
+    };
+    let mut rows = Vec::new();
+    for &controller in controllers {
+        let examiner = Examiner {
+            cluster,
+            scope,
+            controller,
+        };
+        let findings = examiner.findings().await?;
+        rows.extend(findings.into_iter().map(|finding| Row {
+            controller: controller.to_string(),
+            finding,
+        }));
+    }
+    if rows.is_empty() {
+        return Err(Error::NoController);
+    }
+    match output {
+        Some(format) => terminal::print_as(format, &rows)?,
+        None => terminal::print(&table(&rows)?)?,
+    }
+    match rows
+        .iter()
+        .filter(|row| row.finding.result == Verdict::Failed)
+        .count()
+    {
+        0 => Ok(()),
+        failed => Err(Error::ChecksFailed(failed)),
+    }
+}
+
+fn table(rows: &[Row]) -> Result<String, Error> {
+    let mut table = Table::default();
+    table.row(["CONTROLLER", "CHECK", "RESULT", "MESSAGE"].map(Cell::from));
+    for Row {
+        controller,
+        finding,
+    } in rows
+    {
+        let (check, result) = (json!(finding.check), json!(finding.result));
+        table.row(
+            [
+                controller,
+                check.text(""),
+                result.text(""),
+                &finding.message,
+            ]
+            .map(Cell::from),
+        );
+    }
+    table.finish()
+}
+
+/// Reads the objects for the checks of one controller.
+struct Examiner<'a> {
+    cluster: &'a Cluster,
+    scope: &'a Scope,
+    controller: Controller,
+}
+
+impl Examiner<'_> {
+    /// Returns no findings for a controller that is neither installed nor asked for.
+    async fn findings(&self) -> Result<Vec<Finding>, Error> {
+        let deployments = self.deployments().await?;
+        let mut findings = or_skipped(Check::Crds, self.crds().await)?;
+        for deployment in &deployments {
+            findings.extend(or_skipped(
+                Check::Replicas,
+                self.replicas(deployment).await,
+            )?);
+            findings.extend(or_skipped(
+                Check::Permissions,
+                self.permissions(deployment).await,
+            )?);
+        }
+        if deployments.is_empty() {
+            let leaders = self.leaders_without_deployment().await?;
+            // An original's CRDs alone are no sign that the user has installed Drover's controller.
+            let is_expected = !self.scope.controllers.is_empty()
+                || (self.scope.namespace.is_none()
+                    && self.scope.release.is_none()
+                    && findings.iter().all(|it| it.result == Verdict::Passed));
+            if leaders.is_empty() && !is_expected {
+                return Ok(Vec::new());
+            }
+            if leaders.is_empty() {
+                let message = "no Deployment and no leader was found. A controller that runs outside the cluster shows only with --leader-elect";
+                findings.push(Check::Replicas.finds(Verdict::Failed, message));
+            }
+            findings.extend(leaders);
+        }
+        findings.extend(or_skipped(Check::Original, self.original().await)?);
+        Ok(findings)
+    }
+
+    async fn list(
+        &self,
+        kind: Kind,
+        namespace: Option<&str>,
+        labels: &str,
+    ) -> Result<Vec<Object>, Error> {
+        self.cluster
+            .list_with(kind, namespace, ListParams::default().labels(labels))
+            .await
+    }
+
+    async fn deployments(&self) -> Result<Vec<Object>, Error> {
+        let mut labels = format!(
+            "app.kubernetes.io/part-of=drover,app.kubernetes.io/name={}",
+            self.controller
+        );
+        if let Some(release) = &self.scope.release {
+            labels += &format!(
+                ",{RELEASE_LABEL}={}",
+                target::validate_name("release", release)?
+            );
+        }
+        self.list(Kind::Deployment, self.scope.namespace.as_deref(), &labels)
+            .await
+    }
+
+    async fn elections(&self, namespace: Option<&str>) -> Result<Vec<Election>, Error> {
+        let labels = format!("{CONTROLLER_LABEL}={}", self.controller);
+        let leases = self.list(Kind::Lease, namespace, &labels).await?;
+        Ok(leases
+            .iter()
+            .map(|lease| Election::of(lease, Timestamp::now()))
+            .collect())
+    }
+
+    async fn crds(&self) -> Result<Vec<Finding>, Error> {
+        let ours = crds::of(self.controller);
+        let installed = try_join_all(ours.iter().map(|crd| {
+            let params = ListParams::default()
+                .fields(&format!("metadata.name={}", crd.text("/metadata/name")));
+            self.cluster
+                .list_with(Kind::CustomResourceDefinition, None, params)
+        }));
+        Ok(crds::check(&ours, &installed.await?.concat()))
+    }
+
+    async fn replicas(&self, deployment: &Object) -> Result<Vec<Finding>, Error> {
+        let namespace = deployment.namespace();
+        let labels = format!(
+            "app.kubernetes.io/name={},{RELEASE_LABEL}={}",
+            self.controller,
+            deployment.label(RELEASE_LABEL)
+        );
+        let pods = self.list(Kind::Pod, Some(namespace), &labels).await?;
+        let mut events = Evidence::default();
+        events
+            .read(self.cluster, namespace, [Query::WARNINGS])
+            .await;
+        let mut findings = vec![replicas::check(
+            deployment,
+            &pods,
+            &ChildIndex::new(&events.objects),
+        )];
+        findings.extend(or_skipped(
+            Check::Leader,
+            self.leader(deployment, &pods).await,
+        )?);
+        Ok(findings)
+    }
+
+    async fn leader(&self, deployment: &Object, pods: &[Object]) -> Result<Vec<Finding>, Error> {
+        let flag = |name| replicas::flag(deployment, name);
+        if flag("--leader-elect") != Some("true") {
+            return Ok(vec![
+                Check::Leader.finds(Verdict::Skipped, "leader election is off"),
+            ]);
+        }
+        let namespace = flag("--leader-election-namespace").or(flag("--namespace"));
+        let elections = self
+            .elections(namespace.or(Some(deployment.namespace())))
+            .await?;
+        let is_leading =
+            |it: &&Election| it.vacancy.is_none() && pods.iter().any(|pod| pod.name() == it.holder);
+        if let Some(election) = elections.iter().find(is_leading) {
+            return Ok(replicas::leader(election).into());
+        }
+        let other_holder = |it: &Election| format!("{} holds the Lease {}", it.holder, it.lease);
+        let leases = elections.iter().map(|it| {
+            format!(
+                "; {}",
+                it.vacancy.clone().unwrap_or_else(|| other_holder(it))
+            )
+        });
+        let message = format!(
+            "none of the Deployment's pods leads{}",
+            String::from_iter(leases)
+        );
+        Ok(vec![Check::Leader.finds(Verdict::Failed, message)])
+    }
+
+    /// Returns the leaders that were not installed from a chart or its manifests.
+    async fn leaders_without_deployment(&self) -> Result<Vec<Finding>, Error> {
+        if self.scope.release.is_some() {
+            return Ok(Vec::new());
+        }
+        let elections = self.elections(self.scope.namespace.as_deref()).await?;
+        Ok(elections
+            .iter()
+            .filter(|it| it.vacancy.is_none())
+            .flat_map(replicas::leader)
+            .collect())
+    }
+
+    async fn permissions(&self, deployment: &Object) -> Result<Vec<Finding>, Error> {
+        let Some(needed) = Permission::needed_by(deployment) else {
+            return Ok(vec![Check::Permissions.finds(
+                Verdict::Skipped,
+                "the Deployment does not list the permissions that it needs",
+            )]);
+        };
+        let review = async |permission: &Permission| {
+            // Someone who administers only a namespace may ask only about that namespace.
+            let kind = match permission.namespace {
+                Some(_) => Kind::LocalSubjectAccessReview,
+                None => Kind::SubjectAccessReview,
+            };
+            let (resource, namespace) = (kind.resource(), permission.namespace.as_deref());
+            let review = json!({"apiVersion": resource.api_version, "kind": resource.kind, "spec": permission.review(deployment)});
+            let answer = self.cluster.post(kind, namespace, &review, "").await?;
+            Ok::<_, Error>((*answer.at("/status/allowed") != true).then(|| permission.to_string()))
+        };
+        let answers: Vec<_> = stream::iter(&needed)
+            .map(review)
+            .buffered(REVIEW_CONCURRENCY)
+            .try_collect()
+            .await?;
+        let missing = Vec::from_iter(answers.into_iter().flatten());
+        Ok(vec![permissions::check(deployment, needed.len(), &missing)])
+    }
+
+    async fn original(&self) -> Result<Vec<Finding>, Error> {
+        let original = Original::of(self.controller);
+        let pods = self.list(Kind::Pod, None, original.pods).await?;
+        let kinds = [
+            Kind::MutatingWebhookConfiguration,
+            Kind::ValidatingWebhookConfiguration,
+        ];
+        let webhooks = try_join_all(kinds.map(|kind| self.cluster.list(kind, None))).await?;
+        Ok(original.check(&pods, &webhooks.concat()))
+    }
+}
+
+/// Turns a forbidden request into a finding, so that a user with fewer permissions gets the other checks.
+fn or_skipped(check: Check, findings: Result<Vec<Finding>, Error>) -> Result<Vec<Finding>, Error> {
+    match findings {
+        Err(error) if error.code() == Some(403) => {
+            Ok(vec![check.finds(Verdict::Skipped, error_chain(&error))])
+        }
+        findings => findings,
+    }
+}
