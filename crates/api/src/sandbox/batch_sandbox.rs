@@ -90,7 +90,8 @@ use serde::{Deserialize, Serialize};
     },
 ]))]
 pub struct BatchSandboxSpec {
-    /// The desired number of pods. Lowering it removes the pods with the highest indexes. Defaults to 1.
+    /// The desired number of pods. With taskTemplate, it is also the number of tasks. Lowering it removes the
+    /// pods with the highest indexes. At most 5000, or 1000 with poolRef or taskTemplate. Defaults to 1.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
@@ -138,50 +139,54 @@ pub struct BatchSandboxSpec {
     #[serde(default = "retain")]
     #[schemars(transform = retain_or_release)]
     pub task_resource_policy_when_completed: String,
-    /// The most pods at once, for a sandbox with tasks. The tasks start in order, each in a new pod. When a task
-    /// has ended, its result is stored and its pod is released, whatever taskResourcePolicyWhenCompleted says.
+    /// The maximum number of pods at once, for a sandbox with tasks. The tasks start in order, each in a new pod.
+    /// When a task has ended, its result is stored and its pod is released, whatever
+    /// taskResourcePolicyWhenCompleted says. If unset, all tasks run at once.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub max_parallel: Option<i32>,
-    /// Stores each task's exit code, its duration, the end of its output and the file $DROVER_RESULT_FILE in
-    /// ConfigMaps, before its pod is released. It may be {}, which is the default with maxParallel.
+    /// Stores each task's result in ConfigMaps: the exit code, the duration, the end of the output and the file
+    /// $DROVER_RESULT_FILE. Set it to {} for the default limits. If unset, results are stored only with
+    /// maxParallel.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub results: Option<ResultLimits>,
-    /// Each time that this number is raised, the tasks that have failed run once more, each in a new pod.
+    /// Raise this number to run the failed tasks once more, each in a new pod. Defaults to 0.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0))]
     pub rerun_failed: i32,
-    /// The SandboxSnapshot from whose files the pods start. The snapshot also supplies the template, the
-    /// volumeClaimTemplates and the network of its source, unless they are set here. It cannot be changed.
+    /// A SandboxSnapshot whose files the pods start with. If template, volumeClaimTemplates or network is unset
+    /// here, it is taken from the sandbox that the snapshot was made of. This field cannot be changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot_ref: Option<SnapshotReference>,
-    /// Each pod gets a PersistentVolumeClaim from each of these templates, as the volume of the template's name.
-    /// A claim outlives its pod, and the next pod of that index mounts it. It is deleted with the sandbox, or when its pod is released.
+    /// Each pod gets a PersistentVolumeClaim (PVC) from each of these templates, as a volume with the template's
+    /// name. If the pod is replaced, the new pod mounts the same PVC. The PVC is deleted with the sandbox, or
+    /// when the sandbox releases the pod.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 8))]
     pub volume_claim_templates: Vec<RawObject>,
-    /// Set it to true to pause the sandbox as pauseMode says, which deletes its pods. Set it to false to start new
-    /// pods with the files that were kept. Memory and processes are not saved.
+    /// Set it to true to pause the sandbox, which deletes its pods and keeps the files that pauseMode selects.
+    /// Set it to false to resume, which starts new pods with those files. Memory and processes are not saved.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<bool>,
     /// What a pause keeps. RootFilesystem saves the pod's files as images, and requires replicas to be 1. Volumes
     /// keeps only persistent volumes. Defaults to RootFilesystem.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_mode: Option<PauseMode>,
-    /// A Service for the pods.
+    /// Creates a Service for the ready pods. Its DNS name is in status.address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service: Option<ServiceSpec>,
-    /// Limits on the connections of the pods.
+    /// Creates a NetworkPolicy for the pods. If unset, the controller does not restrict their network.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
-    /// What happens to the sandbox while it is not in use.
+    /// Shrinks, pauses or deletes the sandbox when nobody uses it. If unset, an idle sandbox keeps running.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_policy: Option<IdlePolicy>,
-    /// With Move, the pods cannot be evicted, and the sandbox is paused and resumed when the node of a pod is
-    /// cordoned. With Evict, a drain evicts them like any pod. Defaults to Evict.
+    /// What a node drain does to the pods. With Evict, they are evicted and their files are lost. With Move, they
+    /// are protected from eviction, and the sandbox is paused and resumed when a pod's node is cordoned. Move
+    /// needs the controller's flag --watch-nodes. Defaults to Evict.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_node_drain: Option<NodeDrainPolicy>,
-    /// How long a move may hold up a drain. After that, the pod can be evicted. Defaults to 600.
+    /// How long onNodeDrain: Move may delay a node drain. After that, the pod can be evicted. Defaults to 600.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub node_drain_timeout_seconds: Option<i32>,

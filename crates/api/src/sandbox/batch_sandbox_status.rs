@@ -48,21 +48,21 @@ pub struct BatchSandboxStatus {
     /// The DNS name of the Service of spec.service.
     #[serde(default, skip_serializing_if = "is_default")]
     pub address: String,
-    /// The pause that is in progress. It is unset for one that spec.pause has requested in the default mode.
+    /// The mode and the cause of the current pause. It is unset if spec.pause requested the pause and the mode is
+    /// RootFilesystem.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<PauseStatus>,
-    /// The activity that spec.idlePolicy acts on.
+    /// The last activity, from which the times in spec.idlePolicy count.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle: Option<IdleStatus>,
-    /// The drain that the sandbox is moved for, with onNodeDrain: Move.
+    /// The node drain that the sandbox is being moved for, with onNodeDrain: Move.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_drain: Option<NodeDrainStatus>,
-    /// A condition is listed only while it is true, except that a completed sandbox has Ready=False. Ready
-    /// means that at least one pod is ready, and AllReady that all are. If not all pods are ready and the
-    /// sandbox is not paused, Reconciling or Stalled gives the reason. The other types are Progressing, Paused,
-    /// PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, ResultsDropped, PoolAllocationPending, Shrunk,
-    /// ShrinkFailed, OtherNetworkPolicies, PauseFailed, ResumeFailed, ExecutorUnprotected (a pod's task executor accepts unsigned calls) and ExecutorKeyMissing
-    /// (the controller lacks the key that signs calls to it).
+    /// Ready means that at least one pod is ready, and AllReady that all are. If not all pods are ready and the
+    /// sandbox is not paused, Reconciling or Stalled gives the reason. A condition is listed only while it is
+    /// true, except that a completed sandbox has Ready=False. The other types are Progressing, Paused, PodFailed,
+    /// PodReplaced, TaskFailed, TaskPatchesIgnored, ResultsDropped, PoolAllocationPending, Shrunk, ShrinkFailed,
+    /// OtherNetworkPolicies, PauseFailed, ResumeFailed, ExecutorUnprotected and ExecutorKeyMissing.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,

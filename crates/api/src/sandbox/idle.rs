@@ -17,18 +17,22 @@ pub struct IdlePolicy {
     /// Lowers the requests of the containers in place, until the next activity. It needs Kubernetes 1.33.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shrink: Option<Shrink>,
-    /// Pauses the sandbox as pauseMode says, until the annotation changes.
+    /// The time without activity after which the sandbox is paused, as pauseMode says. A change of the annotation
+    /// drover.dev/active-at resumes the sandbox. If unset, the sandbox is not paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub pause_after_seconds: Option<i32>,
-    /// Deletes the sandbox with its files and its volumes.
+    /// The time without activity after which the sandbox is deleted with its files and PVCs, even if it is
+    /// paused. If unset, the sandbox is not deleted.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub delete_after_seconds: Option<i32>,
-    /// Asks each pod whether it is idle.
+    /// An HTTP request that asks each pod whether it is idle. A status from 200 to 299 means idle. Any other
+    /// answer, or none, counts as activity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub probe: Option<IdleProbe>,
-    /// Set it to true if the tasks are servers that never end, so that they do not count as activity.
+    /// Set it to true if the tasks are servers that never end, so that they do not count as activity. Defaults to
+    /// false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ignore_tasks: bool,
 }
@@ -47,10 +51,10 @@ pub struct Shrink {
 /// The requests of an idle container.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct IdleRequests {
-    /// The CPU, such as 10m.
+    /// The CPU request, such as 10m.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu: Option<Quantity>,
-    /// The memory, such as 64Mi.
+    /// The memory request, such as 64Mi.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Quantity>,
 }

@@ -23,8 +23,8 @@ pub struct Network {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64))]
     pub allow_ingress: Vec<NetworkPolicyIngressRule>,
-    /// If another NetworkPolicy already limits the egress of the pods, Internet allows nothing beyond that policy,
-    /// unless this is true.
+    /// Set it to true to let egress: Internet open the internet even if another NetworkPolicy limits the egress
+    /// of the pods. Defaults to false, which leaves that limit in force.
     #[serde(default, skip_serializing_if = "is_default")]
     pub extend_other_policies: bool,
 }

@@ -52,17 +52,18 @@ pub struct PoolSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "preserve_unknown_fields")]
     pub template: Option<RawObject>,
-    /// The SandboxSnapshot from whose files the pods start. The snapshot also supplies the template, the
-    /// volumeClaimTemplates and the network of its source, unless they are set here. Changing it replaces the idle
+    /// A SandboxSnapshot whose files the pods start with. If template, volumeClaimTemplates or network is unset
+    /// here, it is taken from the sandbox that the snapshot was made of. Changing this field replaces the idle
     /// pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot_ref: Option<SnapshotReference>,
-    /// Each pod gets a PersistentVolumeClaim from each of these templates, as the volume of the template's name.
-    /// The claims go to the sandbox that gets the pod, and such a pod is never reused.
+    /// Each pod gets a PersistentVolumeClaim (PVC) from each of these templates, as a volume with the template's
+    /// name. A sandbox that takes the pod also takes its PVCs. A pod with such a PVC is never reused.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 8))]
     pub volume_claim_templates: Vec<RawObject>,
-    /// Limits on the connections of the pods, idle or in use.
+    /// Creates a NetworkPolicy for the pods, idle or in use. If unset, the controller does not restrict their
+    /// network.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
     /// The limits on the number of idle pods and on the total number of pods.
@@ -108,8 +109,8 @@ pub struct Capacity {
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct UnavailableLimit {
-    /// The maximum number of idle pods that may be unavailable at once, as a number or a percentage. Defaults
-    /// to 25% in scaleStrategy, and to 0 in updateStrategy.
+    /// The maximum number of idle pods that may be unavailable at once, as a number or a percentage. In
+    /// scaleStrategy it defaults to 25%, or to 100% with capacitySpec.target. In updateStrategy it defaults to 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = cel::number_or_percent)]
     pub max_unavailable: Option<IntOrString>,

@@ -32,16 +32,16 @@ use serde::{Deserialize, Serialize};
     "message": "saveVolumes cannot be changed",
 }]))]
 pub struct SandboxSnapshotSpec {
-    /// The name of a BatchSandbox in the same namespace. The containers of its first running pod are saved.
-    /// Of a paused sandbox, the snapshot gets the images of the pause.
+    /// The name of a BatchSandbox in the same namespace. The containers of its first running pod are saved. If
+    /// the sandbox is paused, the snapshot uses the images that the pause has saved.
     #[schemars(transform = sandbox_name)]
     pub sandbox_name: String,
-    /// Also saves the emptyDir volumes on a disk that the containers mount writable. A pod gets their files only
-    /// through snapshotRef. It cannot be changed.
+    /// Also saves the emptyDir volumes that are on disk and that a container mounts as writable. Only pods that
+    /// are created through snapshotRef get those files back. This field cannot be changed. Defaults to false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub save_volumes: bool,
-    /// With Delete, the images are deleted from the registry once the snapshot is deleted and nothing names them
-    /// any more. With Retain, they are kept. Defaults to Delete.
+    /// What happens to the images when the snapshot is deleted. Delete removes them from the registry once
+    /// nothing refers to them. Retain keeps them. Defaults to Delete.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deletion_policy: Option<DeletionPolicy>,
 }
@@ -99,10 +99,10 @@ pub struct SandboxSnapshotStatus {
     /// The name of the pod whose files are saved.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source_pod_name: String,
-    /// The name of that pod's node.
+    /// The name of the node of the pod whose files are saved.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source_node_name: String,
-    /// What that pod was created from, so that a snapshotRef works after the sandbox is gone.
+    /// The spec that the saved pod was created from. It lets a snapshotRef work after the sandbox is gone.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_spec: Option<SourceSpec>,
     /// Reconciling means that the snapshot is in progress, and Ready that its images are in the registry.
