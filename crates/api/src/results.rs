@@ -15,13 +15,13 @@ const DEFAULT_MAX_TOTAL_BYTES: usize = 16 << 20;
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ResultLimits {
-    /// A longer result is dropped. Of a task's standard output and standard error, this many last bytes are kept.
-    /// Defaults to 4096.
+    /// The maximum size of one result, in bytes. A longer result is dropped. For a sandbox's task, this is also
+    /// how much of the end of standard output and of standard error is kept. Defaults to 4096.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = MAX_RESULT_BYTES))]
     pub max_bytes: Option<i32>,
-    /// A result is dropped if all results together would take more than this, with 64 bytes added for each.
-    /// Defaults to 16 MiB. With 0, none is stored.
+    /// The maximum size of all results together, in bytes, counting 64 extra bytes for each result. A result
+    /// that does not fit is dropped. Defaults to 16 MiB. With 0, no result is stored.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = 67_108_864))]
     pub max_total_bytes: Option<i32>,

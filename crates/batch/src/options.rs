@@ -11,39 +11,39 @@ use drover_core::{meta::MetaExt, quantity};
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "Batches")]
 pub struct Options {
-    /// The kind of cluster; radix runs a component's jobs on Radix's job node pool, and turns inline templates off
+    /// The kind of cluster. With radix, jobs from a RadixDeployment run on Radix's job node pool, and spec.template is off by default
     #[arg(long, default_value = "standalone")]
     pub(crate) platform: Platform,
 
-    /// The batches to reconcile; without-radix-app leaves those with the label radix-app to Radix's operator
+    /// The batches to act on. With without-radix-app, batches with the label radix-app are left to Radix's operator
     #[arg(long, default_value = "all")]
     scope: Scope,
 
-    /// Allow spec.template, with which a batch's author can run any pod [default: unless the platform is radix]
+    /// Allow spec.template, which lets a batch's author run any pod in the namespace [default: true, or false with --platform=radix]
     #[arg(long, value_name = "BOOL", default_missing_value = "true", num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
     inline_templates: Option<bool>,
 
-    /// maxParallel for a batch that sets none [default: no limit]
+    /// The maxParallel of a batch that sets none [default: no limit, or 100 for an array]
     #[arg(long, value_name = "N")]
     pub(crate) default_max_parallel: Option<usize>,
 
-    /// The value of a component's variable RADIX_CLUSTERNAME
+    /// The value of RADIX_CLUSTERNAME in jobs from a RadixDeployment [default: not set]
     #[arg(long, env = "RADIX_CLUSTERNAME", value_name = "NAME")]
     cluster_name: Option<String>,
 
-    /// The value of a component's variable RADIX_CLUSTER_TYPE
+    /// The value of RADIX_CLUSTER_TYPE in jobs from a RadixDeployment [default: not set]
     #[arg(long, env = "RADIXOPERATOR_CLUSTER_TYPE", value_name = "TYPE")]
     cluster_type: Option<String>,
 
-    /// The value of a component's variable RADIX_CONTAINER_REGISTRY
+    /// The value of RADIX_CONTAINER_REGISTRY in jobs from a RadixDeployment [default: not set]
     #[arg(long, env = "RADIX_CONTAINER_REGISTRY", value_name = "HOST")]
     container_registry: Option<String>,
 
-    /// The value of a component's variable RADIX_DNS_ZONE
+    /// The value of RADIX_DNS_ZONE in jobs from a RadixDeployment [default: not set]
     #[arg(long, env = "DNS_ZONE", value_name = "ZONE")]
     dns_zone: Option<String>,
 
-    /// An image pull Secret for the pods of every component, in addition to those of the RadixDeployment
+    /// An additional image pull Secret for all jobs from a RadixDeployment
     #[arg(
         long,
         env = "RADIX_EXTERNAL_REGISTRY_DEFAULT_AUTH_SECRET",
@@ -51,11 +51,11 @@ pub struct Options {
     )]
     pub(crate) pull_secret: Option<String>,
 
-    /// The namespaces' default memory limit. If a component's job requests more and sets no limit, its request becomes its limit
+    /// The namespaces' default memory limit. If a job from a RadixDeployment requests more and sets no limit, its request becomes its limit
     #[arg(long, env = "RADIXOPERATOR_APP_ENV_LIMITS_DEFAULT_MEMORY", value_name = "QUANTITY", value_parser = parse_quantity)]
     pub(crate) default_memory_limit: Option<i128>,
 
-    /// The autoscaler may evict a component's job whose time limit is at least this long
+    /// The cluster autoscaler may evict a job from a RadixDeployment if the job's time limit is at least this long, unless safeToRestart is set
     #[arg(
         long,
         env = "RADIXOPERATOR_SAFE_TO_RESTART_BATCH_JOB_THRESHOLD",

@@ -22,7 +22,7 @@ use crate::{index_set::IndexSet, schema::is_default};
     },
 ]))]
 pub struct Array {
-    /// The number of items. Each item is its own index.
+    /// The number of items. A job gets only its index, in the variable DROVER_INDEX.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1_000_000), transform = immutable)]
     pub count: Option<i32>,
@@ -38,7 +38,8 @@ pub struct Array {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1_000_000))]
     pub items_per_job: Option<i32>,
-    /// The number of failed jobs whose Jobs and entries in status.jobStatuses are kept, latest first. Defaults to 20.
+    /// How many of the latest failed jobs keep their Kubernetes Job, their logs and their entry in
+    /// status.jobStatuses. Defaults to 20.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = 200))]
     pub failed_jobs_history_limit: Option<i32>,
@@ -93,7 +94,7 @@ pub enum ItemFormat {
 /// A request to stop or to rerun items.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct ArrayRequest {
-    /// The request is applied if this number is above status.array.lastRequest.
+    /// The number of the request. It must be above status.array.lastRequest, or the request is ignored.
     #[schemars(range(min = 1))]
     pub id: i32,
     /// Stop ends the selected items that have not finished. Rerun runs the selected items that have finished again.
@@ -105,7 +106,7 @@ pub struct ArrayRequest {
         pattern("^[0-9]{1,7}(-[0-9]{1,7})?(,[0-9]{1,7}(-[0-9]{1,7})?)*$")
     )]
     pub indexes: String,
-    /// Limits a Rerun to the items with one of these results. If unset, it applies to any result.
+    /// Limits a Rerun to the items in one of these phases. If unset, the Rerun applies to all finished items.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 3))]
     pub phases: Vec<FinalPhase>,
@@ -131,8 +132,9 @@ pub enum FinalPhase {
     Stopped,
 }
 
-/// The state of an array's items. An item below next has succeeded, unless it is in one of the sets or its
-/// job has an entry in jobStatuses. A set is a list such as 3,17-20, or bitmap: and a bit for each index in base64.
+/// The state of an array's items. An item below next has succeeded, unless it is in queued, failed or stopped,
+/// or its job is in jobStatuses. Those three fields hold lists such as 3,17-20. A long list is stored as
+/// "bitmap:" and the base64 of one bit for each index.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ArrayStatus {
@@ -143,7 +145,7 @@ pub struct ArrayStatus {
     #[serde(default)]
     #[schemars(skip_serializing_if = "is_default")]
     pub next: i32,
-    /// The items below next that are waiting.
+    /// The items that are waiting although their index is below next, for example after a Rerun.
     #[serde(default, skip_serializing_if = "is_default")]
     pub queued: IndexSet,
     /// The items that have failed.
@@ -152,14 +154,14 @@ pub struct ArrayStatus {
     /// The items that were stopped, or are being stopped.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stopped: IndexSet,
-    /// The number of failed items for each cause, most frequent first. A failure stays counted after a
-    /// rerun, until no failed item is left.
+    /// The number of failed items for each reason and exit code, most frequent first. Rerunning an item does
+    /// not lower its count. The list is cleared once no failed item is left.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failures: Vec<FailureCount>,
     /// The ID of the last request that was applied.
     #[serde(default, skip_serializing_if = "is_default")]
     pub last_request: i32,
-    /// What was read from each item of spec.array.itemsFrom.
+    /// The number of items and the hash of each entry in spec.array.itemsFrom.
     #[serde(default, skip_serializing_if = "is_default")]
     pub sources: Vec<SourceStatus>,
 }
@@ -190,7 +192,8 @@ impl ArrayStatus {
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FailureCount {
-    /// The reason of the last pod or of the job, or Other once there are 20 causes.
+    /// The reason of the last pod or of the job. Once the list has 20 causes, further causes are counted as
+    /// Other.
     pub reason: String,
     /// The exit code of the last pod, if it has exited.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -13,11 +13,11 @@ pub struct RetryPolicy {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub limit: Option<i32>,
-    /// The delay before the first retry. It doubles with each retry. Defaults to 10.
+    /// The number of seconds before the first retry. The delay doubles with each retry. Defaults to 10.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub delay_seconds: Option<i64>,
-    /// The longest delay. Defaults to 600, or to delaySeconds if that is longer.
+    /// The longest delay between retries, in seconds. Defaults to 600, or to delaySeconds if that is longer.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub max_delay_seconds: Option<i64>,
@@ -27,11 +27,11 @@ pub struct RetryPolicy {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Trial {
-    /// The number of jobs in the trial. They are the first that wait for no other job. Defaults to 5.
+    /// The number of jobs in the trial. The trial takes the first jobs that have no after field. Defaults to 5.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100))]
     pub jobs: Option<i32>,
-    /// The number of those jobs that may fail. Defaults to 0.
+    /// The number of the trial's jobs that may fail or be stopped. Defaults to 0.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0))]
     pub max_failed: i32,
@@ -44,12 +44,13 @@ pub struct OutOfMemoryPolicy {
     /// The most memory that a job gets, such as 16Gi.
     #[schemars(length(max = 20), pattern("^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])$"))]
     pub max: String,
-    /// The percentage by which the memory grows with each kill. Defaults to 100, which doubles it.
+    /// The percentage by which a job's memory grows each time that it is OOMKilled. Defaults to 100, which
+    /// doubles the memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 10, max = 1000))]
     pub increase_percent: Option<i32>,
-    /// Once this many jobs have succeeded only with more memory, later jobs start with the least of their
-    /// amounts. Defaults to 3. With 0, every job starts with the template's.
+    /// Once this many jobs have succeeded only with more memory, later jobs start with the smallest of their
+    /// amounts. Defaults to 3. With 0, every job starts with the memory in the template.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = 100))]
     pub share_after: Option<i32>,
@@ -61,7 +62,8 @@ pub struct MemoryStatus {
     /// The memory with which new jobs start, unless they have resources of their own.
     #[serde(default, skip_serializing_if = "is_default")]
     pub shared: String,
-    /// The larger amounts with which jobs have succeeded since then.
+    /// The amounts above shared with which jobs have succeeded. Once there are shareAfter of them, the smallest
+    /// becomes the new value of shared.
     #[serde(default, skip_serializing_if = "is_default")]
     pub needed: Vec<String>,
 }

@@ -99,17 +99,17 @@ pub struct RadixBatchSpec {
     /// must be set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<RawObject>,
-    /// Labels and annotations for the Kubernetes Jobs, such as Kueue's queue name. They do not reach the pods,
-    /// and an edit changes no Job that exists.
+    /// Labels and annotations for the Kubernetes Jobs, such as Kueue's queue name. They are not added to the
+    /// pods. An edit applies only to new Kubernetes Jobs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub job_metadata: JobMetadata,
     /// The directory in which a job's input is mounted as the file "payload". It is used only with template.
     /// Defaults to /mnt/payload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload_path: Option<String>,
-    /// The maximum number of jobs that run at once. Jobs start in the order of spec.jobs, and lowering the
-    /// limit stops no running job. Defaults to the controller's --default-max-parallel, or to no limit. An array
-    /// defaults to 100 instead, and runs at most 1000.
+    /// The maximum number of jobs that run at once. Jobs start in order, and lowering the limit stops no
+    /// running job. Defaults to the controller's --default-max-parallel. Without that flag, the default is 100
+    /// for an array, and otherwise no limit. An array runs at most 1000 jobs at once.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub max_parallel: Option<i32>,
@@ -128,38 +128,41 @@ pub struct RadixBatchSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub ttl_seconds_after_finished: Option<i64>,
-    /// A finished Job is deleted this many seconds after its result is stored. Defaults to 86400. The succeeded
-    /// Jobs of an array are deleted at once, and so are finished Jobs that fill a quota which the batch needs.
+    /// A finished Kubernetes Job is deleted, with its pods and logs, this many seconds after the status records
+    /// its outcome. Defaults to 86400 (24 hours). It is deleted earlier if it has succeeded in an array, or if
+    /// the batch needs room in a quota on Kubernetes Jobs.
     #[serde(
         rename = "jobTTLSecondsAfterFinished",
         skip_serializing_if = "Option::is_none"
     )]
     #[schemars(range(min = 0))]
     pub job_ttl_seconds_after_finished: Option<i32>,
-    /// While true, no Job is created and activeDeadlineSeconds does not count. Running jobs go on.
+    /// Pauses the batch: no Kubernetes Job is created, and running jobs continue. activeDeadlineSeconds starts
+    /// again from zero when the batch is resumed. Defaults to false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub suspend: bool,
-    /// Retries failed jobs, each time with a new Job. With this field, a job whose pod is evicted or preempted
-    /// runs again too, and that does not count as a retry.
+    /// Retries failed jobs, each time with a new Kubernetes Job. A job whose pod is evicted or preempted also
+    /// runs again, which does not count as a retry. If unset, only a job's own backoffLimit gives it retries.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<RetryPolicy>,
-    /// While more than this number or percentage of the jobs, or of an array's items, have failed, no further job
-    /// starts. If unset, there is no limit.
+    /// No further job starts while more than this number or percentage of the jobs have failed. In an array, it
+    /// counts items. If unset, there is no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = number_or_percentage)]
     pub max_failed: Option<IntOrString>,
     /// Runs a few jobs first, and starts the others only if those succeed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trial: Option<Trial>,
-    /// Runs a job that was killed for lack of memory again with more. That does not count as a retry.
+    /// Runs a job again with more memory after it is OOMKilled. That does not count as a retry. The first
+    /// container must have a memory request or limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_out_of_memory: Option<OutOfMemoryPolicy>,
     /// The batches that must be complete before a job of this batch starts.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64))]
     pub after: Vec<BatchPredecessor>,
-    /// Stores each job's termination message in ConfigMaps that the batch owns. An array does so even without
-    /// this field.
+    /// Stores each job's result, which is the text that its first container writes to /dev/termination-log, in
+    /// ConfigMaps that the batch owns. If unset, only an array stores results.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub results: Option<ResultLimits>,
     /// Makes the jobs from a list of up to a million items. Exactly one of this field and jobs must be set.
@@ -168,8 +171,8 @@ pub struct RadixBatchSpec {
     /// An identifier that the client chooses for the batch. The controller does not use it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub batch_id: String,
-    /// The jobs to run, each as one Kubernetes Job. Editing an item does not change its existing Job, and
-    /// removing an item deletes its Job.
+    /// The jobs to run, up to 500. The controller runs each job as a Kubernetes Job. Editing a job does not
+    /// change its existing Kubernetes Job, and removing a job deletes its Kubernetes Job.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 500))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
@@ -179,10 +182,10 @@ pub struct RadixBatchSpec {
 /// The metadata that a batch adds to its Kubernetes Jobs.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct JobMetadata {
-    /// The labels to add. The controller's own labels win.
+    /// The labels to add. They cannot override the controller's own labels.
     #[serde(default, skip_serializing_if = "is_default")]
     pub labels: BTreeMap<String, String>,
-    /// The annotations to add. The controller's own annotations win.
+    /// The annotations to add. They cannot override the controller's own annotations.
     #[serde(default, skip_serializing_if = "is_default")]
     pub annotations: BTreeMap<String, String>,
 }
@@ -216,7 +219,7 @@ pub struct BatchJob {
     /// and change restart.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stop: Option<bool>,
-    /// Set it to a new value, such as a timestamp, to run the job once more. A run that is in progress is
+    /// Set it to a new value, such as a timestamp, to run the job once more. If the job is running, it is
     /// stopped first.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-validations" = [{
@@ -236,7 +239,7 @@ pub struct BatchJob {
     #[schemars(length(max = 131_072))]
     pub payload: Option<String>,
     /// A key of a Secret that holds the job's input, which is mounted as the file "payload". It cannot be set
-    /// together with payload.
+    /// together with payload. The controller must be allowed to read Secrets (the chart value allowSecrets).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload_secret_ref: Option<PayloadSecretRef>,
     /// Overrides the image of the first container.
@@ -263,8 +266,8 @@ pub struct BatchJob {
     #[schemars(range(min = 1))]
     pub time_limit_seconds: Option<i64>,
     /// The number of retries before the job fails. If it is above 0, the job also runs again after its pod is
-    /// evicted or preempted, and that does not count as a retry. Defaults to the value in the
-    /// RadixDeployment, or to 0.
+    /// evicted or preempted, which does not count as a retry. Defaults to the limit of spec.retry, then to the
+    /// value in the RadixDeployment, and then to 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub backoff_limit: Option<i32>,
@@ -272,9 +275,9 @@ pub struct BatchJob {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub run_as_user: Option<i64>,
-    /// If true, the job runs again after its pod is evicted or preempted, even if backoffLimit is 0. The
-    /// value also tells the cluster autoscaler whether it may evict the pod. Defaults to the value in the
-    /// RadixDeployment, if any.
+    /// If true, the job runs again after its pod is evicted or preempted, even if backoffLimit is 0. The value
+    /// also tells the cluster autoscaler whether it may evict the pod. If unset, the job runs again if
+    /// spec.retry is set or the RadixDeployment allows it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub safe_to_restart: Option<bool>,
     /// Selects the nodes that the job can run on, by architecture or by node type.

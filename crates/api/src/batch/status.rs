@@ -22,8 +22,9 @@ pub struct RadixBatchStatus {
     /// The phase of the whole batch, and when it started and completed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub condition: BatchCondition,
-    /// Finished is true once all jobs have finished. Complete and Ready are then true if all have succeeded,
-    /// and Failed if any has failed. While Ready is false, Reconciling or Stalled gives the cause.
+    /// Finished is true once all jobs have finished. Complete and Ready are true if all jobs have succeeded.
+    /// Failed is true if a job has failed and no other job is left to run. While Ready is false, Reconciling or
+    /// Stalled gives the cause.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -31,8 +32,8 @@ pub struct RadixBatchStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub counts: Option<JobCounts>,
     /// The state of each job, in the order of spec.jobs. If the batch is too large to store (reason
-    /// LimitExceeded), jobs that have not started may be missing. An array lists only its open jobs and its
-    /// latest failed jobs, each under the index of its first item.
+    /// LimitExceeded), jobs that have not started may be missing. An array lists only its unfinished jobs and
+    /// its latest failed jobs, each named after the index of its first item.
     #[serde(default, skip_serializing_if = "is_default")]
     pub job_statuses: Vec<JobStatus>,
     /// The state of an array's items.
@@ -44,14 +45,14 @@ pub struct RadixBatchStatus {
     /// Whether the jobs of spec.trial have succeeded.
     #[serde(default, skip_serializing_if = "is_default")]
     pub trial_passed: bool,
-    /// What the batch has learnt through spec.onOutOfMemory.
+    /// The memory that jobs have needed, if spec.onOutOfMemory is set.
     #[serde(default, skip_serializing_if = "is_default")]
     pub memory: MemoryStatus,
     /// The number of results that were not stored, because they were over a limit of spec.results.
     #[serde(default, skip_serializing_if = "is_default")]
     pub dropped_results: i32,
-    /// The last time that the batch became active again after it had completed, because a job was restarted
-    /// or added, or after it was suspended.
+    /// When the batch was last resumed, or last got more work after it had finished because a job was restarted
+    /// or added. spec.activeDeadlineSeconds counts from this time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reopen_time: Option<Time>,
     /// The hash of spec.template when the controller first saw it. The controller uses it to set
@@ -160,10 +161,10 @@ pub struct JobStatus {
     /// as by a drain or a preemption, does not count.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failed: i32,
-    /// The value that the job's restart field had for its latest run.
+    /// The value of the job's restart field when the job was last started.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restart: String,
-    /// The memory that the job gets because an earlier pod was killed for lack of it.
+    /// The memory that the job gets because an earlier pod was OOMKilled.
     #[serde(default, skip_serializing_if = "is_default")]
     pub memory: String,
     /// The job's latest pods, up to 10, oldest first. They stay listed after they are deleted.
