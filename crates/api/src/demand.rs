@@ -12,7 +12,7 @@ use crate::schema::is_default;
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WaitTarget {
-    /// The longest wait for a pod to start. With 0, a request must find a ready pod.
+    /// How many seconds a request may wait for a ready pod. With 0, a pod must be ready when the request arrives.
     #[schemars(range(min = 0))]
     pub wait_seconds: i32,
     /// The percentage of requests that must wait no longer than waitSeconds. Defaults to 95.
@@ -21,11 +21,11 @@ pub struct WaitTarget {
     pub percentile: Option<f64>,
 }
 
-/// A summary of the recent requests for pods. A controller that starts continues from it.
+/// A summary of the recent requests for pods. It lets the estimate survive a restart of the controller.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct DemandStatus {
-    /// When a pod was last requested. The rate and the counts are those of that time.
+    /// When a pod was last requested. podsPerHour and requestsByIdlePods are as of this time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_request_time: Option<Time>,
     /// The rate of requests over the last few minutes, in pods per hour.
@@ -34,9 +34,9 @@ pub struct DemandStatus {
     /// The time that each of the latest pods took from its creation until it was ready.
     #[serde(skip_serializing_if = "is_default")]
     pub start_seconds: Vec<i32>,
-    /// How many pods were requested, by the number of idle pods that the request needed in order to meet the
-    /// target. The key 0 counts the requests for which the rate had predicted enough idle pods. Each count
-    /// halves in a day.
+    /// A histogram of past requests. Each key is the number of idle pods that a request needed to meet the target,
+    /// and each value counts the requested pods. The key 0 counts requests for which the rate predicted enough idle
+    /// pods. The counts halve each day.
     #[serde(skip_serializing_if = "is_default")]
     pub requests_by_idle_pods: BTreeMap<String, f64>,
 }

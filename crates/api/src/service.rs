@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// A ClusterIP Service for the object's ready pods. Its name is in status.address, and stays the same when a pod
-/// is replaced.
+/// A ClusterIP Service for the object's ready pods. Its DNS name is in status.address, and stays the same when a
+/// pod is replaced.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct ServiceSpec {
     /// The ports of the Service.
@@ -27,7 +27,7 @@ pub struct ServicePort {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 65_535))]
     pub target_port: Option<i32>,
-    /// Defaults to TCP.
+    /// The protocol of the port: TCP, UDP or SCTP. Defaults to TCP.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub protocol: Option<Protocol>,
 }

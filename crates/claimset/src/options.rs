@@ -9,7 +9,7 @@ use drover_runtime::{drain::NodeFlags, parse_duration};
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "Claims")]
 pub struct Options {
-    /// Serve CNPools, bind claims to pods, and drain released pods; turn it off if another controller does that
+    /// Serve CNPools, CNClaims and released pods; with false, serve only CNClaimSets
     #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub(crate) binder: bool,
@@ -29,11 +29,11 @@ pub struct Options {
 #[derive(Args, Clone, Copy, Debug)]
 #[command(about = None, long_about = None)]
 pub(crate) struct DrainLimits {
-    /// The minimum time for which a released pod drains
+    /// The minimum time that a pod gets to finish its work after its claim releases it
     #[arg(long = "drain-min-delay", value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
     pub(crate) min_delay: Duration,
 
-    /// The time after its release at which a pod that still reports work is deleted
+    /// How long a released pod may keep reporting work before it is deleted
     #[arg(long = "drain-timeout", value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
     pub(crate) timeout: Duration,
 }

@@ -55,8 +55,9 @@ pub struct CNClaimSpec {
     /// pool.matrixorigin.io/phase=Idle. It can be left out if poolName or podName is set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
-    /// The name of a CNPool, or the label pool.matrixorigin.io/pool-name of other pods. The claim binds only a
-    /// pod of that pool. If empty, the controller copies that label from the pod that it binds.
+    /// The pool from which the claim takes its pod. This is the name of a CNPool, or the value of the label
+    /// pool.matrixorigin.io/pool-name on other pods. If empty, the controller fills it in from the pod that it
+    /// binds.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = cel::label_value)]
     pub pool_name: String,
@@ -86,16 +87,18 @@ pub struct CNClaimSpec {
     /// status.store.labels.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cn_labels: Vec<StoreLabel>,
-    /// The time at which the claim ends and releases its pod. It can be changed or removed until then.
+    /// The time at which the claim ends and releases its pod. You can change or remove it until then. By default, a
+    /// claim does not expire.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expire_time: Option<Time>,
-    /// If set, the claim gets the Lease in status.leaseName, and ends if its client does not renew that Lease for
-    /// this long. The time counts from the binding, and starts again after an outage. Renew it after each
-    /// third of this time.
+    /// If set, the claim ends when its client has not renewed the Lease named in status.leaseName for this many
+    /// seconds. The count starts at the binding, and starts again after an outage. Renew the Lease three times per
+    /// duration.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub lease_duration_seconds: Option<i32>,
-    /// The claim ends if it has no pod this long after its creation. If unset, it waits without a limit.
+    /// The claim ends if it still has no pod this many seconds after its creation. By default, it waits without a
+    /// limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub wait_timeout_seconds: Option<i32>,
@@ -104,15 +107,16 @@ pub struct CNClaimSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub ttl_seconds_after_lost: Option<i32>,
-    /// Gives the claim a Service for its pod.
+    /// Gives the claim a Service that selects only its pod. The Service's DNS name is in status.address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service: Option<ServiceSpec>,
-    /// With Move, the claim migrates to a pod on another node when its node is cordoned. A PodDisruptionBudget holds
-    /// up the drain meanwhile, and no other budget may select the pod. With Evict, a drain evicts the pod, and the
-    /// claim is lost. Defaults to Evict.
+    /// What happens when the pod's node is drained. With Evict, the default, the pod is evicted and the claim is
+    /// lost. With Move, the claim migrates to a pod on another node, without its files or memory. Move needs the
+    /// chart value watchNodes. It creates a PodDisruptionBudget, so no other budget may select the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_node_drain: Option<ClaimDrainPolicy>,
-    /// How long a move may hold up a drain. After that, the pod can be evicted. Defaults to 600.
+    /// How long a claim with onNodeDrain: Move may block a node drain. After that, the pod can be evicted. Defaults
+    /// to 600.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub node_drain_timeout_seconds: Option<i32>,
@@ -177,13 +181,13 @@ pub struct CNClaimStatus {
     /// The phase and the pod.
     #[serde(flatten)]
     pub binding: Binding,
-    /// The name of the Lease that the client must renew, with spec.leaseDurationSeconds.
+    /// The name of the Lease that the client must renew, if spec.leaseDurationSeconds is set.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lease_name: String,
-    /// How often the pod's containers have restarted since the claim bound it.
+    /// How many times the pod's containers have restarted since the claim bound the pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restarts: i32,
-    /// The drain that the claim is moved for, with onNodeDrain: Move.
+    /// The node drain that is making the claim move, if spec.onNodeDrain is Move.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_drain: Option<NodeDrainStatus>,
     /// When the claim became Lost.
@@ -216,7 +220,7 @@ pub struct Binding {
     /// The IP address of the pod, while the claim holds it.
     #[serde(rename = "podIP", default, skip_serializing_if = "is_default")]
     pub pod_ip: String,
-    /// The DNS name of the Service of spec.service.
+    /// The DNS name of the claim's Service, if spec.service is set.
     #[serde(default, skip_serializing_if = "is_default")]
     pub address: String,
     /// The progress of a migration to another pod. It is set while the old pod finishes its work.

@@ -53,8 +53,8 @@ pub struct CNClaimSetSpec {
     /// The desired number of CNClaims, each of which holds one pod. The limit is 10,000.
     #[schemars(transform = not_negative)]
     pub replicas: i32,
-    /// Selects the claims without a controller that the set adopts. It must match the labels of new claims.
-    /// If unset or empty, the set adopts none.
+    /// The set adopts orphaned claims that match this selector and that a set created. The selector must match
+    /// template.metadata.labels. If it is unset or empty, the set adopts no claims.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
     /// The template for new claims. Changing it does not affect existing claims.
@@ -62,11 +62,12 @@ pub struct CNClaimSetSpec {
     /// How outdated claims are replaced.
     #[serde(default, skip_serializing_if = "is_default")]
     pub update_strategy: ClaimSetUpdateStrategy,
-    /// If true, outdated claims are not replaced. The set still scales, and still replaces lost claims.
+    /// If true, outdated claims are not replaced. The set still scales, and still replaces lost claims. Defaults to
+    /// false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
-    /// If true, a new claim prefers a pod in the zone in which the set has the fewest, and scaling in starts with
-    /// the zone in which it has the most. The controller must watch Nodes for that.
+    /// If true, a new claim prefers the zone in which the set has the fewest pods, and scaling in starts with the
+    /// zone that has the most. This needs the chart value watchNodes. Defaults to false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub spread_over_zones: bool,
 }
@@ -75,8 +76,8 @@ pub struct CNClaimSetSpec {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClaimSetUpdateStrategy {
-    /// How many claims are replaced at once. The set has that many claims beyond its replicas meanwhile. It is a
-    /// number, or a percentage of replicas that is rounded up. Defaults to 1, which is also the minimum.
+    /// How many extra claims the set may create to replace outdated claims. It is a number, or a percentage of
+    /// replicas that is rounded up. Defaults to 1, which is also the minimum.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = cel::number_or_percent)]
     pub max_surge: Option<IntOrString>,

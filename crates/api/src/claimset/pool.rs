@@ -36,11 +36,12 @@ use serde::{Deserialize, Serialize};
 ))]
 #[serde(rename_all = "camelCase")]
 pub struct CNPoolSpec {
-    /// The template for the pods. After a change, the pool keeps using the previous template until one pod of the
-    /// new one has been ready for minReadySeconds. Drover ignores a pool without this field, which belongs to MatrixOne's operator.
+    /// The template for the pods. After a change, the pool keeps using the previous template until one new pod has
+    /// been ready for minReadySeconds. Drover ignores a pool that lacks this field, and leaves it to MatrixOne's
+    /// operator.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_template: Option<RawObject>,
-    /// More labels for the pods. They count as part of podTemplate.
+    /// Labels to add to those of podTemplate. Changing them counts as a change of the template.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_labels: BTreeMap<String, String>,
     /// How long a pod of a new template must stay ready before the pool uses that template. A container without a
@@ -63,7 +64,7 @@ pub struct CNPoolSpec {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PoolStrategy {
-    /// The number of pods.
+    /// How many pods the pool keeps.
     #[serde(default, skip_serializing_if = "is_default")]
     pub scale_strategy: PoolScaleStrategy,
     /// The settings of MatrixOne's operator for updates. Drover does not use this field.
@@ -75,10 +76,10 @@ pub struct PoolStrategy {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PoolScaleStrategy {
-    /// The number of spare pods, beyond those that claims hold or wait for. With 0, a pod is started only for a
-    /// waiting claim. If target is set, this is the upper bound of the spare pods.
+    /// The number of spare pods to keep, in addition to one pod for each claim. With 0, a pod starts only when a
+    /// claim waits. If target is set, this is the maximum number of spare pods.
     pub max_idle: i32,
-    /// The lower bound of the spare pods if target is set. Defaults to 0.
+    /// The minimum number of spare pods. It applies only if target is set. Defaults to 0.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0))]
     pub min_idle: i32,
@@ -109,16 +110,18 @@ pub struct CNPoolStatus {
     /// The hash of spec.podTemplate. Pods have it as the label drover.dev/pool-revision.
     #[serde(default, skip_serializing_if = "is_default")]
     pub revision: String,
-    /// The latest template that is known to work. The pool creates its pods from it.
+    /// The latest template that has produced a ready pod. The pool keeps creating pods from this template while it
+    /// tests a newer one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_revision: Option<PoolRevision>,
-    /// The number from which the name of the next pod is derived.
+    /// A counter from which the controller derives the name of the next pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub next_serial: i64,
-    /// Since when the pool has had more idle pods than it needs.
+    /// The time since which the pool has had more idle pods than it needs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub surplus_since: Option<Time>,
-    /// The recent demand, from which the target computes the number of spare pods.
+    /// The recent requests for pods. If a target is set, the controller computes the number of spare pods from
+    /// them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub demand: Option<DemandStatus>,
     /// Ready is true when the pool has the desired idle pods, and they are ready and up to date. Otherwise
