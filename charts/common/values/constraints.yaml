@@ -1,4 +1,5 @@
-# A value has the type of its default, and a map has no keys but those of its default. These say more.
+# By default, the schema gives each value the type of its default, and lets a map have only the keys of its default.
+# The entries below add to those rules or override them.
 image.repository: {minLength: 1}
 image.pullPolicy: {enum: [Always, IfNotPresent, Never]}
 watchNamespace: &namespace {pattern: "^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$"}

@@ -1,10 +1,11 @@
-# Lets the controller read Secrets, which payloadSecretRef and a component's secrets need.
+# Lets the controller read Secrets. Needed for payloadSecretRef, and for the secrets of a Radix component.
 allowSecrets: false
 
 radix:
-  # Lets the controller read what a batch with a radixDeploymentJobRef needs, except for Secrets.
+  # Grants the permissions that batches with a radixDeploymentJobRef need. For Secrets, set allowSecrets too.
   components: false
-  # With radix, jobs need Radix's job node pool, and batches cannot have a template.
+  # Either standalone or radix. With radix, jobs run only on Radix's job node pool, and batches cannot have a template.
   platform: standalone
-  # With without-radix-app, the controller leaves the batches of Radix's operator alone.
+  # Which batches to serve, either all or without-radix-app. The latter skips batches with the label radix-app,
+  # which Radix's operator serves.
   scope: all

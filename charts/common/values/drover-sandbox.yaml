@@ -1,42 +1,47 @@
-# Lets the controller run commands in pods, which pools that recycle by Restart need.
+# Lets the controller run commands in pods (pods/exec). Needed for Pools whose recycleStrategy is Restart.
 allowExec: false
 
-# Lets the controller read Nodes and manage PodDisruptionBudgets, which sandboxes with onNodeDrain: Move need.
+# Lets the controller read Nodes and manage PodDisruptionBudgets. Needed for `onNodeDrain: Move`.
 watchNodes: false
 
-# The namespace of the ConfigMap pool-assign-profiles. None is read if empty.
+# The namespace of the ConfigMap pool-assign-profiles, which says how a Pool is chosen for `poolRef: "*"`.
+# If empty, the controller uses its built-in rules.
 profilesNamespace: ""
 
-# The namespace of the Secret with the keys that sign calls to task executors. It is the release's if empty.
-# Shards in different namespaces must name the same one, and it must be closed to tenants.
+# The namespace of the Secret whose keys sign calls to task executors. If empty, the release's namespace is used.
+# All shards must use the same namespace. Do not let tenants read Secrets or create pods there.
 executorKeyNamespace: ""
 
-# Pausing a sandbox needs a registry for its snapshots.
+# Settings for snapshots, and for pauses that save a sandbox's files. Both are off until you set a registry.
 snapshots:
-  # Such as registry.example.com/sandboxes. Each namespace gets the repository <registry>/<namespace>.
+  # Where snapshots are pushed, such as registry.example.com/sandboxes. Each namespace gets the repository
+  # <registry>/<namespace>.
   registry: ""
-  # Allows plain HTTP, and TLS that cannot be verified.
+  # Allows a registry that uses plain HTTP, or whose TLS certificate cannot be verified.
   insecure: false
-  # Allows a repository that needs credentials for a push, and lets anyone pull.
+  # Allows pushing to a public repository, from which anyone can pull the sandboxes' files.
   allowPublic: false
-  # Keeps the images of deleted snapshots and finished pauses in the registry.
+  # Never deletes images from the registry. If false, the images of deleted snapshots and finished pauses are
+  # deleted once nothing uses them.
   keepImages: false
-  # The Secret for pushing, in the commit Jobs' namespace.
+  # The name of the Secret with the credentials for pushing snapshots. It must be in the snapshot Jobs' namespace.
   pushSecret: ""
-  # The Secret for pulling at a resume, in each sandbox's namespace.
+  # The name of the image pull Secret for resumed and forked sandboxes. It must be in each sandbox's namespace.
   pullSecret: ""
-  # The commit Jobs mount the node's containerd socket. Their namespace must allow the Pod Security level
-  # privileged, and be closed to tenants. It is the release's if empty.
+  # The namespace of the Jobs that take snapshots. If empty, the release's namespace is used. The Jobs mount the
+  # node's containerd socket, so the namespace must allow the Pod Security level privileged. Keep tenants out of it.
   jobNamespace: ""
-  # Runs each Job in its sandbox's namespace instead, where the push Secret must then be too.
+  # Runs each snapshot Job in its sandbox's namespace instead of jobNamespace. Each such namespace then needs the
+  # push Secret, and must allow privileged pods.
   jobInSandboxNamespace: false
-  # A strategic merge patch of the Job's pod, whose container is called commit. The Job gets the pod's labels too.
+  # A strategic merge patch for the pod of each snapshot Job. The pod's container is called commit. Labels in the
+  # patch are also set on the Job.
   jobPodPatch: {}
-  # How long a commit may take.
+  # How long a snapshot Job may run before the snapshot fails.
   jobTimeout: 10m
   # The path of containerd's socket on the nodes.
   containerdSocket: /var/run/containerd/containerd.sock
-  # The name of the Job's image, which has the controller's registry and tag.
+  # The name of the snapshot Jobs' image. Its registry and tag are the same as the controller's.
   committerRepository: drover-image-committer
-  # Pins the Job's image, as in sha256:…
+  # Pins the snapshot Jobs' image to a digest, such as sha256:…
   committerDigest: ""

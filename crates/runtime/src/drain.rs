@@ -99,7 +99,7 @@ impl NodeView {
 #[derive(Args, Clone, Debug, Default)]
 #[command(about = None, long_about = None)]
 pub struct NodeFlags {
-    /// Watch Nodes and manage PodDisruptionBudgets, which spec.onNodeDrain needs
+    /// Watch Nodes and manage PodDisruptionBudgets. Needed for spec.onNodeDrain, and for a CNClaimSet's spreadOverZones
     #[arg(
         long,
         value_name = "BOOL",

@@ -30,11 +30,12 @@ pub struct Flags {
     #[arg(long, value_name = "NAME", value_parser = parse_namespace, help_heading = "Cluster")]
     pub(crate) namespace: Option<String>,
 
-    /// Act only on objects whose labels match, such as 'shard=a' or 'tier in (x,y),!legacy'
+    /// Act only on objects whose labels match, such as 'shard=a' or 'tier in (x,y),!legacy'. Their pods and other
+    /// children do not need the labels [default: all objects]
     #[arg(long, value_name = "SELECTOR", value_parser = selector::parse, help_heading = "Cluster")]
     pub(crate) watch_label_selector: Option<Selector>,
 
-    /// Log what would be written, and write nothing. No Lease is taken
+    /// Log each write instead of sending it. The controller takes no Lease
     #[arg(
         long,
         value_name = "BOOL",
@@ -44,11 +45,11 @@ pub struct Flags {
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set, help_heading = "Cluster")]
     pub(crate) dry_run: bool,
 
-    /// How many objects of one kind to reconcile at once
+    /// How many objects of one kind to reconcile at once. One namespace gets at most three quarters of this number
     #[arg(long, value_name = "N", default_value = "16", help_heading = "Cluster")]
     pub(crate) max_concurrent_reconciles: NonZeroUsize,
 
-    /// The most requests a second to send to the API server; 0 is no limit. Watches and the Lease are exempt
+    /// The most requests per second to send to the API server, or 0 for no limit. Watches and Lease requests do not count
     #[arg(long, value_name = "N", default_value = "0", value_parser = parse_qps, help_heading = "Cluster")]
     kube_api_qps: f64,
 
@@ -56,7 +57,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value = "30", help_heading = "Cluster")]
     kube_api_burst: NonZeroU32,
 
-    /// Where to serve /metrics; 0 turns it off
+    /// Where to serve /metrics, over plain HTTP and without authentication. 0 turns the metrics off
     #[arg(
         long,
         value_name = "[HOST]:PORT",
@@ -65,7 +66,7 @@ pub struct Flags {
     )]
     pub(crate) metrics_bind_address: String,
 
-    /// Where to serve /healthz and /readyz; 0 turns them off
+    /// Where to serve /healthz and /readyz. 0 turns them off
     #[arg(
         long,
         value_name = "[HOST]:PORT",
@@ -74,11 +75,12 @@ pub struct Flags {
     )]
     pub(crate) health_probe_bind_address: String,
 
-    /// error, warn, info, debug or trace; or a verbosity, where 0 is info
+    /// The log level: error, warn, info, debug or trace. The level trace adds each request and the logs of libraries.
+    /// A number is also accepted: 0 means info, and a higher number means debug
     #[arg(long, visible_alias = "log-level", value_name = "LEVEL", default_value = "info", value_parser = level, help_heading = "Process")]
     pub(crate) zap_log_level: LevelFilter,
 
-    /// The format of log lines
+    /// The format of the log, which goes to standard error
     #[arg(
         long,
         visible_alias = "log-format",
@@ -88,7 +90,7 @@ pub struct Flags {
     )]
     pub(crate) zap_encoder: Encoder,
 
-    /// How long running reconciles may take to end after SIGTERM
+    /// How long running reconciles may take to finish after SIGTERM or SIGINT
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = parse_duration, help_heading = "Process")]
     pub(crate) graceful_shutdown_timeout: Duration,
 
@@ -102,23 +104,24 @@ pub struct Flags {
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set, help_heading = "Leader election")]
     pub(crate) leader_elect: bool,
 
-    /// The Lease's name [default: the controller's own, with a suffix for each label selector]
+    /// The Lease's name [default: the program's name, or 2fa1c467.opensandbox.io for drover-sandbox. A shard adds
+    /// a suffix]
     #[arg(long, value_name = "NAME", help_heading = "Leader election")]
     pub(crate) leader_election_id: Option<String>,
 
-    /// The Lease's namespace [default: --namespace, or else that of the pod or the context]
+    /// The Lease's namespace [default: --namespace, or else the namespace of the pod or the kubeconfig context]
     #[arg(long, value_name = "NAME", value_parser = parse_namespace, help_heading = "Leader election")]
     pub(crate) leader_election_namespace: Option<String>,
 
-    /// How long a standby waits for a renewal before it takes over
+    /// How long after the last renewal of the Lease a standby replica takes over
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_duration, help_heading = "Leader election")]
     pub(crate) leader_election_lease_duration: Duration,
 
-    /// How long a leader goes on without a renewal before it exits
+    /// How long the leader keeps working without a successful renewal of the Lease, before it exits
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration, help_heading = "Leader election")]
     pub(crate) leader_election_renew_deadline: Duration,
 
-    /// The time between renewals
+    /// The time between renewals of the Lease
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_duration, help_heading = "Leader election")]
     pub(crate) leader_election_retry_period: Duration,
 }
