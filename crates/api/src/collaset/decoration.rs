@@ -70,7 +70,7 @@ pub struct PodDecorationSpec {
     /// Which pods are updated when the template changes. By default all are.
     #[serde(default, skip_serializing_if = "is_default")]
     pub update_strategy: DecorationUpdateStrategy,
-    /// The number of unused ControllerRevisions to keep. Defaults to 20, which 0 also selects.
+    /// The number of unused ControllerRevisions to keep. If unset or 0, 20 are kept.
     #[serde(default, skip_serializing_if = "is_default")]
     pub history_limit: i32,
     /// If true, status.details does not list individual pods.
@@ -85,10 +85,11 @@ pub struct DecorationTemplate {
     /// Labels and annotations to add to the pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub metadata: Vec<MetadataPatch>,
-    /// Init containers to append. One is skipped if the pod already has an init container of that name.
+    /// Init containers to append. An entry is skipped if the pod already has an init container with that
+    /// name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub init_containers: Vec<RawObject>,
-    /// Containers to add, such as sidecars. One replaces the pod's container of the same name. Its
+    /// Containers to add, such as sidecars. An entry replaces a container with the same name. Its
     /// injectPolicy puts it before the pod's own containers (BeforePrimaryContainer, the default) or after
     /// them (AfterPrimaryContainer).
     #[serde(default, skip_serializing_if = "is_default")]
@@ -97,13 +98,13 @@ pub struct DecorationTemplate {
     /// Changes to the image, environment and volume mounts of the pod's own containers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub primary_containers: Vec<PrimaryContainerPatch>,
-    /// Volumes to add. One replaces the pod's volume of the same name.
+    /// Volumes to add. An entry replaces a volume with the same name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub volumes: Vec<RawObject>,
     /// Changes to the pod's affinity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub affinity: Option<AffinityPatch>,
-    /// Tolerations to add. One replaces the pod's toleration with the same key and effect.
+    /// Tolerations to add. An entry replaces a toleration with the same key and effect.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tolerations: Vec<RawObject>,
     /// Overrides the pod's runtimeClassName.
@@ -159,10 +160,10 @@ pub struct PrimaryContainerPatch {
     /// Overrides the container's image.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// Environment variables to add. One replaces the container's variable of the same name.
+    /// Environment variables to add. An entry replaces a variable with the same name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub env: Vec<RawObject>,
-    /// Volume mounts to add. One replaces the container's mount of the same name.
+    /// Volume mounts to add. An entry replaces a mount with the same name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub volume_mounts: Vec<RawObject>,
 }

@@ -39,23 +39,24 @@ pub struct OperationJobSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = one_of(&["Replace", "Restart"]))]
     pub action: String,
-    /// The pods, at most 1,000. Each must belong to a CollaSet.
+    /// The pods to replace or restart, at most 1,000. Each must belong to a CollaSet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub targets: Vec<OperationTarget>,
-    /// Only this many targets are started, from the first on. Defaults to all.
+    /// How many targets to start, counted from the top of the list. Raise it to continue with further
+    /// targets. Defaults to all.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
     pub partition: Option<i32>,
     /// For Restart, the number of seconds between taking a pod out of service and restarting it. Defaults to
-    /// the delay of its CollaSet's updates.
+    /// the CollaSet's updateStrategy.operationDelaySeconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
     pub operation_delay_seconds: Option<i32>,
-    /// A target fails if it has not finished this many seconds after its start. Defaults to 3 hours.
+    /// A target fails if it has not finished this many seconds after its start. Defaults to 10800 (3 hours).
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
     pub active_deadline_seconds: Option<i32>,
-    /// The job is deleted this many seconds after it has finished. Defaults to 30 minutes.
+    /// The job is deleted this many seconds after it has finished. Defaults to 1800 (30 minutes).
     #[serde(
         rename = "TTLSecondsAfterFinished",
         skip_serializing_if = "Option::is_none"
@@ -70,7 +71,8 @@ pub struct OperationTarget {
     /// The pod's name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub name: String,
-    /// For Restart, the names of the containers. Defaults to all but the init containers.
+    /// For Restart, the names of the containers or native sidecars to restart. Defaults to all containers
+    /// except init containers and native sidecars.
     #[serde(default, skip_serializing_if = "is_default")]
     pub containers: Vec<String>,
 }
@@ -151,8 +153,8 @@ pub struct TargetStatus {
     /// When the target finished.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end_time: Option<Time>,
-    /// PodUID, CollaSetUID and InstanceID identify the pod. NewPod is the name of the pod that has taken its
-    /// place.
+    /// Further facts about the target. The keys PodUID, CollaSetUID and InstanceID identify the pod. NewPod
+    /// is the name of the pod that has taken its place, if any.
     #[serde(default, skip_serializing_if = "is_default")]
     pub extra_info: BTreeMap<String, String>,
     /// Why the target has failed.

@@ -98,11 +98,10 @@ pub struct CollaSetSpec {
     /// with the template's name. A recreated pod keeps its PVCs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub volume_claim_templates: Vec<RawObject>,
-    /// How changes to volumeClaimTemplates are applied. Patch updates the labels, annotations and size of the
-    /// existing PVCs, and blocks any update in which a pod would lose a PVC. Recreate allows such an update,
-    /// and gives the pod new, empty PVCs. The old PVCs are then kept or deleted as
-    /// persistentVolumeClaimRetentionPolicy.whenScaled says. Defaults to Patch, unless the controller's
-    /// --default-claim-update-policy says otherwise.
+    /// Whether an update may cost a pod the data in its PVCs. Both Patch and Recreate update the labels,
+    /// annotations and size of existing PVCs. If a change needs new PVCs, Patch blocks the update, and
+    /// Recreate gives the pod new, empty PVCs. persistentVolumeClaimRetentionPolicy.whenScaled decides
+    /// whether the old PVCs are deleted. Defaults to Patch (the controller's --default-claim-update-policy).
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = one_of(&["Patch", "Recreate"]))]
     pub claim_update_policy: String,
@@ -110,7 +109,7 @@ pub struct CollaSetSpec {
     /// are still replaced.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
-    /// The number of unused ControllerRevisions to keep. Defaults to 20, which 0 also selects.
+    /// The number of unused ControllerRevisions to keep. If unset or 0, 20 are kept.
     #[serde(default, skip_serializing_if = "is_default")]
     pub history_limit: i32,
     /// How long a pod must have been ready before it counts as available. Defaults to 0.
@@ -122,17 +121,18 @@ pub struct CollaSetSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = name_or_empty)]
     pub service_name: String,
-    /// Restarts the containers of all pods that were created up to this time, within the limits of an update.
-    /// A time in the future takes effect then.
+    /// Set this to restart the containers of all pods that were created up to this time. maxUnavailable,
+    /// maxSurge and PodDisruptionBudgets apply. If the time is in the future, the restart begins then.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restart_at: Option<Time>,
-    /// With Replace, a pod on a cordoned node cannot be evicted until its replacement on another node is
-    /// available. That does not apply to pods with PVCs. With Evict, a drain evicts the pods like any others.
-    /// Defaults to Evict.
+    /// What happens to the pods in a node drain. Evict lets them be evicted like any other pods. Replace
+    /// blocks a pod's eviction until a replacement is available on another node. Replace needs the
+    /// controller's --watch-nodes, and has no effect on pods with PVCs. Defaults to Evict.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = one_of(&["Evict", "Replace"]))]
     pub on_node_drain: String,
-    /// How long a replacement may hold up a drain. After that, the pod can be evicted. Defaults to 600.
+    /// How many seconds a node drain waits for a replacement pod under onNodeDrain: Replace. After that, the
+    /// old pod can be evicted. Defaults to 600.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub node_drain_timeout_seconds: Option<i32>,
@@ -181,15 +181,16 @@ pub struct ScaleStrategy {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = name_or_empty)]
     pub context: String,
-    /// The names of pods to delete. If replicas is lowered too, these pods are removed first. Otherwise they
-    /// are replaced.
+    /// The names of pods to take out of service and delete. If you also lower replicas, these pods are
+    /// removed first. Otherwise they are recreated.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_to_delete: Vec<String>,
     /// The names of pods to remove from the set without deleting them. They keep running and keep their PVCs.
+    /// It cannot be used with PersistentSequence names.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_to_exclude: Vec<String>,
     /// The names of pods to adopt into the set, with their PVCs. They must have no controller, and need the
-    /// set's labels and the label kusionstack.io/control.
+    /// set's labels and the label kusionstack.io/control. It cannot be used with PersistentSequence names.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_to_include: Vec<String>,
     /// The number of seconds between taking a pod out of service and deleting it in a scale-in, so that its

@@ -18,8 +18,8 @@ pub struct CollaSetStatus {
     /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The name of the last ControllerRevision that all pods ran and were ready with. It becomes
-    /// updatedRevision when an update is complete.
+    /// The name of the last ControllerRevision with which all pods were ready. A rollback returns to it. When
+    /// a rollout is complete, it equals updatedRevision.
     #[serde(default, skip_serializing_if = "is_default")]
     pub current_revision: String,
     /// The name of the ControllerRevision that pods are updated to, which holds the latest valid template.
@@ -39,8 +39,8 @@ pub struct CollaSetStatus {
     /// The number of pods that are ready.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ready_replicas: i32,
-    /// The number of pods that have been ready for minReadySeconds and are in service, which the label
-    /// podopslifecycle.kusionstack.io/service-available shows.
+    /// The number of pods that are in service and have been ready for minReadySeconds. A pod in service has
+    /// the label podopslifecycle.kusionstack.io/service-available.
     #[serde(default, skip_serializing_if = "is_default")]
     pub available_replicas: i32,
     /// The number of pods that are being updated or scaled in.
@@ -59,8 +59,8 @@ pub struct CollaSetStatus {
     /// The number of pods that are being deleted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub terminating_replicas: i32,
-    /// The number of extra pods for maxSurge. The other counts leave them out, except for
-    /// terminatingReplicas.
+    /// The number of extra pods that run because of maxSurge. Of the other counts, only terminatingReplicas
+    /// includes them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub surge_replicas: i32,
     /// The state of a rollout that has steps, can be rolled back, or was aborted.
@@ -98,11 +98,11 @@ pub struct RolloutStatus {
     /// The number of the current step, counted from 1. A number beyond the last step means that all pods may
     /// be updated.
     pub step: i32,
-    /// Since when the pods of the current step have been updated and available.
+    /// When all pods of the current step became updated and available. holdSeconds counts from this time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold_start_time: Option<Time>,
-    /// The most pods that have been updated and available at once since the spec last changed. With
-    /// onFailure.action Rollback, only a higher number counts as progress.
+    /// The highest value of updatedAvailableReplicas since the spec last changed. If onFailure.action is
+    /// Rollback, only exceeding it counts as progress for the deadline.
     #[serde(default, skip_serializing_if = "is_default")]
     pub most_available: i32,
     /// Why the rollout was given up. The pods go back to currentRevision, and stay there until the template

@@ -29,9 +29,9 @@ pub struct UpdateStrategy {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
     pub operation_delay_seconds: Option<i32>,
-    /// The number of seconds without progress after which the set reports the condition Stalled. The
-    /// controller keeps trying. The wait of a step does not count. If unset or 0, there is no deadline,
-    /// except that onFailure.action Rollback has one of 600.
+    /// The number of seconds without progress after which the set reports the condition Stalled.
+    /// minReadySeconds is added to it, and time spent waiting at a step does not count. If unset or 0, it is
+    /// 600 when onFailure.action is Rollback, and otherwise there is no deadline.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = not_negative)]
     pub progress_deadline_seconds: i32,
@@ -54,8 +54,8 @@ pub struct PrePull {
     /// Defaults to true, unless the controller's --default-pre-pull says otherwise.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub enabled: Option<bool>,
-    /// The update goes on after this many seconds if the node has neither pulled the images nor reported an
-    /// error. Defaults to 600.
+    /// How many seconds to wait for a node that has neither pulled the images nor reported an error. After
+    /// that, the update continues without the pull. Defaults to 600.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub timeout_seconds: Option<i32>,
@@ -65,13 +65,15 @@ pub struct PrePull {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct OnFailure {
-    /// With Rollback, the updated pods go back to status.currentRevision if one of them exceeds maxRestarts, if
-    /// the progress deadline passes, or if the webhook of a PostCheck rule refuses one of them. The spec is not
-    /// changed. With Wait, the pods stay as they are. Defaults to Wait.
+    /// Wait leaves the pods of a failing rollout as they are. Rollback returns them to
+    /// status.currentRevision, without changing the spec. A rollout fails if an updated pod exceeds
+    /// maxRestarts, if the progress deadline passes, or if a PostCheck webhook refuses an updated pod.
+    /// Defaults to Wait.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = one_of(&["Wait", "Rollback"]))]
     pub action: String,
-    /// How often the containers of one pod may be restarted after its update. Defaults to 2.
+    /// With action Rollback, the rollout fails if the containers of an updated pod restart more than this
+    /// many times in total. The update's own restart does not count. Defaults to 2.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
     pub max_restarts: Option<i32>,
@@ -116,24 +118,24 @@ pub struct RollingUpdate {
     /// Keeps a given number of pods on their old revisions, and updates the rest.
     #[serde(default, skip_serializing_if = "is_default")]
     pub by_partition: ByPartition,
-    /// If set, as {}, only the pods with the label collaset.kusionstack.io/update-included are updated. It
+    /// Set this to {} to update only the pods with the label collaset.kusionstack.io/update-included. It
     /// takes precedence over byPartition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by_label: Option<ByLabel>,
-    /// No ready pod is taken out of service for an update while this many pods are unavailable or being
-    /// updated. It is a number, or a percentage of replicas that is rounded up. It can be 0 only with maxSurge.
-    /// Defaults to 25% of replicas, rounded down, and without maxSurge to at least 1. The controller's
-    /// --default-max-unavailable changes that default.
+    /// The maximum number of pods that may be unavailable or being updated during a rollout. It is a number,
+    /// or a percentage of replicas that is rounded up. It can be 0 only with maxSurge. Defaults to 25% of
+    /// replicas rounded down (the controller's --default-max-unavailable). Without maxSurge, the default is
+    /// at least 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = cel::number_or_percent)]
     pub max_unavailable: Option<IntOrString>,
-    /// How many extra pods may run during an update. Each available one lets a further pod leave service. It is
-    /// a number, or a percentage of replicas that is rounded up. Defaults to 0.
+    /// How many extra pods may run during an update. Each available extra pod lets one more pod be taken out
+    /// of service. It is a number, or a percentage of replicas that is rounded up. Defaults to 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = cel::number_or_percent)]
     pub max_surge: Option<IntOrString>,
-    /// The steps of each rollout. After the last step, all pods are updated. Steps cannot be combined with
-    /// byPartition or byLabel.
+    /// Up to 20 steps, each of which updates some pods and then waits. After the last step, all pods are
+    /// updated. Steps cannot be combined with byPartition or byLabel.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = MAX_STEPS))]
     pub steps: Vec<RolloutStep>,
@@ -151,11 +153,12 @@ pub struct RolloutStep {
     /// percentage of replicas that is rounded up.
     #[schemars(extend("pattern" = "^[0-9]+%$"))]
     pub update: IntOrString,
-    /// How long to wait once those pods are available.
+    /// How many seconds to wait once the pods of this step are updated and available. It cannot be combined
+    /// with approval. Defaults to 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub hold_seconds: Option<i32>,
-    /// If true, the rollout waits until the step is approved, as by `kubectl drover promote`.
+    /// If true, the rollout waits at this step until you run `kubectl drover promote`. Defaults to false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub approval: bool,
 }
