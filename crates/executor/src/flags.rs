@@ -19,12 +19,13 @@ const IGNORED_HEADING: &str =
 #[command(name = "drover-task-executor", version, args_override_self = true)]
 #[command(after_help = "Flags take one dash or two, and win over the environment.")]
 pub struct Flags {
-    /// Where tasks' state and output are kept [default: /var/lib/sandbox/tasks, or else a temporary
-    /// directory]
+    /// The directory for the state and output of tasks. Use it for nothing else [default:
+    /// /var/lib/sandbox/tasks, or a temporary directory if that is not writable]
     #[arg(long, env = "DATA_DIR", value_name = "DIR")]
     pub(crate) data_dir: Option<PathBuf>,
 
-    /// Where to serve the API; 0.0.0.0 or no IP means every address, IPv6 included
+    /// The address of the HTTP API. With 0.0.0.0 or no IP, the executor listens on all IPv4 and
+    /// IPv6 addresses
     #[arg(
         long,
         env = "LISTEN_ADDR",
@@ -34,12 +35,13 @@ pub struct Flags {
     #[arg(value_parser = listen::parse)]
     pub(crate) listen_addr: SocketAddr,
 
-    /// Run tasks in the pod's main container, through nsenter
+    /// Run tasks in the pod's main container, through nsenter, instead of in the executor's own
     #[arg(long, env = SIDECAR_VARIABLE, value_name = "BOOL", default_value = "false", value_parser = parse_go_bool)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", action = ArgAction::Set)]
     pub(crate) enable_sidecar_mode: bool,
 
-    /// The value of SANDBOX_MAIN_CONTAINER in the main container's environment
+    /// In sidecar mode, run tasks in the container whose variable SANDBOX_MAIN_CONTAINER has this
+    /// value
     #[arg(
         long,
         env = "MAIN_CONTAINER_NAME",

@@ -17,11 +17,11 @@ use crate::compat::flags::IgnoredFlags;
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None)]
 pub struct Options {
-    /// Concurrent reconciles for single kinds, such as 'batchsandbox=32;pool=16'
+    /// How many objects of a kind are reconciled at once, such as 'batchsandbox=32;pool=16' [default: the value of --max-concurrent-reconciles]
     #[arg(long, value_name = "KIND=N;...", value_parser = workers, help_heading = "Sandboxes")]
     concurrency: Option<Workers>,
 
-    /// The namespace of the ConfigMap pool-assign-profiles [default: none is read]
+    /// The namespace of the ConfigMap pool-assign-profiles, which sets how poolRef "*" chooses a Pool [default: none, so the built-in rules apply]
     #[arg(long, env = "POD_NAMESPACE", value_name = "NAME", value_parser = parse_namespace, help_heading = "Sandboxes")]
     pub(crate) profiles_namespace: Option<String>,
 
@@ -41,11 +41,11 @@ pub struct Options {
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "Snapshots")]
 pub(crate) struct SnapshotOptions {
-    /// Where snapshots are pushed, such as registry.example.com/sandboxes [default: none, so none can be made]
+    /// Where the images of snapshots are pushed, such as registry.example.com/sandboxes [default: none, so snapshots are off]
     #[arg(long = "snapshot-registry", value_name = "HOST/PATH", default_value = "", hide_default_value = true, value_parser = registry)]
     pub(crate) registry: String,
 
-    /// Allow plain HTTP, and TLS that cannot be verified, for that registry
+    /// Allow plain HTTP and unverified TLS when connecting to the snapshot registry
     #[arg(
         long = "snapshot-registry-insecure",
         value_name = "BOOL",
@@ -55,7 +55,7 @@ pub(crate) struct SnapshotOptions {
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
     pub(crate) is_insecure: bool,
 
-    /// Allow a repository that needs credentials for a push, and lets anyone pull
+    /// Allow snapshots in a public repository, where a push needs credentials but anyone can pull
     #[arg(
         long = "snapshot-registry-allow-public",
         value_name = "BOOL",
@@ -75,7 +75,7 @@ pub(crate) struct SnapshotOptions {
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
     pub(crate) keeps_images: bool,
 
-    /// The Secret to push with, in the commit Job's namespace
+    /// The Secret with the credentials for pushing snapshots, in the commit Jobs' namespace [default: none]
     #[arg(
         long = "snapshot-push-secret",
         value_name = "NAME",
@@ -84,7 +84,7 @@ pub(crate) struct SnapshotOptions {
     )]
     pub(crate) push_secret: String,
 
-    /// The Secret that a resumed or forked pod pulls with, in the sandbox's namespace
+    /// The image pull Secret that is added to resumed and forked pods, in each sandbox's namespace [default: none]
     #[arg(
         long = "resume-pull-secret",
         value_name = "NAME",
@@ -93,7 +93,7 @@ pub(crate) struct SnapshotOptions {
     )]
     pub(crate) pull_secret: String,
 
-    /// The namespace of the commit Jobs, which mount the node's containerd socket [default: the controller's]
+    /// The namespace of the commit Jobs, which take snapshots and mount the node's containerd socket [default: the controller's namespace]
     #[arg(long = "commit-job-namespace", value_name = "NAME", value_parser = parse_namespace)]
     pub(crate) job_namespace: Option<String>,
 
@@ -107,15 +107,15 @@ pub(crate) struct SnapshotOptions {
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
     is_in_sandbox_namespace: bool,
 
-    /// A strategic merge patch of the commit Job's pod, whose container is called commit
+    /// A strategic merge patch for the pod of each commit Job. The pod's container is named "commit"
     #[arg(long = "commit-job-pod-patch", value_name = "JSON", value_parser = PodPatch::parse)]
     pub(crate) pod_patch: Option<PodPatch>,
 
-    /// How long a commit Job may take
+    /// How long a commit Job may take to save and push a snapshot
     #[arg(long = "commit-job-timeout", value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
     pub(crate) timeout: Duration,
 
-    /// The image of drover-image-committer
+    /// The image that the commit Jobs run: drover-image-committer, of the same release as the controller
     #[arg(
         long = "image-committer-image",
         value_name = "IMAGE",
@@ -123,7 +123,7 @@ pub(crate) struct SnapshotOptions {
     )]
     pub(crate) committer_image: String,
 
-    /// containerd's socket on the nodes
+    /// The path of containerd's socket on the nodes
     #[arg(
         long = "containerd-socket-path",
         value_name = "PATH",

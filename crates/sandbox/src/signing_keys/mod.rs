@@ -12,11 +12,11 @@ use self::keyring::SigningKeys;
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "Task executors")]
 pub(crate) struct KeyOptions {
-    /// The Secret with the keys that sign calls to task executors. It is created if it is missing
+    /// The Secret with the keys that sign calls to task executors. The controller creates it if it is missing
     #[arg(long, value_name = "NAME", default_value = "drover-executor-keys")]
     executor_key_secret: String,
 
-    /// That Secret's namespace, in which no tenant may create pods or sandboxes [default: that of the pod or the context]
+    /// The namespace of the Secret with the signing keys. Let no tenant create pods or sandboxes there [default: the controller's namespace]
     #[arg(long, value_name = "NAME", value_parser = parse_namespace)]
     executor_key_namespace: Option<String>,
 }
