@@ -7,7 +7,7 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,id=drover-registry-$TARGETARCH,target=/usr/local/cargo/registry \
     --mount=type=cache,id=drover-target-$TARGETARCH,target=/src/target \
-    programs="drover-sandbox drover-batch drover-collaset-updater drover-claimset drover-task-executor drover-image-committer" \
+    programs="drover-sandbox drover-batch drover-collaset-updater drover-claimset drover-task-executor drover-image-committer kubectl-drover" \
     && cargo build --locked --release $(printf -- '--package %s ' $programs) \
     && mkdir /out && cd target/release && cp $programs /out/ \
     && mkdir -p /base/usr/lib \
@@ -38,6 +38,11 @@ ENTRYPOINT ["/usr/local/bin/drover-claimset"]
 FROM base AS drover-image-committer
 COPY --from=build /out/drover-image-committer /usr/local/bin/image-committer
 ENTRYPOINT ["/usr/local/bin/image-committer"]
+
+# `helm test` runs the plugin.
+FROM base AS kubectl-drover
+COPY --from=build /out/kubectl-drover /usr/local/bin/
+ENTRYPOINT ["/usr/local/bin/kubectl-drover"]
 
 # A pod copies the executor with `cp`, and its tasks need a shell.
 FROM busybox:1.37 AS drover-task-executor

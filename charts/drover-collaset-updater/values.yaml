@@ -2,89 +2,104 @@
 
 # The defaults for the CollaSets that leave these fields unset.
 defaults:
-  # How many pods an update may take out of service: a number, or a percentage that is rounded down to at least 1.
+  # How many pods an update may take out of service at once, as a number or a percentage. A percentage is
+  # rounded down, but is at least 1 pod.
   maxUnavailable: 25%
-  # How long a pod that a Service selects drains before its update.
+  # How long a pod stays out of service before it is updated or deleted, so that its connections can end.
+  # Applies only to pods that a Service selects.
   operationDelay: 5s
-  # Recreate lets an update give a pod new, empty PVCs.
+  # Either Patch or Recreate. With Patch, an update that would need new PVCs waits. With Recreate, the update
+  # gives the pod new, empty PVCs.
   claimUpdatePolicy: Patch
   # Keeps a pod in service until its node has pulled the new images.
   prePull: true
 
-# Lets the controller read Nodes and manage PodDisruptionBudgets, which sets with onNodeDrain: Replace need.
+# Lets the controller read Nodes and manage PodDisruptionBudgets. Needed for `onNodeDrain: Replace`.
 watchNodes: false
 
-# The hosts that the webhooks of PodTransitionRules may call, each as HOST or HOST:PORT.
+# The hosts that the webhooks of PodTransitionRules may call, each as HOST or HOST:PORT. If empty, no webhook is called.
 webhookHosts: []
 
 image:
-  # Where the images are, such as registry.example.com/drover.
+  # The registry and path to which you pushed the images, such as registry.example.com/drover.
   registry: ""
   # The image's name in that registry.
   repository: drover-collaset-updater
-  # The image's tag. It is the chart's appVersion if empty.
+  # The image's tag. If empty, the chart's appVersion is used.
   tag: ""
-  # Pins the image, as in sha256:… The node then ignores the tag.
+  # Pins the image to a digest (sha256:…). The node then ignores the tag.
   digest: ""
-  # When the node pulls the image.
+  # The image pull policy. One of Always, IfNotPresent and Never.
   pullPolicy: IfNotPresent
-# The Secrets for pulling the image, as in a pod.
+# The Secrets for pulling the image, in the format of a pod's imagePullSecrets.
 imagePullSecrets: []
 
 crds:
   # Installs and upgrades the CRDs. They stay when the chart is uninstalled.
   enabled: true
 
-# The one namespace to serve and to have permissions in. All if empty.
+# Confines the controller and its permissions to this namespace. If empty, the controller serves all namespaces.
 watchNamespace: ""
-# The objects to act on, as in `kubectl get -l`.
+# Serves only the objects that match this label selector, written as for `kubectl get -l`. If empty, all are served.
 watchLabelSelector: ""
 
-# One replica works, and the others stand by. If null, there are 2 with leaderElection and else 1.
+# The number of controller pods. One pod is the leader, and the others stand by. If null, the number is 2, or 1
+# if leaderElection is false.
 replicas: null
-# Lets a replica work only while it holds a Lease.
+# Elects a leader through a Lease, so that only one replica acts at a time. Required for more than one replica.
 leaderElection: true
-# With more than one replica, lets only one be evicted at a time.
+# Creates a PodDisruptionBudget that lets only one replica be evicted at a time. Has no effect with one replica.
 disruptionBudget: true
 
 priorityClass:
   # Creates a PriorityClass for the controller, unless priorityClassName or watchNamespace is set.
   create: true
-  # The priority. Kubernetes cannot change it, so delete the PriorityClass before you change this value.
+  # The priority of that PriorityClass. The field is immutable, so delete the PriorityClass before you change it.
   value: 1000000
-# An existing PriorityClass for the controller.
+# The name of an existing PriorityClass to use instead of creating one.
 priorityClassName: ""
 
 flowSchema:
-  # Gives the Lease's requests the API priority level leader-election, so that they do not queue behind other work.
+  # Creates a FlowSchema that gives the controller's Lease requests the priority level leader-election. On a busy
+  # API server, the renewals of the Lease then do not queue behind other requests.
   enabled: false
 
 serviceAccount:
   # Creates the controller's ServiceAccount.
   create: true
-  # The account's name. It is the release's full name if empty.
+  # The ServiceAccount's name. If empty, it has the same name as the release's other objects.
   name: ""
-  # The annotations of the account.
+  # Annotations for the ServiceAccount.
   annotations: {}
 
 rbac:
   # Creates the roles and their bindings.
   create: true
-  # Grants update on the owners' finalizers, without which the controller can create nothing on OpenShift.
+  # Grants update on the finalizers subresource of the controller's kinds. On OpenShift, the controller needs this
+  # permission to create pods and other objects that have an owner reference.
   ownerFinalizers: true
   aggregateTo:
-    # Lets Kubernetes' view, edit and admin roles read the kinds.
+    # Lets Kubernetes' view, edit and admin roles read the controller's custom resources.
     view: true
-    # Lets the edit and admin roles write the kinds. Whoever may do that can run pods, or take them.
+    # Lets the edit and admin roles write the controller's custom resources. Users with those roles can then run
+    # pods through the controller, and take pods from pools.
     edit: false
 
+test:
+  # Lets `helm test` run `kubectl drover check`, under a read-only ServiceAccount of its own. It needs rbac.create and serviceAccount.create.
+  enabled: true
+  # The name of the plugin's image in image.registry.
+  repository: kubectl-drover
+  # Pins the plugin's image.
+  digest: ""
+
 log:
-  # One of error, warn, info, debug and trace.
+  # The log level. One of error, warn, info, debug and trace.
   level: info
-  # Either json or console.
+  # The log format. Either json or console.
   format: json
 
-# The controller's resources. Memory grows with the objects that it watches; docs/operations.md has the figures.
+# The controller's requests and limits. Its memory grows with the number of objects. See docs/production.md for figures.
 resources:
   requests: {cpu: 20m, memory: 64Mi}
   limits: {memory: 512Mi}
@@ -95,13 +110,14 @@ podSecurityContext:
   seccompProfile: {type: RuntimeDefault}
 
 networkPolicy:
-  # Limits the controller's traffic to what it needs. In a namespace that denies all traffic, it allows that much.
+  # Creates a NetworkPolicy that allows only the traffic that the controller needs. Required if the namespace
+  # denies all traffic by default.
   enabled: false
-  # The peers that may read the metrics, as in a NetworkPolicy's from. Anyone if empty.
+  # Who may read the metrics, in the format of a NetworkPolicy's `from`. If empty, anyone may.
   metricsFrom: []
-  # The ports of the API server's own addresses, as `kubectl get endpointslice kubernetes -n default` shows them.
+  # The ports on which the API server listens. `kubectl get endpointslice kubernetes -n default` shows them.
   apiServerPorts: [443, 6443]
-  # The peers that are the API server, as in a NetworkPolicy's to. Any address if empty.
+  # The API server's addresses, in the format of a NetworkPolicy's `to`. If empty, any address is allowed on those ports.
   apiServerTo: []
 
 serviceMonitor:
@@ -112,14 +128,14 @@ serviceMonitor:
   # The labels by which Prometheus selects the ServiceMonitor.
   labels: {}
 podMonitor:
-  # Creates a PodMonitor, in place of the ServiceMonitor.
+  # Creates a PodMonitor. Use it instead of the ServiceMonitor.
   enabled: false
   # The time between scrapes.
   interval: 30s
   # The labels by which Prometheus selects the PodMonitor.
   labels: {}
 alerts:
-  # Creates a PrometheusRule.
+  # Creates a PrometheusRule with the controller's alerts.
   enabled: false
   # The labels by which Prometheus selects the PrometheusRule.
   labels: {}
@@ -141,19 +157,19 @@ nodeSelector: {}
 tolerations: []
 # The pods' affinity.
 affinity: {}
-# How the replicas are spread. A constraint without a labelSelector gets the release's.
+# How the replicas are spread over nodes and zones. A constraint without a labelSelector selects this release's pods.
 topologySpreadConstraints:
   - {topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
   - {topologyKey: topology.kubernetes.io/zone, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
-# Further flags for the controller.
+# Extra flags for the controller. They override the flags that the chart sets.
 extraArgs: []
-# Further variables for the controller, as in a container's env.
+# Extra environment variables for the controller, in the format of a container's env.
 extraEnv: []
-# Further volumes for the pods.
+# Extra volumes for the pods.
 extraVolumes: []
-# Further volume mounts for the controller's container.
+# Extra volume mounts for the controller's container.
 extraVolumeMounts: []
-# Further objects for the release. Each is a manifest or a string, and is rendered as a template.
+# Extra objects to install with the release. Each entry is a manifest or a string, and is rendered as a Helm template.
 extraObjects: []
 # Replaces the name of the release's objects.
 fullnameOverride: ""

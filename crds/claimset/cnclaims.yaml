@@ -67,22 +67,20 @@ spec:
                 type: array
               expireTime:
                 description: >-
-                  The time at which the claim ends and releases its pod. It can be changed or
-                  removed until then.
+                  The time at which the claim ends and releases its pod. You can change or remove
+                  it until then. By default, a claim does not expire.
                 format: date-time
                 type: string
               leaseDurationSeconds:
                 description: >-
-                  If set, the claim gets the Lease in status.leaseName, and ends if its client
-                  does not renew that Lease for this long. The time counts from the binding, and
-                  starts again after an outage. Renew it after each third of this time.
+                  If set, the claim ends when its client has not renewed the Lease named in
+                  status.leaseName for this many seconds. The count starts at the binding, and starts
+                  again after an outage. Renew the Lease three times per duration.
                 format: int32
                 minimum: 1.0
                 type: integer
               nodeDrainTimeoutSeconds:
-                description: >-
-                  How long a move may hold up a drain. After that, the pod can be evicted.
-                  Defaults to 600.
+                description: "How long a claim with onNodeDrain: Move may block a node drain. After that, the pod can be evicted. Defaults to 600."
                 format: int32
                 minimum: 1.0
                 type: integer
@@ -120,9 +118,9 @@ spec:
                     (oldSelf.hasValue() && oldSelf.value() == self)
               poolName:
                 description: >-
-                  The name of a CNPool, or the label pool.matrixorigin.io/pool-name of other
-                  pods. The claim binds only a pod of that pool. If empty, the controller copies that
-                  label from the pod that it binds.
+                  The pool from which the claim takes its pod. This is the name of a CNPool, or
+                  the value of the label pool.matrixorigin.io/pool-name on other pods. If empty, the
+                  controller fills it in from the pod that it binds.
                 type: string
                 x-kubernetes-validations:
                 - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -187,7 +185,9 @@ spec:
                     type: object
                 type: object
               service:
-                description: Gives the claim a Service for its pod.
+                description: >-
+                  Gives the claim a Service that selects only its pod. The Service's DNS name is
+                  in status.address.
                 properties:
                   ports:
                     description: The ports of the Service.
@@ -251,8 +251,8 @@ spec:
                 type: integer
               waitTimeoutSeconds:
                 description: >-
-                  The claim ends if it has no pod this long after its creation. If unset, it
-                  waits without a limit.
+                  The claim ends if it still has no pod this many seconds after its creation. By
+                  default, it waits without a limit.
                 format: int32
                 minimum: 1.0
                 type: integer
@@ -266,7 +266,7 @@ spec:
             description: The most recently observed state of the claim.
             properties:
               address:
-                description: The DNS name of the Service of spec.service.
+                description: The DNS name of the claim's Service, if spec.service is set.
                 type: string
               boundTime:
                 description: When the claim got its first pod.
@@ -311,8 +311,8 @@ spec:
                 x-kubernetes-list-type: map
               leaseName:
                 description: >-
-                  The name of the Lease that the client must renew, with
-                  spec.leaseDurationSeconds.
+                  The name of the Lease that the client must renew, if spec.leaseDurationSeconds
+                  is set.
                 type: string
               lostTime:
                 description: When the claim became Lost.
@@ -345,15 +345,17 @@ spec:
                     type: object
                 type: object
               nodeDrain:
-                description: "The drain that the claim is moved for, with onNodeDrain: Move."
+                description: The node drain that is making the claim move, if spec.onNodeDrain is Move.
                 properties:
                   nodes:
-                    description: The names of the nodes.
+                    description: The names of the nodes that are being drained.
                     items:
                       type: string
                     type: array
                   startTime:
-                    description: When the controller saw that the latest of the nodes is being drained.
+                    description: >-
+                      When the controller noticed the node drain. With several nodes, this is the
+                      time for the most recent node.
                     format: date-time
                     type: string
                 required:
@@ -377,7 +379,9 @@ spec:
                 description: The IP address of the pod, while the claim holds it.
                 type: string
               restarts:
-                description: How often the pod's containers have restarted since the claim bound it.
+                description: >-
+                  How many times the pod's containers have restarted since the claim bound the
+                  pod.
                 format: int32
                 type: integer
               store:

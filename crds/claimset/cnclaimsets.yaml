@@ -42,7 +42,7 @@ spec:
               paused:
                 description: >-
                   If true, outdated claims are not replaced. The set still scales, and still
-                  replaces lost claims.
+                  replaces lost claims. Defaults to false.
                 type: boolean
               replicas:
                 description: >-
@@ -55,8 +55,9 @@ spec:
                   rule: self >= 0
               selector:
                 description: >-
-                  Selects the claims without a controller that the set adopts. It must match the
-                  labels of new claims. If unset or empty, the set adopts none.
+                  The set adopts orphaned claims that match this selector and that a set created.
+                  The selector must match template.metadata.labels. If it is unset or empty, the
+                  set adopts no claims.
                 properties:
                   matchExpressions:
                     description: >-
@@ -100,9 +101,9 @@ spec:
                 type: object
               spreadOverZones:
                 description: >-
-                  If true, a new claim prefers a pod in the zone in which the set has the fewest,
-                  and scaling in starts with the zone in which it has the most. The controller
-                  must watch Nodes for that.
+                  If true, a new claim prefers the zone in which the set has the fewest pods, and
+                  scaling in starts with the zone that has the most. This needs the chart value
+                  watchNodes. Defaults to false.
                 type: boolean
               template:
                 description: The template for new claims. Changing it does not affect existing claims.
@@ -156,8 +157,8 @@ spec:
                         type: array
                       expireTime:
                         description: >-
-                          The time at which the claim ends and releases its pod. It can be changed or
-                          removed until then.
+                          The time at which the claim ends and releases its pod. You can change or remove
+                          it until then. By default, a claim does not expire.
                         format: date-time
                         type: string
                         x-kubernetes-validations:
@@ -166,9 +167,9 @@ spec:
                           rule: false || (oldSelf.hasValue() && oldSelf.value() == self)
                       leaseDurationSeconds:
                         description: >-
-                          If set, the claim gets the Lease in status.leaseName, and ends if its client
-                          does not renew that Lease for this long. The time counts from the binding, and
-                          starts again after an outage. Renew it after each third of this time.
+                          If set, the claim ends when its client has not renewed the Lease named in
+                          status.leaseName for this many seconds. The count starts at the binding, and starts
+                          again after an outage. Renew the Lease three times per duration.
                         format: int32
                         minimum: 1.0
                         type: integer
@@ -177,9 +178,7 @@ spec:
                           optionalOldSelf: true
                           rule: false || (oldSelf.hasValue() && oldSelf.value() == self)
                       nodeDrainTimeoutSeconds:
-                        description: >-
-                          How long a move may hold up a drain. After that, the pod can be evicted.
-                          Defaults to 600.
+                        description: "How long a claim with onNodeDrain: Move may block a node drain. After that, the pod can be evicted. Defaults to 600."
                         format: int32
                         minimum: 1.0
                         type: integer
@@ -215,9 +214,9 @@ spec:
                           rule: self == '' || (oldSelf.hasValue() && oldSelf.value() == self)
                       poolName:
                         description: >-
-                          The name of a CNPool, or the label pool.matrixorigin.io/pool-name of other
-                          pods. The claim binds only a pod of that pool. If empty, the controller copies that
-                          label from the pod that it binds.
+                          The pool from which the claim takes its pod. This is the name of a CNPool, or
+                          the value of the label pool.matrixorigin.io/pool-name on other pods. If empty, the
+                          controller fills it in from the pod that it binds.
                         type: string
                         x-kubernetes-validations:
                         - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -272,7 +271,9 @@ spec:
                             type: object
                         type: object
                       service:
-                        description: Gives the claim a Service for its pod.
+                        description: >-
+                          Gives the claim a Service that selects only its pod. The Service's DNS name is
+                          in status.address.
                         properties:
                           ports:
                             description: The ports of the Service.
@@ -340,8 +341,8 @@ spec:
                         type: integer
                       waitTimeoutSeconds:
                         description: >-
-                          The claim ends if it has no pod this long after its creation. If unset, it
-                          waits without a limit.
+                          The claim ends if it still has no pod this many seconds after its creation. By
+                          default, it waits without a limit.
                         format: int32
                         minimum: 1.0
                         type: integer
@@ -359,9 +360,9 @@ spec:
                 properties:
                   maxSurge:
                     description: >-
-                      How many claims are replaced at once. The set has that many claims beyond its
-                      replicas meanwhile. It is a number, or a percentage of replicas that is rounded
-                      up. Defaults to 1, which is also the minimum.
+                      How many extra claims the set may create to replace outdated claims. It is a
+                      number, or a percentage of replicas that is rounded up. Defaults to 1, which is
+                      also the minimum.
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: must be a number or a percentage such as 25%, and not negative
@@ -387,7 +388,7 @@ spec:
                   description: The state of one claim.
                   properties:
                     address:
-                      description: The DNS name of the Service of spec.service.
+                      description: The DNS name of the claim's Service, if spec.service is set.
                       type: string
                     boundTime:
                       description: When the claim got its first pod.

@@ -67,25 +67,34 @@ spec:
                 format: date-time
                 type: string
               idlePolicy:
-                description: What happens to the sandbox while it is not in use.
+                description: >-
+                  Shrinks, pauses or deletes the sandbox when nobody uses it. If unset, an idle
+                  sandbox keeps running.
                 properties:
                   deleteAfterSeconds:
-                    description: Deletes the sandbox with its files and its volumes.
+                    description: >-
+                      The time without activity after which the sandbox is deleted with its files and
+                      PVCs, even if it is paused. If unset, the sandbox is not deleted.
                     format: int32
                     minimum: 1.0
                     type: integer
                   ignoreTasks:
                     description: >-
                       Set it to true if the tasks are servers that never end, so that they do not
-                      count as activity.
+                      count as activity. Defaults to false.
                     type: boolean
                   pauseAfterSeconds:
-                    description: Pauses the sandbox as pauseMode says, until the annotation changes.
+                    description: >-
+                      The time without activity after which the sandbox is paused, as pauseMode says.
+                      A change of the annotation drover.dev/active-at resumes the sandbox. If unset,
+                      the sandbox is not paused.
                     format: int32
                     minimum: 1.0
                     type: integer
                   probe:
-                    description: Asks each pod whether it is idle.
+                    description: >-
+                      An HTTP request that asks each pod whether it is idle. A status from 200 to 299
+                      means idle. Any other answer, or none, counts as activity.
                     properties:
                       path:
                         description: The path, such as /idle.
@@ -123,10 +132,10 @@ spec:
                           lower, stays as it is.
                         properties:
                           cpu:
-                            description: The CPU, such as 10m.
+                            description: The CPU request, such as 10m.
                             x-kubernetes-int-or-string: true
                           memory:
-                            description: The memory, such as 64Mi.
+                            description: The memory request, such as 64Mi.
                             x-kubernetes-int-or-string: true
                         type: object
                     required:
@@ -136,14 +145,17 @@ spec:
                 type: object
               maxParallel:
                 description: >-
-                  The most pods at once, for a sandbox with tasks. The tasks start in order, each
-                  in a new pod. When a task has ended, its result is stored and its pod is
-                  released, whatever taskResourcePolicyWhenCompleted says.
+                  The maximum number of pods at once, for a sandbox with tasks. The tasks start
+                  in order, each in a new pod. When a task has ended, its result is stored and its
+                  pod is released, whatever taskResourcePolicyWhenCompleted says. If unset, all
+                  tasks run at once.
                 format: int32
                 minimum: 1.0
                 type: integer
               network:
-                description: Limits on the connections of the pods.
+                description: >-
+                  Creates a NetworkPolicy for the pods. If unset, the controller does not
+                  restrict their network.
                 properties:
                   allowEgress:
                     description: >-
@@ -501,15 +513,11 @@ spec:
                     - Open
                     type: string
                   extendOtherPolicies:
-                    description: >-
-                      If another NetworkPolicy already limits the egress of the pods, Internet allows
-                      nothing beyond that policy, unless this is true.
+                    description: "Set it to true to let egress: Internet open the internet even if another NetworkPolicy limits the egress of the pods. Defaults to false, which leaves that limit in force."
                     type: boolean
                 type: object
               nodeDrainTimeoutSeconds:
-                description: >-
-                  How long a move may hold up a drain. After that, the pod can be evicted.
-                  Defaults to 600.
+                description: "How long onNodeDrain: Move may delay a node drain. After that, the pod can be evicted. Defaults to 600."
                 format: int32
                 minimum: 1.0
                 type: integer
@@ -521,9 +529,9 @@ spec:
                 type: string
               pause:
                 description: >-
-                  Set it to true to pause the sandbox as pauseMode says, which deletes its pods.
-                  Set it to false to start new pods with the files that were kept. Memory and
-                  processes are not saved.
+                  Set it to true to pause the sandbox, which deletes its pods and keeps the files
+                  that pauseMode selects. Set it to false to resume, which starts new pods with
+                  those files. Memory and processes are not saved.
                 type: boolean
               pauseMode:
                 description: What a pause keeps.
@@ -556,43 +564,43 @@ spec:
               replicas:
                 default: 1
                 description: >-
-                  The desired number of pods. Lowering it removes the pods with the highest
-                  indexes. Defaults to 1.
+                  The desired number of pods. With taskTemplate, it is also the number of tasks.
+                  Lowering it removes the pods with the highest indexes. At most 5000, or 1000 with
+                  poolRef or taskTemplate. Defaults to 1.
                 format: int32
                 minimum: 0.0
                 type: integer
               rerunFailed:
                 description: >-
-                  Each time that this number is raised, the tasks that have failed run once more,
-                  each in a new pod.
+                  Raise this number to run the failed tasks once more, each in a new pod.
+                  Defaults to 0.
                 format: int32
                 minimum: 0.0
                 type: integer
               results:
-                description: >-
-                  Stores each task's exit code, its duration, the end of its output and the file
-                  $DROVER_RESULT_FILE in ConfigMaps, before its pod is released. It may be {},
-                  which is the default with maxParallel.
+                description: "Stores each task's result in ConfigMaps: the exit code, the duration, the end of the output and the file $DROVER_RESULT_FILE. Set it to {} for the default limits. If unset, results are stored only with maxParallel."
                 properties:
                   maxBytes:
                     description: >-
-                      A longer result is dropped. Of a task's standard output and standard error,
-                      this many last bytes are kept. Defaults to 4096.
+                      The maximum size of one result, in bytes. A longer result is dropped. For a
+                      sandbox's task, this is also how much of the end of standard output and of standard
+                      error is kept. Defaults to 4096.
                     format: int32
                     maximum: 4096.0
                     minimum: 0.0
                     type: integer
                   maxTotalBytes:
                     description: >-
-                      A result is dropped if all results together would take more than this, with 64
-                      bytes added for each. Defaults to 16 MiB. With 0, none is stored.
+                      The maximum size of all results together, in bytes, counting 64 extra bytes for
+                      each result. A result that does not fit is dropped. Defaults to 16 MiB. With 0,
+                      no result is stored.
                     format: int32
                     maximum: 67108864.0
                     minimum: 0.0
                     type: integer
                 type: object
               service:
-                description: A Service for the pods.
+                description: Creates a Service for the ready pods. Its DNS name is in status.address.
                 properties:
                   ports:
                     description: The ports of the Service.
@@ -644,9 +652,9 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               snapshotRef:
                 description: >-
-                  The SandboxSnapshot from whose files the pods start. The snapshot also supplies
-                  the template, the volumeClaimTemplates and the network of its source, unless
-                  they are set here. It cannot be changed.
+                  A SandboxSnapshot whose files the pods start with. If template,
+                  volumeClaimTemplates or network is unset here, it is taken from the sandbox that the snapshot
+                  was made of. This field cannot be changed.
                 properties:
                   name:
                     description: The name of the snapshot.
@@ -681,9 +689,10 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               volumeClaimTemplates:
                 description: >-
-                  Each pod gets a PersistentVolumeClaim from each of these templates, as the
-                  volume of the template's name. A claim outlives its pod, and the next pod of that
-                  index mounts it. It is deleted with the sandbox, or when its pod is released.
+                  Each pod gets a PersistentVolumeClaim (PVC) from each of these templates, as a
+                  volume with the template's name. If the pod is replaced, the new pod mounts the
+                  same PVC. The PVC is deleted with the sandbox, or when the sandbox releases the
+                  pod.
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
@@ -727,14 +736,13 @@ spec:
                 type: integer
               conditions:
                 description: >-
-                  A condition is listed only while it is true, except that a completed sandbox
-                  has Ready=False. Ready means that at least one pod is ready, and AllReady that all
-                  are. If not all pods are ready and the sandbox is not paused, Reconciling or
-                  Stalled gives the reason. The other types are Progressing, Paused, PodFailed,
+                  Ready means that at least one pod is ready, and AllReady that all are. If not
+                  all pods are ready and the sandbox is not paused, Reconciling or Stalled gives the
+                  reason. A condition is listed only while it is true, except that a completed
+                  sandbox has Ready=False. The other types are Progressing, Paused, PodFailed,
                   PodReplaced, TaskFailed, TaskPatchesIgnored, ResultsDropped, PoolAllocationPending,
                   Shrunk, ShrinkFailed, OtherNetworkPolicies, PauseFailed, ResumeFailed,
-                  ExecutorUnprotected (a pod's task executor accepts unsigned calls) and ExecutorKeyMissing (the
-                  controller lacks the key that signs calls to it).
+                  ExecutorUnprotected and ExecutorKeyMissing.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -767,7 +775,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               idle:
-                description: The activity that spec.idlePolicy acts on.
+                description: The last activity, from which the times in spec.idlePolicy count.
                 properties:
                   activeAt:
                     description: >-
@@ -780,15 +788,17 @@ spec:
                     type: string
                 type: object
               nodeDrain:
-                description: "The drain that the sandbox is moved for, with onNodeDrain: Move."
+                description: "The node drain that the sandbox is being moved for, with onNodeDrain: Move."
                 properties:
                   nodes:
-                    description: The names of the nodes.
+                    description: The names of the nodes that are being drained.
                     items:
                       type: string
                     type: array
                   startTime:
-                    description: When the controller saw that the latest of the nodes is being drained.
+                    description: >-
+                      When the controller noticed the node drain. With several nodes, this is the
+                      time for the most recent node.
                     format: date-time
                     type: string
                 required:
@@ -803,8 +813,8 @@ spec:
                 type: integer
               pause:
                 description: >-
-                  The pause that is in progress. It is unset for one that spec.pause has
-                  requested in the default mode.
+                  The mode and the cause of the current pause. It is unset if spec.pause
+                  requested the pause and the mode is RootFilesystem.
                 properties:
                   mode:
                     description: The pauseMode with which the pause began.

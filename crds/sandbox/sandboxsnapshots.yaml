@@ -42,8 +42,8 @@ spec:
               sandboxName:
                 description: >-
                   The name of a BatchSandbox in the same namespace. The containers of its first
-                  running pod are saved. Of a paused sandbox, the snapshot gets the images of the
-                  pause.
+                  running pod are saved. If the sandbox is paused, the snapshot uses the images that
+                  the pause has saved.
                 type: string
                 x-kubernetes-validations:
                 - message: must be the name of a BatchSandbox
@@ -53,8 +53,9 @@ spec:
                     && oldSelf.value() == self)
               saveVolumes:
                 description: >-
-                  Also saves the emptyDir volumes on a disk that the containers mount writable. A
-                  pod gets their files only through snapshotRef. It cannot be changed.
+                  Also saves the emptyDir volumes that are on disk and that a container mounts as
+                  writable. Only pods that are created through snapshotRef get those files back.
+                  This field cannot be changed. Defaults to false.
                 type: boolean
             required:
             - sandboxName
@@ -139,15 +140,15 @@ spec:
                 - Failed
                 type: string
               sourceNodeName:
-                description: The name of that pod's node.
+                description: The name of the node of the pod whose files are saved.
                 type: string
               sourcePodName:
                 description: The name of the pod whose files are saved.
                 type: string
               sourceSpec:
                 description: >-
-                  What that pod was created from, so that a snapshotRef works after the sandbox
-                  is gone.
+                  The spec that the saved pod was created from. It lets a snapshotRef work after
+                  the sandbox is gone.
                 properties:
                   network:
                     description: The limits on the connections of the pods.
@@ -508,9 +509,7 @@ spec:
                         - Open
                         type: string
                       extendOtherPolicies:
-                        description: >-
-                          If another NetworkPolicy already limits the egress of the pods, Internet allows
-                          nothing beyond that policy, unless this is true.
+                        description: "Set it to true to let egress: Internet open the internet even if another NetworkPolicy limits the egress of the pods. Defaults to false, which leaves that limit in force."
                         type: boolean
                     type: object
                   template:

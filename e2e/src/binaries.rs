@@ -81,7 +81,7 @@ pub fn cargo(args: &[&str]) -> Command {
     cargo
 }
 
-/// The file names of all programs.
+/// The file names of all programs. Each has an image of the same name.
 pub fn all() -> impl Iterator<Item = &'static str> {
     Binary::ALL
         .map(Binary::name)

@@ -88,8 +88,14 @@ async fn run_with_values(mut helm: Command, values: &Value) -> Result<String> {
 pub async fn plain_manifest(binary: Binary, chart: &Path, values: &Value) -> Result<String> {
     let (home, name) = (tempfile::tempdir()?, binary.name());
     let mut helm = helm_command(home.path()).await?;
-    helm.args(["template", name, "--namespace", name])
-        .arg(chart);
+    helm.args([
+        "template",
+        name,
+        "--namespace",
+        name,
+        "--set=test.enabled=false",
+    ])
+    .arg(chart);
     let mut objects = manifests::parse(&run_with_values(helm, values).await?)?;
     let labels =
         json!({"app.kubernetes.io/name": name, "pod-security.kubernetes.io/enforce": "restricted"});

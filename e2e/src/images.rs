@@ -10,15 +10,7 @@ use anyhow::{Result, ensure};
 use drover_packaging::{Image, VERSION};
 use tokio::sync::Mutex;
 
-use crate::{Binary, TestEnv, binaries};
-
-/// The programs that have an image, which is named after them.
-pub fn programs() -> impl Iterator<Item = &'static str> {
-    Binary::ALL
-        .map(Binary::name)
-        .into_iter()
-        .chain([binaries::EXECUTOR, binaries::COMMITTER])
-}
+use crate::{TestEnv, binaries};
 
 /// Returns the image of `program`, whose binary is in `directory`.
 pub async fn build(directory: &Path, program: &str) -> Result<Image> {
@@ -63,6 +55,14 @@ pub async fn build_stripped(env: &TestEnv, program: &str) -> Result<Image> {
 /// Gives the cluster's nodes the image of `program`, under the name that the charts use by default.
 pub async fn load(env: &TestEnv, program: &str) -> Result<()> {
     load_as(env, program, &format!("{program}:{VERSION}")).await
+}
+
+/// The registry under whose name [`load_from_registry`] loads images.
+pub const REGISTRY: &str = "localhost:5000/drover";
+
+/// Gives the cluster's nodes the image of `program`, as if they had pulled it from [`REGISTRY`].
+pub async fn load_from_registry(env: &TestEnv, program: &str) -> Result<()> {
+    load_as(env, program, &format!("{REGISTRY}/{program}:{VERSION}")).await
 }
 
 async fn load_as(env: &TestEnv, program: &str, name: &str) -> Result<()> {

@@ -15,6 +15,7 @@ pub mod kinds;
 pub mod manifests;
 mod objects;
 pub mod opensandbox;
+pub mod pages;
 mod process;
 pub mod registry;
 pub mod sandboxes;

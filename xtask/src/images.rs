@@ -32,7 +32,7 @@ impl Images {
             "the images are made of this machine's programs, so that needs Linux; here, build the Dockerfile"
         );
         let built = binaries::build(self.build.profile())?;
-        for program in images::programs() {
+        for program in binaries::all() {
             let image = images::build(&built, program).await?;
             let name = format!("{program}:{}", self.tag);
             let location = match &self.push {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use drover_cluster::{Cluster, Provider};
 use drover_e2e::{
-    binaries, images, root,
+    binaries, root,
     upgrade::{self, Release},
 };
 
@@ -60,7 +60,7 @@ fn build(revision: &str) -> Result<Release> {
     // current one.
     let mut cargo = binaries::cargo(&["build", "--locked", "--workspace"]);
     cargo.current_dir(&source).arg("--target-dir").arg(&target);
-    cargo.args(images::programs().map(|program| format!("--bin={program}")));
+    cargo.args(binaries::all().map(|program| format!("--bin={program}")));
     ensure!(
         cargo.status().context("cannot run cargo")?.success(),
         "the release does not build"

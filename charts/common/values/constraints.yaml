@@ -25,6 +25,7 @@ binder.drainMinDelay: *duration
 binder.drainTimeout: *duration
 image.digest: &digest {pattern: "^(sha256:[0-9a-f]{64})?$"}
 snapshots.committerDigest: *digest
+test.digest: *digest
 podMonitor.interval: *duration
 priorityClass.value: {minimum: 1, maximum: 1000000000}
 networkPolicy.apiServerPorts: {minItems: 1, items: {type: integer, minimum: 1, maximum: 65535}}

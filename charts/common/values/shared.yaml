@@ -63,6 +63,14 @@ rbac:
     # pods through the controller, and take pods from pools.
     edit: false
 
+test:
+  # Lets `helm test` run `kubectl drover check`, under a read-only ServiceAccount of its own. It needs rbac.create and serviceAccount.create.
+  enabled: true
+  # The name of the plugin's image in image.registry.
+  repository: kubectl-drover
+  # Pins the plugin's image.
+  digest: ""
+
 log:
   # The log level. One of error, warn, info, debug and trace.
   level: info

@@ -84,7 +84,7 @@ spec:
                   and jobs must be set.
                 properties:
                   count:
-                    description: The number of items. Each item is its own index.
+                    description: The number of items. A job gets only its index, in the variable DROVER_INDEX.
                     format: int32
                     maximum: 1000000.0
                     minimum: 1.0
@@ -94,8 +94,8 @@ spec:
                       rule: self == oldSelf
                   failedJobsHistoryLimit:
                     description: >-
-                      The number of failed jobs whose Jobs and entries in status.jobStatuses are
-                      kept, latest first. Defaults to 20.
+                      How many of the latest failed jobs keep their Kubernetes Job, their logs and
+                      their entry in status.jobStatuses. Defaults to 20.
                     format: int32
                     maximum: 200.0
                     minimum: 0.0
@@ -186,7 +186,9 @@ spec:
                           - Rerun
                           type: string
                         id:
-                          description: The request is applied if this number is above status.array.lastRequest.
+                          description: >-
+                            The number of the request. It must be above status.array.lastRequest, or the
+                            request is ignored.
                           format: int32
                           minimum: 1.0
                           type: integer
@@ -199,8 +201,8 @@ spec:
                           type: string
                         phases:
                           description: >-
-                            Limits a Rerun to the items with one of these results. If unset, it applies to
-                            any result.
+                            Limits a Rerun to the items in one of these phases. If unset, the Rerun applies
+                            to all finished items.
                           items:
                             description: The result of a finished item.
                             enum:
@@ -235,31 +237,33 @@ spec:
               jobMetadata:
                 description: >-
                   Labels and annotations for the Kubernetes Jobs, such as Kueue's queue name.
-                  They do not reach the pods, and an edit changes no Job that exists.
+                  They are not added to the pods. An edit applies only to new Kubernetes Jobs.
                 properties:
                   annotations:
                     additionalProperties:
                       type: string
-                    description: The annotations to add. The controller's own annotations win.
+                    description: The annotations to add. They cannot override the controller's own annotations.
                     type: object
                   labels:
                     additionalProperties:
                       type: string
-                    description: The labels to add. The controller's own labels win.
+                    description: The labels to add. They cannot override the controller's own labels.
                     type: object
                 type: object
               jobTTLSecondsAfterFinished:
                 description: >-
-                  A finished Job is deleted this many seconds after its result is stored.
-                  Defaults to 86400. The succeeded Jobs of an array are deleted at once, and so are
-                  finished Jobs that fill a quota which the batch needs.
+                  A finished Kubernetes Job is deleted, with its pods and logs, this many seconds
+                  after the status records its outcome. Defaults to 86400 (24 hours). It is
+                  deleted earlier if it has succeeded in an array, or if the batch needs room in a quota
+                  on Kubernetes Jobs.
                 format: int32
                 minimum: 0.0
                 type: integer
               jobs:
                 description: >-
-                  The jobs to run, each as one Kubernetes Job. Editing an item does not change
-                  its existing Job, and removing an item deletes its Job.
+                  The jobs to run, up to 500. The controller runs each job as a Kubernetes Job.
+                  Editing a job does not change its existing Kubernetes Job, and removing a job
+                  deletes its Kubernetes Job.
                 items:
                   description: One job of a batch.
                   properties:
@@ -285,8 +289,9 @@ spec:
                     backoffLimit:
                       description: >-
                         The number of retries before the job fails. If it is above 0, the job also runs
-                        again after its pod is evicted or preempted, and that does not count as a retry.
-                        Defaults to the value in the RadixDeployment, or to 0.
+                        again after its pod is evicted or preempted, which does not count as a retry.
+                        Defaults to the limit of spec.retry, then to the value in the RadixDeployment, and
+                        then to 0.
                       format: int32
                       minimum: 0.0
                       type: integer
@@ -397,7 +402,8 @@ spec:
                     payloadSecretRef:
                       description: >-
                         A key of a Secret that holds the job's input, which is mounted as the file
-                        "payload". It cannot be set together with payload.
+                        "payload". It cannot be set together with payload. The controller must be allowed to
+                        read Secrets (the chart value allowSecrets).
                       properties:
                         key:
                           description: The key in the Secret that holds the job's input.
@@ -432,8 +438,8 @@ spec:
                       type: object
                     restart:
                       description: >-
-                        Set it to a new value, such as a timestamp, to run the job once more. A run
-                        that is in progress is stopped first.
+                        Set it to a new value, such as a timestamp, to run the job once more. If the
+                        job is running, it is stopped first.
                       type: string
                       x-kubernetes-validations:
                       - message: must be at most 128 characters
@@ -466,7 +472,8 @@ spec:
                       description: >-
                         If true, the job runs again after its pod is evicted or preempted, even if
                         backoffLimit is 0. The value also tells the cluster autoscaler whether it may evict
-                        the pod. Defaults to the value in the RadixDeployment, if any.
+                        the pod. If unset, the job runs again if spec.retry is set or the RadixDeployment
+                        allows it.
                       type: boolean
                     stop:
                       description: >-
@@ -502,29 +509,29 @@ spec:
                 x-kubernetes-list-type: map
               maxFailed:
                 description: >-
-                  While more than this number or percentage of the jobs, or of an array's items,
-                  have failed, no further job starts. If unset, there is no limit.
+                  No further job starts while more than this number or percentage of the jobs
+                  have failed. In an array, it counts items. If unset, there is no limit.
                 minimum: 0.0
                 pattern: ^[0-9]{1,3}%$
                 x-kubernetes-int-or-string: true
               maxParallel:
                 description: >-
-                  The maximum number of jobs that run at once. Jobs start in the order of
-                  spec.jobs, and lowering the limit stops no running job. Defaults to the controller's
-                  --default-max-parallel, or to no limit. An array defaults to 100 instead, and runs
-                  at most 1000.
+                  The maximum number of jobs that run at once. Jobs start in order, and lowering
+                  the limit stops no running job. Defaults to the controller's
+                  --default-max-parallel. Without that flag, the default is 100 for an array, and otherwise no limit.
+                  An array runs at most 1000 jobs at once.
                 format: int32
                 minimum: 0.0
                 type: integer
               onOutOfMemory:
                 description: >-
-                  Runs a job that was killed for lack of memory again with more. That does not
-                  count as a retry.
+                  Runs a job again with more memory after it is OOMKilled. That does not count as
+                  a retry. The first container must have a memory request or limit.
                 properties:
                   increasePercent:
                     description: >-
-                      The percentage by which the memory grows with each kill. Defaults to 100, which
-                      doubles it.
+                      The percentage by which a job's memory grows each time that it is OOMKilled.
+                      Defaults to 100, which doubles the memory.
                     format: int32
                     maximum: 1000.0
                     minimum: 10.0
@@ -537,8 +544,8 @@ spec:
                   shareAfter:
                     description: >-
                       Once this many jobs have succeeded only with more memory, later jobs start with
-                      the least of their amounts. Defaults to 3. With 0, every job starts with the
-                      template's.
+                      the smallest of their amounts. Defaults to 3. With 0, every job starts with the
+                      memory in the template.
                     format: int32
                     maximum: 100.0
                     minimum: 0.0
@@ -571,21 +578,24 @@ spec:
                 type: object
               results:
                 description: >-
-                  Stores each job's termination message in ConfigMaps that the batch owns. An
-                  array does so even without this field.
+                  Stores each job's result, which is the text that its first container writes to
+                  /dev/termination-log, in ConfigMaps that the batch owns. If unset, only an array
+                  stores results.
                 properties:
                   maxBytes:
                     description: >-
-                      A longer result is dropped. Of a task's standard output and standard error,
-                      this many last bytes are kept. Defaults to 4096.
+                      The maximum size of one result, in bytes. A longer result is dropped. For a
+                      sandbox's task, this is also how much of the end of standard output and of standard
+                      error is kept. Defaults to 4096.
                     format: int32
                     maximum: 4096.0
                     minimum: 0.0
                     type: integer
                   maxTotalBytes:
                     description: >-
-                      A result is dropped if all results together would take more than this, with 64
-                      bytes added for each. Defaults to 16 MiB. With 0, none is stored.
+                      The maximum size of all results together, in bytes, counting 64 extra bytes for
+                      each result. A result that does not fit is dropped. Defaults to 16 MiB. With 0,
+                      no result is stored.
                     format: int32
                     maximum: 67108864.0
                     minimum: 0.0
@@ -593,11 +603,14 @@ spec:
                 type: object
               retry:
                 description: >-
-                  Retries failed jobs, each time with a new Job. With this field, a job whose pod
-                  is evicted or preempted runs again too, and that does not count as a retry.
+                  Retries failed jobs, each time with a new Kubernetes Job. A job whose pod is
+                  evicted or preempted also runs again, which does not count as a retry. If unset,
+                  only a job's own backoffLimit gives it retries.
                 properties:
                   delaySeconds:
-                    description: The delay before the first retry. It doubles with each retry. Defaults to 10.
+                    description: >-
+                      The number of seconds before the first retry. The delay doubles with each
+                      retry. Defaults to 10.
                     format: int64
                     minimum: 1.0
                     type: integer
@@ -607,7 +620,9 @@ spec:
                     minimum: 0.0
                     type: integer
                   maxDelaySeconds:
-                    description: The longest delay. Defaults to 600, or to delaySeconds if that is longer.
+                    description: >-
+                      The longest delay between retries, in seconds. Defaults to 600, or to
+                      delaySeconds if that is longer.
                     format: int64
                     minimum: 1.0
                     type: integer
@@ -621,9 +636,7 @@ spec:
                 minimum: 1.0
                 type: integer
               suspend:
-                description: >-
-                  While true, no Job is created and activeDeadlineSeconds does not count. Running
-                  jobs go on.
+                description: "Pauses the batch: no Kubernetes Job is created, and running jobs continue. activeDeadlineSeconds starts again from zero when the batch is resumed. Defaults to false."
                 type: boolean
               template:
                 description: >-
@@ -637,14 +650,14 @@ spec:
                 properties:
                   jobs:
                     description: >-
-                      The number of jobs in the trial. They are the first that wait for no other job.
-                      Defaults to 5.
+                      The number of jobs in the trial. The trial takes the first jobs that have no
+                      after field. Defaults to 5.
                     format: int32
                     maximum: 100.0
                     minimum: 1.0
                     type: integer
                   maxFailed:
-                    description: The number of those jobs that may fail. Defaults to 0.
+                    description: The number of the trial's jobs that may fail or be stopped. Defaults to 0.
                     format: int32
                     minimum: 0.0
                     type: integer
@@ -679,8 +692,9 @@ spec:
                     type: string
                   failures:
                     description: >-
-                      The number of failed items for each cause, most frequent first. A failure stays
-                      counted after a rerun, until no failed item is left.
+                      The number of failed items for each reason and exit code, most frequent first.
+                      Rerunning an item does not lower its count. The list is cleared once no failed
+                      item is left.
                     items:
                       description: The items that have failed for one cause.
                       properties:
@@ -693,7 +707,9 @@ spec:
                           format: int32
                           type: integer
                         reason:
-                          description: The reason of the last pod or of the job, or Other once there are 20 causes.
+                          description: >-
+                            The reason of the last pod or of the job. Once the list has 20 causes, further
+                            causes are counted as Other.
                           type: string
                       required:
                       - count
@@ -713,10 +729,12 @@ spec:
                     format: int32
                     type: integer
                   queued:
-                    description: The items below next that are waiting.
+                    description: >-
+                      The items that are waiting although their index is below next, for example
+                      after a Rerun.
                     type: string
                   sources:
-                    description: What was read from each item of spec.array.itemsFrom.
+                    description: The number of items and the hash of each entry in spec.array.itemsFrom.
                     items:
                       description: The contents of one key of a ConfigMap, when it was first read.
                       properties:
@@ -772,9 +790,9 @@ spec:
                 type: object
               conditions:
                 description: >-
-                  Finished is true once all jobs have finished. Complete and Ready are then true
-                  if all have succeeded, and Failed if any has failed. While Ready is false,
-                  Reconciling or Stalled gives the cause.
+                  Finished is true once all jobs have finished. Complete and Ready are true if
+                  all jobs have succeeded. Failed is true if a job has failed and no other job is
+                  left to run. While Ready is false, Reconciling or Stalled gives the cause.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -858,8 +876,8 @@ spec:
                 description: >-
                   The state of each job, in the order of spec.jobs. If the batch is too large to
                   store (reason LimitExceeded), jobs that have not started may be missing. An array
-                  lists only its open jobs and its latest failed jobs, each under the index of its
-                  first item.
+                  lists only its unfinished jobs and its latest failed jobs, each named after the
+                  index of its first item.
                 items:
                   description: The state of one job.
                   properties:
@@ -878,7 +896,7 @@ spec:
                       format: int32
                       type: integer
                     memory:
-                      description: The memory that the job gets because an earlier pod was killed for lack of it.
+                      description: The memory that the job gets because an earlier pod was OOMKilled.
                       type: string
                     message:
                       description: A human-readable explanation of the reason.
@@ -972,7 +990,7 @@ spec:
                       description: What the job is waiting for, or why it ended, in CamelCase.
                       type: string
                     restart:
-                      description: The value that the job's restart field had for its latest run.
+                      description: The value of the job's restart field when the job was last started.
                       type: string
                     startTime:
                       description: When the Kubernetes Job started.
@@ -984,10 +1002,12 @@ spec:
                   type: object
                 type: array
               memory:
-                description: What the batch has learnt through spec.onOutOfMemory.
+                description: The memory that jobs have needed, if spec.onOutOfMemory is set.
                 properties:
                   needed:
-                    description: The larger amounts with which jobs have succeeded since then.
+                    description: >-
+                      The amounts above shared with which jobs have succeeded. Once there are
+                      shareAfter of them, the smallest becomes the new value of shared.
                     items:
                       type: string
                     type: array
@@ -1015,8 +1035,9 @@ spec:
                 type: string
               reopenTime:
                 description: >-
-                  The last time that the batch became active again after it had completed,
-                  because a job was restarted or added, or after it was suspended.
+                  When the batch was last resumed, or last got more work after it had finished
+                  because a job was restarted or added. spec.activeDeadlineSeconds counts from this
+                  time.
                 format: date-time
                 type: string
               templateEdited:

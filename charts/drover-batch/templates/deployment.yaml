@@ -23,6 +23,9 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "drover-batch.metadata" (list .) | nindent 2 }}
+  annotations:
+    # `kubectl drover check` asks the API server whether the controller has these.
+    drover.dev/permissions: {{ include "drover-batch.roles" . | quote }}
 spec:
   replicas: {{ $replicas }}
   strategy:

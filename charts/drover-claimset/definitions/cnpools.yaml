@@ -55,26 +55,28 @@ spec:
               podLabels:
                 additionalProperties:
                   type: string
-                description: More labels for the pods. They count as part of podTemplate.
+                description: >-
+                  Labels to add to those of podTemplate. Changing them counts as a change of the
+                  template.
                 type: object
               podTemplate:
                 description: >-
                   The template for the pods. After a change, the pool keeps using the previous
-                  template until one pod of the new one has been ready for minReadySeconds. Drover
-                  ignores a pool without this field, which belongs to MatrixOne's operator.
+                  template until one new pod has been ready for minReadySeconds. Drover ignores a
+                  pool that lacks this field, and leaves it to MatrixOne's operator.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               strategy:
                 description: How the pool is scaled.
                 properties:
                   scaleStrategy:
-                    description: The number of pods.
+                    description: How many pods the pool keeps.
                     properties:
                       maxIdle:
                         description: >-
-                          The number of spare pods, beyond those that claims hold or wait for. With 0, a
-                          pod is started only for a waiting claim. If target is set, this is the upper
-                          bound of the spare pods.
+                          The number of spare pods to keep, in addition to one pod for each claim. With
+                          0, a pod starts only when a claim waits. If target is set, this is the maximum
+                          number of spare pods.
                         format: int32
                         type: integer
                       maxPods:
@@ -84,7 +86,9 @@ spec:
                         format: int32
                         type: integer
                       minIdle:
-                        description: The lower bound of the spare pods if target is set. Defaults to 0.
+                        description: >-
+                          The minimum number of spare pods. It applies only if target is set. Defaults to
+                          0.
                         format: int32
                         minimum: 0.0
                         type: integer
@@ -109,7 +113,9 @@ spec:
                             minimum: 50.0
                             type: number
                           waitSeconds:
-                            description: The longest wait for a pod to start. With 0, a request must find a ready pod.
+                            description: >-
+                              How many seconds a request may wait for a ready pod. With 0, a pod must be
+                              ready when the request arrives.
                             format: int32
                             minimum: 0.0
                             type: integer
@@ -180,10 +186,14 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               demand:
-                description: The recent demand, from which the target computes the number of spare pods.
+                description: >-
+                  The recent requests for pods. If a target is set, the controller computes the
+                  number of spare pods from them.
                 properties:
                   lastRequestTime:
-                    description: When a pod was last requested. The rate and the counts are those of that time.
+                    description: >-
+                      When a pod was last requested. podsPerHour and requestsByIdlePods are as of
+                      this time.
                     format: date-time
                     type: string
                   podsPerHour:
@@ -195,9 +205,10 @@ spec:
                       format: double
                       type: number
                     description: >-
-                      How many pods were requested, by the number of idle pods that the request
-                      needed in order to meet the target. The key 0 counts the requests for which the rate
-                      had predicted enough idle pods. Each count halves in a day.
+                      A histogram of past requests. Each key is the number of idle pods that a
+                      request needed to meet the target, and each value counts the requested pods. The key 0
+                      counts requests for which the rate predicted enough idle pods. The counts halve
+                      each day.
                     type: object
                   startSeconds:
                     description: The time that each of the latest pods took from its creation until it was ready.
@@ -222,7 +233,7 @@ spec:
                 format: int32
                 type: integer
               nextSerial:
-                description: The number from which the name of the next pod is derived.
+                description: A counter from which the controller derives the name of the next pod.
                 format: int64
                 type: integer
               observedGeneration:
@@ -232,7 +243,9 @@ spec:
                 format: int64
                 type: integer
               readyRevision:
-                description: The latest template that is known to work. The pool creates its pods from it.
+                description: >-
+                  The latest template that has produced a ready pod. The pool keeps creating pods
+                  from this template while it tests a newer one.
                 properties:
                   hash:
                     description: The hash of the template.
@@ -256,7 +269,7 @@ spec:
                 format: int32
                 type: integer
               surplusSince:
-                description: Since when the pool has had more idle pods than it needs.
+                description: The time since which the pool has had more idle pods than it needs.
                 format: date-time
                 type: string
               waiting:

@@ -18,20 +18,7 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
   egress:
-    - ports:
-        {{- range .Values.networkPolicy.apiServerPorts | default (list 443 6443) }}
-        - {protocol: TCP, port: {{ . }}}
-        {{- end }}
-      {{- with .Values.networkPolicy.apiServerTo }}
-      to:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-    # Some clusters give their pods a DNS name for the API server. OpenShift's DNS pods listen on 5353.
-    - ports:
-        {{- range $port := list 53 5353 }}
-        - {protocol: UDP, port: {{ $port }}}
-        - {protocol: TCP, port: {{ $port }}}
-        {{- end }}
+    {{- include "drover-claimset.apiServerEgress" . | nindent 4 }}
     {{- with $controller.egress }}
     {{- toYaml . | nindent 4 }}
     {{- end }}

@@ -15,43 +15,7 @@ metadata:
 {{- end }}
 
 {{- if .Values.rbac.create }}
-{{- $rules := append $controller.rules (dict "apiGroups" (list "events.k8s.io") "resources" (list "events") "verbs" (list "create")) }}
-{{- if .Values.rbac.ownerFinalizers }}
-{{- $finalizers := list }}
-{{- range $controller.owners }}{{ $finalizers = append $finalizers (printf "%s/finalizers" .) }}{{ end }}
-{{- $rules = append $rules (dict "apiGroups" (list $controller.group) "resources" $finalizers "verbs" (list "update")) }}
-{{- end }}
-{{- $roles := prepend ($controller.roles | default list) (dict "suffix" "" "namespace" .Values.watchNamespace "rules" $rules) }}
-{{- if .Values.leaderElection }}
-{{- $leases := dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "get" "list" "watch" "create" "update") }}
-{{- $roles = append $roles (dict "suffix" ":leader" "namespace" (.Values.watchNamespace | default .Release.Namespace) "rules" (list $leases)) }}
-{{- end }}
-
-{{- range $roles }}
-{{- $kind := ternary "ClusterRole" "Role" (empty .namespace) }}
-{{- $metadata := dict "name" (print (include "drover-claimset.qualifiedName" $) .suffix) "labels" (include "drover-claimset.labels" $ | fromYaml) }}
-{{- with .namespace }}{{ $_ := set $metadata "namespace" . }}{{ end }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ $kind }}
-metadata:
-  {{- toYaml $metadata | nindent 2 }}
-rules:
-  {{- toYaml .rules | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ $kind }}Binding
-metadata:
-  {{- toYaml $metadata | nindent 2 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: {{ $kind }}
-  name: {{ $metadata.name | quote }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "drover-claimset.serviceAccount" $ | quote }}
-    namespace: {{ $.Release.Namespace | quote }}
-{{- end }}
+{{- include "drover-claimset.bindRoles" (list . (include "drover-claimset.serviceAccount" .) (include "drover-claimset.roles" . | fromJsonArray)) }}
 
 {{- /* Kubernetes' edit and admin roles include its view role, and admin includes edit. */}}
 {{- $read := dict "resources" $controller.kinds "verbs" (list "get" "list" "watch") }}

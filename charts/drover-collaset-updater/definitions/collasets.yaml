@@ -60,12 +60,11 @@ spec:
             properties:
               claimUpdatePolicy:
                 description: >-
-                  How changes to volumeClaimTemplates are applied. Patch updates the labels,
-                  annotations and size of the existing PVCs, and blocks any update in which a pod would
-                  lose a PVC. Recreate allows such an update, and gives the pod new, empty PVCs.
-                  The old PVCs are then kept or deleted as
-                  persistentVolumeClaimRetentionPolicy.whenScaled says. Defaults to Patch, unless the controller's
-                  --default-claim-update-policy says otherwise.
+                  Whether an update may cost a pod the data in its PVCs. Both Patch and Recreate
+                  update the labels, annotations and size of existing PVCs. If a change needs new
+                  PVCs, Patch blocks the update, and Recreate gives the pod new, empty PVCs.
+                  persistentVolumeClaimRetentionPolicy.whenScaled decides whether the old PVCs are
+                  deleted. Defaults to Patch (the controller's --default-claim-update-policy).
                 type: string
                 x-kubernetes-validations:
                 - message: must be Patch or Recreate
@@ -74,9 +73,7 @@ spec:
                     self == '' || self == 'Patch' || self == 'Recreate' || (oldSelf.hasValue() &&
                     oldSelf.value() == self)
               historyLimit:
-                description: >-
-                  The number of unused ControllerRevisions to keep. Defaults to 20, which 0 also
-                  selects.
+                description: The number of unused ControllerRevisions to keep. If unset or 0, 20 are kept.
                 format: int32
                 type: integer
               minReadySeconds:
@@ -105,17 +102,16 @@ spec:
                         (oldSelf.hasValue() && oldSelf.value() == self)
                 type: object
               nodeDrainTimeoutSeconds:
-                description: >-
-                  How long a replacement may hold up a drain. After that, the pod can be evicted.
-                  Defaults to 600.
+                description: "How many seconds a node drain waits for a replacement pod under onNodeDrain: Replace. After that, the old pod can be evicted. Defaults to 600."
                 format: int32
                 minimum: 1.0
                 type: integer
               onNodeDrain:
                 description: >-
-                  With Replace, a pod on a cordoned node cannot be evicted until its replacement
-                  on another node is available. That does not apply to pods with PVCs. With Evict,
-                  a drain evicts the pods like any others. Defaults to Evict.
+                  What happens to the pods in a node drain. Evict lets them be evicted like any
+                  other pods. Replace blocks a pod's eviction until a replacement is available on
+                  another node. Replace needs the controller's --watch-nodes, and has no effect on
+                  pods with PVCs. Defaults to Evict.
                 type: string
                 x-kubernetes-validations:
                 - message: must be Evict or Replace
@@ -138,8 +134,9 @@ spec:
                   rule: self >= 0
               restartAt:
                 description: >-
-                  Restarts the containers of all pods that were created up to this time, within
-                  the limits of an update. A time in the future takes effect then.
+                  Set this to restart the containers of all pods that were created up to this
+                  time. maxUnavailable, maxSurge and PodDisruptionBudgets apply. If the time is in the
+                  future, the restart begins then.
                 format: date-time
                 type: string
               scaleStrategy:
@@ -193,22 +190,23 @@ spec:
                     type: object
                   podToDelete:
                     description: >-
-                      The names of pods to delete. If replicas is lowered too, these pods are removed
-                      first. Otherwise they are replaced.
+                      The names of pods to take out of service and delete. If you also lower
+                      replicas, these pods are removed first. Otherwise they are recreated.
                     items:
                       type: string
                     type: array
                   podToExclude:
                     description: >-
                       The names of pods to remove from the set without deleting them. They keep
-                      running and keep their PVCs.
+                      running and keep their PVCs. It cannot be used with PersistentSequence names.
                     items:
                       type: string
                     type: array
                   podToInclude:
                     description: >-
                       The names of pods to adopt into the set, with their PVCs. They must have no
-                      controller, and need the set's labels and the label kusionstack.io/control.
+                      controller, and need the set's labels and the label kusionstack.io/control. It
+                      cannot be used with PersistentSequence names.
                     items:
                       type: string
                     type: array
@@ -283,10 +281,10 @@ spec:
                     properties:
                       action:
                         description: >-
-                          With Rollback, the updated pods go back to status.currentRevision if one of
-                          them exceeds maxRestarts, if the progress deadline passes, or if the webhook of a
-                          PostCheck rule refuses one of them. The spec is not changed. With Wait, the pods
-                          stay as they are. Defaults to Wait.
+                          Wait leaves the pods of a failing rollout as they are. Rollback returns them to
+                          status.currentRevision, without changing the spec. A rollout fails if an updated
+                          pod exceeds maxRestarts, if the progress deadline passes, or if a PostCheck
+                          webhook refuses an updated pod. Defaults to Wait.
                         type: string
                         x-kubernetes-validations:
                         - message: must be Wait or Rollback
@@ -296,8 +294,9 @@ spec:
                             oldSelf.value() == self)
                       maxRestarts:
                         description: >-
-                          How often the containers of one pod may be restarted after its update. Defaults
-                          to 2.
+                          With action Rollback, the rollout fails if the containers of an updated pod
+                          restart more than this many times in total. The update's own restart does not count.
+                          Defaults to 2.
                         format: int32
                         type: integer
                         x-kubernetes-validations:
@@ -339,8 +338,8 @@ spec:
                         type: boolean
                       timeoutSeconds:
                         description: >-
-                          The update goes on after this many seconds if the node has neither pulled the
-                          images nor reported an error. Defaults to 600.
+                          How many seconds to wait for a node that has neither pulled the images nor
+                          reported an error. After that, the update continues without the pull. Defaults to 600.
                         format: int32
                         minimum: 1.0
                         type: integer
@@ -348,9 +347,9 @@ spec:
                   progressDeadlineSeconds:
                     description: >-
                       The number of seconds without progress after which the set reports the
-                      condition Stalled. The controller keeps trying. The wait of a step does not count. If
-                      unset or 0, there is no deadline, except that onFailure.action Rollback has one of
-                      600.
+                      condition Stalled. minReadySeconds is added to it, and time spent waiting at a step does
+                      not count. If unset or 0, it is 600 when onFailure.action is Rollback, and
+                      otherwise there is no deadline.
                     format: int32
                     type: integer
                     x-kubernetes-validations:
@@ -361,8 +360,8 @@ spec:
                     properties:
                       byLabel:
                         description: >-
-                          If set, as {}, only the pods with the label
-                          collaset.kusionstack.io/update-included are updated. It takes precedence over byPartition.
+                          Set this to {} to update only the pods with the label
+                          collaset.kusionstack.io/update-included. It takes precedence over byPartition.
                         type: object
                       byPartition:
                         description: Keeps a given number of pods on their old revisions, and updates the rest.
@@ -380,9 +379,9 @@ spec:
                         type: object
                       maxSurge:
                         description: >-
-                          How many extra pods may run during an update. Each available one lets a further
-                          pod leave service. It is a number, or a percentage of replicas that is rounded
-                          up. Defaults to 0.
+                          How many extra pods may run during an update. Each available extra pod lets one
+                          more pod be taken out of service. It is a number, or a percentage of replicas
+                          that is rounded up. Defaults to 0.
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: must be a number or a percentage such as 25%, and not negative
@@ -390,11 +389,10 @@ spec:
                           rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                       maxUnavailable:
                         description: >-
-                          No ready pod is taken out of service for an update while this many pods are
-                          unavailable or being updated. It is a number, or a percentage of replicas that is
-                          rounded up. It can be 0 only with maxSurge. Defaults to 25% of replicas, rounded
-                          down, and without maxSurge to at least 1. The controller's
-                          --default-max-unavailable changes that default.
+                          The maximum number of pods that may be unavailable or being updated during a
+                          rollout. It is a number, or a percentage of replicas that is rounded up. It can be
+                          0 only with maxSurge. Defaults to 25% of replicas rounded down (the controller's
+                          --default-max-unavailable). Without maxSurge, the default is at least 1.
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: must be a number or a percentage such as 25%, and not negative
@@ -402,18 +400,20 @@ spec:
                           rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                       steps:
                         description: >-
-                          The steps of each rollout. After the last step, all pods are updated. Steps
-                          cannot be combined with byPartition or byLabel.
+                          Up to 20 steps, each of which updates some pods and then waits. After the last
+                          step, all pods are updated. Steps cannot be combined with byPartition or byLabel.
                         items:
                           description: One step of a rollout. It updates some pods, and then waits.
                           properties:
                             approval:
                               description: >-
-                                If true, the rollout waits until the step is approved, as by `kubectl drover
-                                promote`.
+                                If true, the rollout waits at this step until you run `kubectl drover promote`.
+                                Defaults to false.
                               type: boolean
                             holdSeconds:
-                              description: How long to wait once those pods are available.
+                              description: >-
+                                How many seconds to wait once the pods of this step are updated and available.
+                                It cannot be combined with approval. Defaults to 0.
                               format: int32
                               minimum: 0.0
                               type: integer
@@ -458,8 +458,8 @@ spec:
             properties:
               availableReplicas:
                 description: >-
-                  The number of pods that have been ready for minReadySeconds and are in service,
-                  which the label podopslifecycle.kusionstack.io/service-available shows.
+                  The number of pods that are in service and have been ready for minReadySeconds.
+                  A pod in service has the label podopslifecycle.kusionstack.io/service-available.
                 format: int32
                 type: integer
               collisionCount:
@@ -500,8 +500,8 @@ spec:
                 type: array
               currentRevision:
                 description: >-
-                  The name of the last ControllerRevision that all pods ran and were ready with.
-                  It becomes updatedRevision when an update is complete.
+                  The name of the last ControllerRevision with which all pods were ready. A
+                  rollback returns to it. When a rollout is complete, it equals updatedRevision.
                 type: string
               lastProgressTime:
                 description: >-
@@ -513,12 +513,14 @@ spec:
                 description: The node drain for which pods are being replaced.
                 properties:
                   nodes:
-                    description: The names of the nodes.
+                    description: The names of the nodes that are being drained.
                     items:
                       type: string
                     type: array
                   startTime:
-                    description: When the controller saw that the latest of the nodes is being drained.
+                    description: >-
+                      When the controller noticed the node drain. With several nodes, this is the
+                      time for the most recent node.
                     format: date-time
                     type: string
                 required:
@@ -564,13 +566,16 @@ spec:
                     - reason
                     type: object
                   holdStartTime:
-                    description: Since when the pods of the current step have been updated and available.
+                    description: >-
+                      When all pods of the current step became updated and available. holdSeconds
+                      counts from this time.
                     format: date-time
                     type: string
                   mostAvailable:
                     description: >-
-                      The most pods that have been updated and available at once since the spec last
-                      changed. With onFailure.action Rollback, only a higher number counts as progress.
+                      The highest value of updatedAvailableReplicas since the spec last changed. If
+                      onFailure.action is Rollback, only exceeding it counts as progress for the
+                      deadline.
                     format: int32
                     type: integer
                   revision:
@@ -595,8 +600,8 @@ spec:
                 type: string
               surgeReplicas:
                 description: >-
-                  The number of extra pods for maxSurge. The other counts leave them out, except
-                  for terminatingReplicas.
+                  The number of extra pods that run because of maxSurge. Of the other counts,
+                  only terminatingReplicas includes them.
                 format: int32
                 type: integer
               terminatingReplicas:

@@ -32,8 +32,8 @@ spec:
             properties:
               TTLSecondsAfterFinished:
                 description: >-
-                  The job is deleted this many seconds after it has finished. Defaults to 30
-                  minutes.
+                  The job is deleted this many seconds after it has finished. Defaults to 1800
+                  (30 minutes).
                 format: int32
                 type: integer
                 x-kubernetes-validations:
@@ -54,7 +54,7 @@ spec:
               activeDeadlineSeconds:
                 description: >-
                   A target fails if it has not finished this many seconds after its start.
-                  Defaults to 3 hours.
+                  Defaults to 10800 (3 hours).
                 format: int32
                 type: integer
                 x-kubernetes-validations:
@@ -63,28 +63,30 @@ spec:
               operationDelaySeconds:
                 description: >-
                   For Restart, the number of seconds between taking a pod out of service and
-                  restarting it. Defaults to the delay of its CollaSet's updates.
+                  restarting it. Defaults to the CollaSet's updateStrategy.operationDelaySeconds.
                 format: int32
                 type: integer
                 x-kubernetes-validations:
                 - message: must not be negative
                   rule: self >= 0
               partition:
-                description: Only this many targets are started, from the first on. Defaults to all.
+                description: >-
+                  How many targets to start, counted from the top of the list. Raise it to
+                  continue with further targets. Defaults to all.
                 format: int32
                 type: integer
                 x-kubernetes-validations:
                 - message: must not be negative
                   rule: self >= 0
               targets:
-                description: The pods, at most 1,000. Each must belong to a CollaSet.
+                description: The pods to replace or restart, at most 1,000. Each must belong to a CollaSet.
                 items:
                   description: One pod to replace or restart.
                   properties:
                     containers:
                       description: >-
-                        For Restart, the names of the containers. Defaults to all but the init
-                        containers.
+                        For Restart, the names of the containers or native sidecars to restart.
+                        Defaults to all containers except init containers and native sidecars.
                       items:
                         type: string
                       type: array
@@ -187,8 +189,8 @@ spec:
                       additionalProperties:
                         type: string
                       description: >-
-                        PodUID, CollaSetUID and InstanceID identify the pod. NewPod is the name of the
-                        pod that has taken its place.
+                        Further facts about the target. The keys PodUID, CollaSetUID and InstanceID
+                        identify the pod. NewPod is the name of the pod that has taken its place, if any.
                       type: object
                     name:
                       description: The pod's name.

@@ -49,9 +49,7 @@ spec:
                 description: If true, status.details does not list individual pods.
                 type: boolean
               historyLimit:
-                description: >-
-                  The number of unused ControllerRevisions to keep. Defaults to 20, which 0 also
-                  selects.
+                description: The number of unused ControllerRevisions to keep. If unset or 0, 20 are kept.
                 format: int32
                 type: integer
               selector:
@@ -122,7 +120,7 @@ spec:
                     type: object
                   containers:
                     description: >-
-                      Containers to add, such as sidecars. One replaces the pod's container of the
+                      Containers to add, such as sidecars. An entry replaces a container with the
                       same name. Its injectPolicy puts it before the pod's own containers
                       (BeforePrimaryContainer, the default) or after them (AfterPrimaryContainer).
                     items:
@@ -141,8 +139,8 @@ spec:
                     type: array
                   initContainers:
                     description: >-
-                      Init containers to append. One is skipped if the pod already has an init
-                      container of that name.
+                      Init containers to append. An entry is skipped if the pod already has an init
+                      container with that name.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -183,9 +181,7 @@ spec:
                       description: A change to some of a pod's own containers.
                       properties:
                         env:
-                          description: >-
-                            Environment variables to add. One replaces the container's variable of the same
-                            name.
+                          description: Environment variables to add. An entry replaces a variable with the same name.
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
@@ -206,7 +202,7 @@ spec:
                               self == '' || self == 'All' || self == 'First' || self == 'Last' || self ==
                               'ByName'
                         volumeMounts:
-                          description: Volume mounts to add. One replaces the container's mount of the same name.
+                          description: Volume mounts to add. An entry replaces a mount with the same name.
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
@@ -217,15 +213,13 @@ spec:
                     description: Overrides the pod's runtimeClassName.
                     type: string
                   tolerations:
-                    description: >-
-                      Tolerations to add. One replaces the pod's toleration with the same key and
-                      effect.
+                    description: Tolerations to add. An entry replaces a toleration with the same key and effect.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   volumes:
-                    description: Volumes to add. One replaces the pod's volume of the same name.
+                    description: Volumes to add. An entry replaces a volume with the same name.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true

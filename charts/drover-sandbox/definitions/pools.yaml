@@ -87,7 +87,9 @@ spec:
                         minimum: 50.0
                         type: number
                       waitSeconds:
-                        description: The longest wait for a pod to start. With 0, a request must find a ready pod.
+                        description: >-
+                          How many seconds a request may wait for a ready pod. With 0, a pod must be
+                          ready when the request arrives.
                         format: int32
                         minimum: 0.0
                         type: integer
@@ -101,7 +103,9 @@ spec:
                 - poolMin
                 type: object
               network:
-                description: Limits on the connections of the pods, idle or in use.
+                description: >-
+                  Creates a NetworkPolicy for the pods, idle or in use. If unset, the controller
+                  does not restrict their network.
                 properties:
                   allowEgress:
                     description: >-
@@ -459,9 +463,7 @@ spec:
                     - Open
                     type: string
                   extendOtherPolicies:
-                    description: >-
-                      If another NetworkPolicy already limits the egress of the pods, Internet allows
-                      nothing beyond that policy, unless this is true.
+                    description: "Set it to true to let egress: Internet open the internet even if another NetworkPolicy limits the egress of the pods. Defaults to false, which leaves that limit in force."
                     type: boolean
                 type: object
               recycleStrategy:
@@ -489,7 +491,8 @@ spec:
                   maxUnavailable:
                     description: >-
                       The maximum number of idle pods that may be unavailable at once, as a number or
-                      a percentage. Defaults to 25% in scaleStrategy, and to 0 in updateStrategy.
+                      a percentage. In scaleStrategy it defaults to 25%, or to 100% with
+                      capacitySpec.target. In updateStrategy it defaults to 0.
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: must be a number or a percentage such as 25%, and not negative
@@ -498,9 +501,9 @@ spec:
                 type: object
               snapshotRef:
                 description: >-
-                  The SandboxSnapshot from whose files the pods start. The snapshot also supplies
-                  the template, the volumeClaimTemplates and the network of its source, unless
-                  they are set here. Changing it replaces the idle pods.
+                  A SandboxSnapshot whose files the pods start with. If template,
+                  volumeClaimTemplates or network is unset here, it is taken from the sandbox that the snapshot
+                  was made of. Changing this field replaces the idle pods.
                 properties:
                   name:
                     description: The name of the snapshot.
@@ -524,7 +527,8 @@ spec:
                   maxUnavailable:
                     description: >-
                       The maximum number of idle pods that may be unavailable at once, as a number or
-                      a percentage. Defaults to 25% in scaleStrategy, and to 0 in updateStrategy.
+                      a percentage. In scaleStrategy it defaults to 25%, or to 100% with
+                      capacitySpec.target. In updateStrategy it defaults to 0.
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: must be a number or a percentage such as 25%, and not negative
@@ -533,9 +537,9 @@ spec:
                 type: object
               volumeClaimTemplates:
                 description: >-
-                  Each pod gets a PersistentVolumeClaim from each of these templates, as the
-                  volume of the template's name. The claims go to the sandbox that gets the pod, and
-                  such a pod is never reused.
+                  Each pod gets a PersistentVolumeClaim (PVC) from each of these templates, as a
+                  volume with the template's name. A sandbox that takes the pod also takes its
+                  PVCs. A pod with such a PVC is never reused.
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
@@ -604,7 +608,9 @@ spec:
                   pods.
                 properties:
                   lastRequestTime:
-                    description: When a pod was last requested. The rate and the counts are those of that time.
+                    description: >-
+                      When a pod was last requested. podsPerHour and requestsByIdlePods are as of
+                      this time.
                     format: date-time
                     type: string
                   podsPerHour:
@@ -616,9 +622,10 @@ spec:
                       format: double
                       type: number
                     description: >-
-                      How many pods were requested, by the number of idle pods that the request
-                      needed in order to meet the target. The key 0 counts the requests for which the rate
-                      had predicted enough idle pods. Each count halves in a day.
+                      A histogram of past requests. Each key is the number of idle pods that a
+                      request needed to meet the target, and each value counts the requested pods. The key 0
+                      counts requests for which the rate predicted enough idle pods. The counts halve
+                      each day.
                     type: object
                   startSeconds:
                     description: The time that each of the latest pods took from its creation until it was ready.

@@ -79,3 +79,21 @@ labels:
 {{- define "drover-sandbox.series" -}}
 job="{{ include "drover-sandbox.name" . }}",namespace="{{ .Release.Namespace }}"
 {{- end }}
+
+{{/* The egress rules of a NetworkPolicy that let a pod reach the API server. */}}
+{{- define "drover-sandbox.apiServerEgress" -}}
+- ports:
+    {{- range .Values.networkPolicy.apiServerPorts | default (list 443 6443) }}
+    - {protocol: TCP, port: {{ . }}}
+    {{- end }}
+  {{- with .Values.networkPolicy.apiServerTo }}
+  to:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+# Some clusters give their pods a DNS name for the API server. OpenShift's DNS pods listen on 5353.
+- ports:
+    {{- range $port := list 53 5353 }}
+    - {protocol: UDP, port: {{ $port }}}
+    - {protocol: TCP, port: {{ $port }}}
+    {{- end }}
+{{- end }}

@@ -56,6 +56,7 @@ mod pause;
 mod pause_safety;
 mod plugin;
 mod plugin_causes;
+mod plugin_check;
 mod pool;
 mod pool_edits;
 mod pool_load;
@@ -84,6 +85,7 @@ mod takeover_claimset;
 mod takeover_collaset;
 mod task_outcomes;
 mod tasks;
+mod tutorials;
 mod upgrade;
 mod upstream;
 mod workloads;
@@ -99,6 +101,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
     let modules = [
         charts::cases(),
         chart_permissions::cases(),
+        tutorials::cases(),
         installation::cases(),
         nodes::cases(),
         chart_values::cases(),
@@ -177,6 +180,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         examples::cases(),
         plugin::cases(),
         plugin_causes::cases(),
+        plugin_check::cases(),
         upstream::if_files_are_available(upstream::cases()),
     ];
     modules.into_iter().flatten().collect()

@@ -1,8 +1,6 @@
 //! Tests of the commands in docs/compatibility.md that replace another project's Helm chart with
 //! Drover's. The test runs the commands as they are written there.
 
-use std::{env, fs};
-
 use anyhow::{Context, Result};
 use drover_cluster::HelmVersion;
 use drover_e2e::{
@@ -10,7 +8,7 @@ use drover_e2e::{
     charts::{self, helm},
     fixtures::*,
     kinds::*,
-    manifests, root,
+    manifests, pages, root,
 };
 use kube::api::{Api, DynamicObject};
 use serde_json::{Value, json};
@@ -33,30 +31,18 @@ async fn another_charts_crds_are_adopted_with_their_objects(env: TestEnv) -> Res
     let before = env.api(SANDBOX).create("s", sandbox(1)).await?;
 
     charts::prepare(&env, Binary::Sandbox).await?;
-    let page = fs::read_to_string(root().join("docs/compatibility.md"))?;
-    let mut blocks = page
-        .split("```sh")
-        .filter_map(|block| block.split("```").next());
+    let mut blocks = pages::steps("docs/compatibility.md")?.into_iter();
     let steps = blocks
-        .find(|block| block.contains("resource-policy=keep"))
-        .context("the page has no steps")?;
+        .find(|block| block.script.contains("resource-policy=keep"))
+        .context("the page has no steps")?
+        .script;
     let version = drover_e2e::suite::helm_version()?;
     let steps = match version {
         HelmVersion::Three => steps.replace(" --force-conflicts", ""),
-        HelmVersion::Four => steps.to_owned(),
+        HelmVersion::Four => steps,
     };
-    let tools = [
-        drover_cluster::helm(version).await?,
-        env.cluster.kubectl().context("no kubectl")?.into(),
-    ];
-    let path = tools
-        .iter()
-        .filter_map(|tool| Some(tool.parent()?.to_owned()));
-    let path =
-        env::join_paths(path.chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
-    let output = tokio::process::Command::new("bash")
-        .args(["-euo", "pipefail", "-c", &steps])
-        .current_dir(root())
+    let output = pages::shell(&env, &steps)
+        .await?
         .envs([
             ("RELEASE", "theirs"),
             ("NAMESPACE", &env.namespace),
@@ -64,11 +50,6 @@ async fn another_charts_crds_are_adopted_with_their_objects(env: TestEnv) -> Res
             ("REGISTRY", ""),
             ("PODS", "app=theirs"),
         ])
-        .envs([
-            ("KUBECONFIG", env.cluster.kubeconfig()),
-            ("HOME", env.cluster.directory()),
-        ])
-        .env("PATH", path)
         .output()
         .await?;
     assert!(

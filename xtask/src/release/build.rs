@@ -34,7 +34,7 @@ pub(super) async fn run(options: Build) -> Result<()> {
 
     archive_of(&built).await?;
     let directory = output_directory(&format!("dist/images/{}", architecture()))?;
-    for program in images::programs() {
+    for program in binaries::all() {
         let (image, file) = (
             images::build(&built, program).await?,
             directory.join(format!("{program}.tar")),

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use drover_cluster::conda_program;
-use drover_e2e::{Binary, charts, images, manifests, output_of, root};
+use drover_e2e::{Binary, binaries, charts, manifests, output_of, root};
 use drover_packaging::{Image, VERSION, push_index, sha256};
 use serde_json::json;
 use tokio::process::Command;
@@ -52,7 +52,7 @@ impl Publish {
         self.registry = self.registry.trim_end_matches('/').to_lowercase();
         let dist = output_directory("dist")?;
         // Whatever can fail without the registry comes first, so that it leaves nothing half published.
-        let images = images::programs().map(|program| Ok((program, read_images(&dist, program)?)));
+        let images = binaries::all().map(|program| Ok((program, read_images(&dist, program)?)));
         let images = images.collect::<Result<Vec<_>>>()?;
         let krew = krew::manifest(&self.download_url, &checksums(&dist)?)?;
         fs::write(dist.join("krew.yaml"), serde_saphyr::to_string(&krew)?)?;
