@@ -131,6 +131,8 @@ alerts:
   enabled: false
   # The labels by which Prometheus selects the PrometheusRule.
   labels: {}
+  # Where your team reads the manual's troubleshooting page. Each alert links to its section there.
+  runbookUrl: docs/troubleshooting.md
 dashboard:
   # Creates a ConfigMap with a dashboard, for Grafana's sidecar.
   enabled: false

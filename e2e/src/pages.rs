@@ -65,12 +65,11 @@ pub async fn shell(env: &TestEnv, script: &str) -> Result<Command> {
     Ok(bash)
 }
 
-/// Runs all steps of a page in one shell, and checks the output of each.
-pub async fn run(env: &TestEnv, path: &str) -> Result<()> {
-    let steps = steps(path)?;
+/// Runs `steps` in one shell, and checks the output of each.
+pub async fn run(env: &TestEnv, steps: &[Step]) -> Result<()> {
     ensure!(
         steps.iter().any(|step| !step.output.is_empty()),
-        "{path} shows no output"
+        "the page shows no output"
     );
     let scripts = steps
         .iter()
@@ -94,7 +93,7 @@ pub async fn run(env: &TestEnv, path: &str) -> Result<()> {
     }
     ensure!(
         finished.status.success(),
-        "a command of {path} has failed:\n{printed}"
+        "a command has failed:\n{printed}"
     );
     ensure!(problems.is_empty(), "{}", problems.join("\n"));
     Ok(())

@@ -227,14 +227,17 @@ impl TestEnv {
             return Process::install(self, binary, args).await;
         }
         let args = [&["--namespace", &self.namespace], args].concat();
+        self.spawn_in_cluster_network(binary, &args)?.ready().await
+    }
+
+    /// Starts a controller as [`spawn`](Self::spawn) does, but inside a local cluster's network.
+    pub fn spawn_in_cluster_network(&self, binary: Binary, args: &[&str]) -> Result<Process> {
         Process::spawn_in_cluster_network(
             &self.cluster,
             &self.binaries.join(binary.name()),
-            &args,
+            args,
             self.new_log(binary.name()),
-        )?
-        .ready()
-        .await
+        )
     }
 
     /// Returns the path of a new log file for `program`. The end of that file is shown if the test

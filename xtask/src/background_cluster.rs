@@ -8,13 +8,14 @@ use std::{
     env,
     fs::{self, File},
     io::{BufRead, BufReader, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::Args;
-use drover_e2e::{binaries, poll};
+use clap::{Args, ValueEnum};
+use drover_cluster::Nodes;
+use drover_e2e::{binaries, images, manifests, pages, poll, root};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{Local, demo};
@@ -24,9 +25,9 @@ const READY: &str = "Stop it with: cargo xtask cluster down";
 
 #[derive(Args)]
 pub(crate) struct Keeper {
-    /// Run the demo with the controllers in this directory
-    #[arg(long)]
-    demo: Option<PathBuf>,
+    contents: Contents,
+    /// The directory of Drover's programs
+    binaries: PathBuf,
     #[command(flatten)]
     local: Local,
 }
@@ -40,10 +41,14 @@ fn pid_file() -> Result<(PathBuf, File)> {
     Ok((path, file))
 }
 
-/// What runs in the cluster besides Kubernetes and the CRDs.
-#[derive(Clone, Copy, Eq, PartialEq)]
+/// What the cluster has besides Kubernetes.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
+#[value(rename_all = "verbatim")]
 pub(crate) enum Contents {
-    Empty,
+    Crds,
+    /// The node has Drover's images, and nothing is installed.
+    Images,
+    /// The controllers and the objects of the demo.
     Demo,
 }
 
@@ -51,18 +56,14 @@ pub(crate) enum Contents {
 pub(crate) async fn up(local: Local, contents: Contents) -> Result<()> {
     let mut keeper = Command::new(env::current_exe()?);
     keeper
-        .arg("keeper")
+        .args(["keeper", &format!("{contents:?}")])
+        .arg(binaries::build(binaries::Profile::Debug)?)
         .args(local.simulated.then_some("--simulated"))
         .args(
             local
                 .kubernetes_version
                 .map(|version| format!("--kubernetes-version={version}")),
         );
-    if contents == Contents::Demo {
-        keeper
-            .arg("--demo")
-            .arg(binaries::build(binaries::Profile::Debug)?);
-    }
     // The child gets a pipe of its own. If the child inherited this process's output, a program
     // that reads that output would never see its end.
     let (output, input) = std::io::pipe()?;
@@ -92,35 +93,43 @@ impl Keeper {
         pid_file.set_len(0)?;
         write!(pid_file, "{}", std::process::id())?;
 
-        let env = demo::start_cluster(self.local, self.demo.clone().unwrap_or_default()).await?;
-        let _controllers = if self.demo.is_some() {
-            demo::run_examples(&env).await?
-        } else {
-            Vec::new()
-        };
+        let env = demo::start_cluster(self.local, self.binaries).await?;
+        let (mut controllers, mut registry) = (Vec::new(), String::new());
+        match self.contents {
+            Contents::Crds => {
+                manifests::install_crds(&env.cluster.client(), &root().join("crds")).await?
+            }
+            Contents::Images => {
+                ensure!(
+                    env.cluster.nodes() == Nodes::Real,
+                    "the tutorials need a real node, which needs root on Debian"
+                );
+                println!("Loading Drover's images");
+                for program in binaries::all() {
+                    images::load_from_registry(&env, program).await?;
+                }
+                registry = format!(" REGISTRY={}", images::REGISTRY);
+            }
+            Contents::Demo => controllers.extend(demo::show_all(&env).await?),
+        }
+        let tools = env::join_paths(pages::tool_directories(&env).await?)?;
         // Until this point, Ctrl-C in the terminal reaches this process and stops the cluster.
         rustix::process::setsid()?;
         let dev_null = File::options().write(true).open("/dev/null")?;
         rustix::stdio::dup2_stderr(dev_null)?;
 
-        let quoted = |path: &std::path::Path| {
-            format!("'{}'", path.display().to_string().replace('\'', r"'\''"))
-        };
-        let kubectl = env
-            .cluster
-            .kubectl()
-            .and_then(|kubectl| kubectl.parent())
-            .context("a local cluster has kubectl")?;
+        let quoted =
+            |path: &Path| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
         println!(
             "\nThe cluster is running, and its logs are in {}. To use it:\n",
             env.cluster.directory().display()
         );
         println!(
-            "  export KUBECONFIG={} PATH={}:\"$PATH\"",
+            "  export KUBECONFIG={} PATH={}:\"$PATH\"{registry}",
             quoted(env.cluster.kubeconfig()),
-            quoted(kubectl)
+            quoted(tools.as_ref())
         );
-        println!("  kubectl get drover,pods\n\n{READY}");
+        println!("\n{READY}");
         std::future::pending().await
     }
 }

@@ -1,25 +1,84 @@
-//! Shows each controller doing its job. Every figure that it prints is read from the cluster.
-//!
-//! The four controllers serve BatchSandboxes (sandboxes), RadixBatches (batches), CollaSets and
-//! CNClaimSets (claim sets).
+//! Shows each controller doing its job. It prints the kubectl commands that it runs, and their output.
 
 use std::{path::PathBuf, sync::Arc, time::Instant};
 
 use anyhow::{Result, ensure};
-use drover_cluster::{Nodes, images};
-use drover_e2e::{
-    Binary, Json, Process, TestEnv, binaries,
-    kinds::{CLAIM, DEPLOYMENT, POD},
-    manifests, root,
-};
-use serde_json::{Value, json};
+use drover_cluster::Nodes;
+use drover_e2e::{Binary, Process, TestEnv, binaries, images, manifests, pages, root};
 
 use crate::Local;
 
+/// A part of the demo.
+struct Scene {
+    title: &'static str,
+    /// Shell commands, one on each line. A line that starts with `#` is printed as an explanation.
+    script: &'static str,
+}
+
+const CLAIMS: Scene = Scene {
+    title: "drover-claimset: a warm pod for each session",
+    script: "\
+kubectl apply -f examples/claimset-sessions.yaml
+kubectl drover wait cnpool/sessions
+# A new session takes a pod that is already running, and gets an address.
+kubectl drover claim sessions bob --port 8080
+kubectl get cnclaims",
+};
+
+const EVALUATION: Scene = Scene {
+    title: "drover-sandbox: 20 tasks, each in a fresh pod from a pool",
+    script: "\
+kubectl apply -f examples/sandbox-pool.yaml
+kubectl drover wait batchsandbox/evaluation
+# The pods are gone, but their output is stored.
+kubectl drover results batchsandbox/evaluation | sed -n '1,4p;$p'",
+};
+
+/// A simulated node runs no tasks.
+const SANDBOX_PODS: Scene = Scene {
+    title: "drover-sandbox: isolated pods",
+    script: "\
+kubectl apply -f examples/sandbox.yaml
+kubectl drover wait batchsandbox/agents
+kubectl drover status batchsandbox/agents",
+};
+
+const BATCH: Scene = Scene {
+    title: "drover-batch: a job for each row of a CSV file",
+    script: r#"kubectl drover run sizes --image busybox:1.37 --from examples/batch-rows.csv --retries 0 -- sh -c 'expr "$DROVER_ITEM_SIZE" + 1 >/dev/termination-log'
+kubectl drover wait radixbatch/sizes --allow-failures
+# Each row is shown with its result. A row that fails does not affect the others.
+kubectl drover results radixbatch/sizes"#,
+};
+
+const CANARY: Scene = Scene {
+    title: "drover-collaset-updater: a canary, updated in place",
+    script: "\
+kubectl apply -f examples/collaset-canary.yaml
+kubectl drover wait collaset/canary
+kubectl get pods -l app=canary -o custom-columns=NAME:.metadata.name,IP:.status.podIP,IMAGE:..spec.containers..image
+kubectl drover set image collaset/canary web=busybox:1.37
+# One pod is updated and watched for 10 s. Then a second is updated, and the rollout waits for approval.
+kubectl wait collaset/canary --for='jsonpath={.status.conditions[?(@.type==\"Ready\")].reason}=AwaitingApproval' --timeout=3m
+kubectl drover promote collaset/canary
+kubectl drover wait collaset/canary
+# The pods have the new image, and the same names and IPs.
+kubectl get pods -l app=canary -o custom-columns=NAME:.metadata.name,IP:.status.podIP,IMAGE:..spec.containers..image",
+};
+
+const DIAGNOSIS: Scene = Scene {
+    title: "kubectl drover: the cause of a failure",
+    script: "kubectl drover status radixbatch/sizes --failed",
+};
+
 pub(crate) async fn run(local: Local) -> Result<()> {
-    let env = start_cluster(local, binaries::build(binaries::Profile::Debug)?).await?;
-    run_examples(&env).await?;
-    println!("\nRemoving the cluster. `cargo xtask demo --keep` leaves it running.");
+    let binaries = binaries::build(binaries::Profile::Debug)?;
+    let began = Instant::now();
+    show_all(&start_cluster(local, binaries).await?).await?;
+    println!(
+        "\nThat took {:.0?}. The cluster is removed; `cargo xtask demo --keep` leaves it running.",
+        began.elapsed()
+    );
     Ok(())
 }
 
@@ -27,12 +86,7 @@ pub(crate) async fn start_cluster(local: Local, binaries: PathBuf) -> Result<Tes
     println!("Starting a local cluster");
     let began = Instant::now();
     let cluster = local.start().await?;
-    manifests::install_crds(&cluster.client(), &root().join("crds")).await?;
-    println!(
-        "  up in {:.0?}, with {} and the CRDs",
-        began.elapsed(),
-        cluster.nodes()
-    );
+    println!("  up in {:.0?}, with {}", began.elapsed(), cluster.nodes());
     Ok(TestEnv {
         cluster: Arc::new(cluster),
         namespace: "default".into(),
@@ -41,177 +95,37 @@ pub(crate) async fn start_cluster(local: Local, binaries: PathBuf) -> Result<Tes
     })
 }
 
-/// Starts each controller and runs its example. Returns the controllers, which run until they are
-/// dropped.
-pub(crate) async fn run_examples(env: &TestEnv) -> Result<Vec<Process>> {
+/// Starts the controllers, and shows each scene. Returns the controllers, which run until they are dropped.
+pub(crate) async fn show_all(env: &TestEnv) -> Result<Vec<Process>> {
+    manifests::install_crds(&env.cluster.client(), &root().join("crds")).await?;
+    let is_real = env.cluster.nodes() == Nodes::Real;
     let mut controllers = Vec::new();
     for binary in Binary::ALL {
-        println!(
-            "\n{}: applying examples/{}.yaml",
-            binary.name(),
-            binary.short_name()
-        );
-        controllers.push(env.spawn(binary, &[])?.ready().await?);
-        env.apply(manifests::example(binary)?).await?;
-        let example = Example { env, binary };
-        let settled = example.until_done().await?;
-        match binary {
-            Binary::Sandbox => example.sandbox().await?,
-            Binary::Batch => example.batch(&settled).await?,
-            Binary::CollaSet => example.collaset(&settled).await?,
-            Binary::ClaimSet => example.claimset().await?,
+        controllers.push(env.spawn_in_cluster_network(binary, &[])?.ready().await?);
+    }
+    let scenes: &[Scene] = if is_real {
+        images::load(env, binaries::EXECUTOR).await?;
+        &[CLAIMS, EVALUATION, BATCH, DIAGNOSIS, CANARY]
+    } else {
+        &[CLAIMS, SANDBOX_PODS, BATCH, CANARY]
+    };
+    for scene in scenes {
+        println!("\n== {}\n", scene.title);
+        for line in scene.script.lines() {
+            show_line(env, line).await?;
         }
     }
     Ok(controllers)
 }
 
-/// The example of one controller, from the directory `examples`.
-struct Example<'a> {
-    env: &'a TestEnv,
-    binary: Binary,
-}
-
-impl Example<'_> {
-    /// Prints the object's health each time that it changes, until the object is done.
-    async fn until_done(&self) -> Result<Value> {
-        let (kind, name, done) = self.binary.example();
-        let last_line = std::cell::RefCell::new(String::new());
-        let report = |object: &Value| {
-            let condition = ["Stalled", "Reconciling", done]
-                .into_iter()
-                .find(|condition| object.is(condition));
-            let line = condition.map(|condition| {
-                format!(
-                    "{condition}: {}",
-                    object.condition(condition).text("/message")
-                )
-            });
-            if let Some(line) = line.filter(|line| last_line.replace(line.clone()) != *line) {
-                println!("  {line}");
-            }
-            object.is(done)
-        };
-        self.env.api(kind).until(name, done, report).await
+async fn show_line(env: &TestEnv, line: &str) -> Result<()> {
+    if line.starts_with('#') {
+        println!("{line}");
+        return Ok(());
     }
-
-    /// Prints `what`, merges `spec` into the example's spec, and waits until the object is done.
-    async fn change(&self, what: &str, spec: Value) -> Result<Value> {
-        println!("  > {what}");
-        let (kind, name, _) = self.binary.example();
-        self.env
-            .api(kind)
-            .patch(name, json!({"spec": spec}))
-            .await?;
-        self.until_done().await
-    }
-
-    async fn pods(&self, label: &str, value: &str) -> Result<Vec<Value>> {
-        Ok(self
-            .env
-            .api(POD)
-            .all()
-            .await?
-            .into_iter()
-            .filter(|pod| pod.label(label) == value)
-            .collect())
-    }
-
-    async fn print_output(&self, pods: Vec<Value>) -> Result<()> {
-        // A simulated node runs no containers, so its pods have no logs.
-        if self.env.cluster.nodes() != Nodes::Real {
-            return Ok(());
-        }
-        for pod in pods {
-            println!(
-                "  pod {} printed: {}",
-                pod.name(),
-                self.env.first_line(pod.name()).await?
-            );
-        }
-        Ok(())
-    }
-
-    async fn sandbox(&self) -> Result<()> {
-        let sandbox = self.change("scale to 3", json!({"replicas": 3})).await?;
-        println!(
-            "  endpoints: {}",
-            sandbox.annotation("sandbox.opensandbox.io/endpoints")
-        );
-        self.print_output(
-            self.pods("batch-sandbox.sandbox.opensandbox.io/name", sandbox.name())
-                .await?,
-        )
-        .await
-    }
-
-    async fn batch(&self, batch: &Value) -> Result<()> {
-        self.print_output(self.pods("radix-batch-name", batch.name()).await?)
-            .await
-    }
-
-    async fn collaset(&self, set: &Value) -> Result<()> {
-        let before = self.pods("app", set.name()).await?;
-        let mut template = set.at("/spec/template").clone();
-        template["spec"]["containers"][0]["image"] = images::NEW.into();
-        self.change(
-            &format!("set the image to {}", images::NEW),
-            json!({"template": template}),
-        )
-        .await?;
-        let (ip, image) = ("/status/podIP", "/spec/containers/0/image");
-        for old in before {
-            let new = self.env.api(POD).get(old.name()).await?;
-            ensure!(
-                new.uid() == old.uid() && new.at(ip) == old.at(ip),
-                "pod {} was not updated in place",
-                old.name()
-            );
-            println!(
-                "  pod {}: {} -> {}, same UID, same IP {}",
-                new.name(),
-                old.text(image),
-                new.text(image),
-                new.text(ip)
-            );
-        }
-        Ok(())
-    }
-
-    async fn claimset(&self) -> Result<()> {
-        let claims = self.env.api(CLAIM);
-        let print = |claims: &[Value]| {
-            claims.iter().for_each(|claim| {
-                println!(
-                    "  claim {} holds pod {}",
-                    claim.name(),
-                    claim.text("/spec/podName")
-                )
-            });
-        };
-        let mut history = claims.history().await?;
-        let before = history.latest();
-        print(&before);
-        println!("  > set the pool's image to {}", images::NEW);
-        let pool = self.env.api(DEPLOYMENT);
-        let mut template = pool.get("warm").await?.at("/spec/template").clone();
-        template["spec"]["containers"][0]["image"] = images::NEW.into();
-        pool.patch("warm", json!({"spec": {"template": template}}))
-            .await?;
-
-        let is_new = |claim: &Value| before.iter().all(|old| old.uid() != claim.uid());
-        let states = history
-            .until("all claims are replaced", |all| all.iter().all(is_new))
-            .await?;
-        let count_ready = |all: &Vec<Value>| {
-            all.iter()
-                .filter(|claim| {
-                    claim.condition("Ready")["status"] == "True" && !claim.is_terminating()
-                })
-                .count()
-        };
-        let fewest = states.iter().map(count_ready).min().unwrap_or_default();
-        print(&history.latest());
-        println!("  the fewest claims that held a pod at any moment: {fewest}");
-        Ok(())
-    }
+    println!("$ {line}");
+    let mut shell = pages::shell(env, line).await?;
+    let status = tokio::time::timeout(2 * drover_e2e::TIMEOUT, shell.status()).await??;
+    ensure!(status.success(), "the command has failed");
+    Ok(())
 }

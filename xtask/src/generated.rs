@@ -17,7 +17,11 @@ impl Generated {
     /// Declares that `directory` holds only generated files, so that any other is removed.
     pub(crate) fn own_directory(&mut self, directory: &Path) {
         for file in fs::read_dir(directory).into_iter().flatten().flatten() {
-            self.0.entry(file.path()).or_default();
+            if file.path().is_dir() {
+                self.own_directory(&file.path());
+            } else {
+                self.0.entry(file.path()).or_default();
+            }
         }
     }
 
@@ -44,4 +48,9 @@ impl Generated {
         }
         Ok(())
     }
+}
+
+/// Reads a source of generated files.
+pub(crate) fn read(path: &Path) -> Result<String> {
+    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
 }

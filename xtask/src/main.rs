@@ -1,6 +1,7 @@
 //! Development tasks: `cargo xtask --help`.
 
 mod background_cluster;
+mod book;
 mod charts;
 mod crds;
 mod demand;
@@ -8,6 +9,7 @@ mod demo;
 mod faults;
 mod generated;
 mod images;
+mod reference;
 mod release;
 mod test;
 mod upgrade;
@@ -18,6 +20,8 @@ use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use drover_cluster::{Cluster, KubernetesVersion, Provider};
 use drover_e2e::binaries::Profile;
+
+use crate::background_cluster::Contents;
 
 /// Drover's development tasks.
 #[derive(Parser)]
@@ -63,6 +67,14 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Generate the pages in docs/reference from the code
+    Reference {
+        /// Only check that the files are current
+        #[arg(long)]
+        check: bool,
+    },
+    /// Check the manual's links, and build it into a site in target/book
+    Book,
     /// Build the container images, with no daemon
     Images(images::Images),
     /// Write a manifest for each controller, to install it without Helm
@@ -90,7 +102,13 @@ enum Task {
 #[derive(Subcommand)]
 enum ClusterTask {
     /// Start a cluster with the CRDs and no controller
-    Up(Local),
+    Up {
+        /// Install no CRDs, and give the node Drover's images, as the tutorials expect
+        #[arg(long, conflicts_with = "simulated")]
+        tutorial: bool,
+        #[command(flatten)]
+        local: Local,
+    },
     /// Stop the cluster of `up` or `demo --keep`, and remove whatever a crash has left behind
     Down,
 }
@@ -160,20 +178,25 @@ async fn run(task: Task) -> Result<()> {
     drover_cluster::clean_up_on_signal()?;
     match task {
         Task::Demo { keep: false, local } => demo::run(local).await,
-        Task::Demo { keep: true, local } => {
-            background_cluster::up(local, background_cluster::Contents::Demo).await
-        }
+        Task::Demo { keep: true, local } => background_cluster::up(local, Contents::Demo).await,
         Task::Test { local, args } => test::all(local, &args),
         Task::E2e(e2e) => e2e.run().await,
         Task::Faults(faults) => faults.run().await,
         Task::Upgrade(upgrade) => upgrade.run().await,
         Task::Crds { check } => crds::run(check),
-        Task::Cluster(ClusterTask::Up(local)) => {
-            background_cluster::up(local, background_cluster::Contents::Empty).await
+        Task::Cluster(ClusterTask::Up { tutorial, local }) => {
+            let contents = if tutorial {
+                Contents::Images
+            } else {
+                Contents::Crds
+            };
+            background_cluster::up(local, contents).await
         }
         Task::Cluster(ClusterTask::Down) => background_cluster::down().await,
         Task::Charts { check } => charts::run(check),
         Task::Demand { check } => demand::run(check),
+        Task::Reference { check } => reference::run(check),
+        Task::Book => book::run().await,
         Task::Images(images) => images.run().await,
         Task::Manifests(manifests) => manifests.run().await,
         Task::Archive => release::archive().await,

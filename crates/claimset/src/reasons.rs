@@ -53,6 +53,8 @@ pub(crate) const LEASE_EXPIRED: &str = "LeaseExpired";
 pub(crate) const WAIT_TIMED_OUT: &str = "WaitTimedOut";
 
 // The `Migrating` condition of a CNClaim.
+/// A condition type of a CNClaim. The claim is moving from one pod to another.
+pub(crate) const MIGRATING: &str = "Migrating";
 /// The reason of a CNClaim's `Migrating` condition while its node is being drained and the claim needs a pod on
 /// another node. It is also an event on the claim when the claim moves.
 pub(crate) const NODE_DRAIN: &str = "NodeDrain";
@@ -64,6 +66,8 @@ pub(crate) const SOURCE_HELD: &str = "SourceHeld";
 pub(crate) const SOURCE_DRAINING: &str = "SourceDraining";
 
 // The `Restarted` condition of a CNClaim.
+/// A condition type of a CNClaim. A container has restarted since the claim bound its pod.
+pub(crate) const RESTARTED: &str = "Restarted";
 /// The reason of a CNClaim's `Restarted` condition. A container has restarted since the claim bound the pod, and
 /// may have lost its state.
 pub(crate) const CONTAINER_RESTARTED: &str = "ContainerRestarted";
@@ -105,6 +109,9 @@ pub(crate) const ROLLING_OUT: &str = "RollingOut";
 pub(crate) const PAUSED: &str = "Paused";
 /// The reason of a CNClaimSet's `Ready` condition while the set deletes the claims that it has beyond `replicas`.
 pub(crate) const SCALING_IN: &str = "ScalingIn";
+
+/// An event on a CNPool when it deletes one of its pods. The message says why.
+pub(crate) const SUCCESSFUL_DELETE: &str = "SuccessfulDelete";
 
 // Events on a pod.
 /// A Warning event on a ready pod that stays in the pool phase `Unknown`, so that no claim can bind it. The

@@ -32,10 +32,10 @@ use crate::{
     template::controlled_by,
 };
 
+pub use crate::reasons::NODES_NOT_WATCHED;
+
 /// The label of the budget and of the pods that it protects. Its value is the UID of the budget's owner.
 pub const LABEL: &str = "drover.dev/budget-of";
-/// The reason of [`nodes_not_watched`].
-pub const NODES_NOT_WATCHED: &str = "NodesNotWatched";
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(10);
 /// How long the name of a moved pod must stay free. `kubectl drain` retries a refused eviction by the pod's name
 /// every 5 s, and the Cluster Autoscaler every 10 s. Each goes on until it finds no such pod, so a replacement of the

@@ -30,6 +30,7 @@ mod plan;
 mod process;
 pub mod pvc;
 mod rate_limit;
+mod reasons;
 mod reconcile;
 pub mod results;
 pub mod service;
@@ -48,6 +49,7 @@ pub use controller::Controller;
 pub use entry_point::main;
 pub use error::{Error, from_watcher};
 pub use manager::Manager;
+pub use metrics::{MetricDescription, Registry};
 pub use plan::Plan;
 pub use process::{
     Program,

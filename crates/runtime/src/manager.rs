@@ -12,8 +12,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
-    Cache, Controller, ControllerBuilder, Error, Flags, Key, Program, Queue, Task, TaskContext,
-    View, Watch,
+    Cache, Controller, ControllerBuilder, Error, Flags, Key, Program, Queue, Registry, Task,
+    TaskContext, View, Watch,
     clock::Clock,
     metrics::Metrics,
     process::{
@@ -204,7 +204,7 @@ impl Manager {
     }
 
     /// The registry to which a controller adds its metrics.
-    pub fn registry(&self) -> &prometheus::Registry {
+    pub fn registry(&self) -> &Registry {
         &self.metrics.registry
     }
 

@@ -1,11 +1,65 @@
 //! Prometheus metrics, under controller-runtime's names so that its dashboards work.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
-    Registry, Result, TextEncoder, core::Collector, exponential_buckets,
+    Result, TextEncoder,
+    core::Collector,
+    exponential_buckets,
+    proto::{MetricFamily, MetricType},
 };
 
 use crate::Error;
+
+/// The metrics that a process serves. Unlike Prometheus' registry, it can describe a metric that has no
+/// series yet.
+#[derive(Clone, Default)]
+pub struct Registry {
+    collectors: prometheus::Registry,
+    descriptions: Arc<Mutex<Vec<MetricDescription>>>,
+}
+
+/// What the reference says about a metric.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MetricDescription {
+    /// The metric's name.
+    pub name: String,
+    /// Whether it is a counter, a gauge or a histogram.
+    pub type_: MetricType,
+    /// The names of its labels.
+    pub labels: Vec<String>,
+    /// Its help text.
+    pub help: String,
+}
+
+impl Registry {
+    /// Registers `collector`, and returns it.
+    pub fn add<C: Collector + Clone + 'static>(&self, collector: C) -> Result<C> {
+        self.collectors.register(Box::new(collector.clone()))?;
+        let described = collector.desc().into_iter().zip(collector.collect());
+        self.descriptions
+            .lock()
+            .extend(described.map(|(desc, family)| MetricDescription {
+                name: desc.fq_name.clone(),
+                type_: family.get_field_type(),
+                labels: desc.variable_labels.clone(),
+                help: desc.help.clone(),
+            }));
+        Ok(collector)
+    }
+
+    /// Describes the metrics that were [added](Self::add).
+    pub fn descriptions(&self) -> Vec<MetricDescription> {
+        self.descriptions.lock().clone()
+    }
+
+    /// Returns the current value of each series.
+    pub fn gather(&self) -> Vec<MetricFamily> {
+        self.collectors.gather()
+    }
+}
 
 /// The metrics of one process.
 #[derive(Clone)]
@@ -50,27 +104,23 @@ impl Metrics {
     fn register() -> Result<Self> {
         const CONTROLLER: &[&str] = &["controller"];
         const QUEUE: &[&str] = &["name", "controller"];
-        let registry = Registry::new();
+        let registry = Registry::default();
         #[cfg(target_os = "linux")]
-        registry.register(Box::new(
+        registry.collectors.register(Box::new(
             prometheus::process_collector::ProcessCollector::for_self(),
         ))?;
-        let counter = |name, help, labels| {
-            add(
-                &registry,
-                IntCounterVec::new(Opts::new(name, help), labels)?,
-            )
-        };
+        let counter =
+            |name, help, labels| registry.add(IntCounterVec::new(Opts::new(name, help), labels)?);
         let gauge =
-            |name, help, labels| add(&registry, IntGaugeVec::new(Opts::new(name, help), labels)?);
+            |name, help, labels| registry.add(IntGaugeVec::new(Opts::new(name, help), labels)?);
         let seconds = |name, help, labels| {
             let opts = HistogramOpts::new(name, help).buckets(exponential_buckets(0.001, 2.0, 16)?);
-            add(&registry, HistogramVec::new(opts, labels)?)
+            registry.add(HistogramVec::new(opts, labels)?)
         };
         Ok(Self {
             requests: counter(
                 "rest_client_requests_total",
-                "Requests to the API server",
+                "Requests to the API server, by HTTP status code and method",
                 &["code", "method", "host"],
             )?,
             leader: gauge(
@@ -78,13 +128,13 @@ impl Metrics {
                 "1 while this replica holds the Lease",
                 &["name"],
             )?,
-            pending_events: add(
-                &registry,
-                IntGauge::new("drover_pending_events", "Events waiting to be published")?,
-            )?,
+            pending_events: registry.add(IntGauge::new(
+                "drover_pending_events",
+                "Kubernetes events that wait to be published",
+            )?)?,
             reconciles: counter(
                 "controller_runtime_reconcile_total",
-                "Reconciles, by result",
+                "Reconciles, by result: success, error, requeue or requeue_after",
                 &["controller", "result"],
             )?,
             errors: counter(
@@ -163,9 +213,4 @@ impl ControllerMetrics {
     pub(crate) fn count_failure(&self) {
         self.failed.iter().for_each(IntCounter::inc);
     }
-}
-
-fn add<C: Collector + Clone + 'static>(registry: &Registry, collector: C) -> Result<C> {
-    registry.register(Box::new(collector.clone()))?;
-    Ok(collector)
 }

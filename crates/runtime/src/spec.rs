@@ -7,14 +7,7 @@ use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr
 use kube::core::{Expression, Selector};
 use serde::Serialize;
 
-/// The reason given for a spec that contradicts itself or lacks something.
-pub const INVALID_SPEC: &str = "InvalidSpec";
-
-/// The reason given for a spec that asks for a part of its API that Drover does not implement.
-pub const NOT_SUPPORTED: &str = "NotSupported";
-
-/// The reason given for a spec that asks for more than a controller will take on.
-pub const LIMIT_EXCEEDED: &str = "LimitExceeded";
+pub use crate::reasons::{INVALID_SPEC, LIMIT_EXCEEDED, NOT_SUPPORTED};
 
 /// The most bytes of JSON that a controller lets an object grow to. etcd's default limit is 1.5 MiB, and
 /// the rest is left for what the caches do not hold, such as `managedFields`.

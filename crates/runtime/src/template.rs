@@ -10,8 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::spec::{json_size, within};
 
-/// The reason given for a template that cannot work.
-pub const INVALID_TEMPLATE: &str = "InvalidTemplate";
+pub use crate::reasons::INVALID_TEMPLATE;
 
 /// A plan holds a copy of the template for each pod that it creates, so this limit bounds the plan's memory.
 const SIZE_LIMIT: usize = 256 * 1024;

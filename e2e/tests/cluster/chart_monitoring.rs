@@ -69,10 +69,9 @@ pub async fn check(env: &TestEnv) -> Result<()> {
             .list("/panels")
             .iter()
             .map(|panel| panel.text("/targets/0/expr"));
-        let alerts = find_kind("PrometheusRule")
-            .list("/spec/groups/0/rules")
-            .iter()
-            .map(|rule| rule.text("/expr"));
+        let rules = find_kind("PrometheusRule").list("/spec/groups/0/rules");
+        rules.iter().try_for_each(assert_links_to_its_section)?;
+        let alerts = rules.iter().map(|rule| rule.text("/expr"));
         queries.extend(panels.chain(alerts).map(str::to_owned));
     }
     let config = json!({"global": {"scrape_interval": "1s"}, "scrape_configs": jobs});
@@ -182,4 +181,17 @@ async fn query_prometheus(env: &TestEnv, query: &str) -> Result<Vec<Value>> {
         String::from_utf8_lossy(&output.stderr)
     );
     Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+fn assert_links_to_its_section(rule: &Value) -> Result<()> {
+    let (page, anchor) = rule
+        .text("/annotations/runbook_url")
+        .split_once('#')
+        .unwrap();
+    let page = fs::read_to_string(drover_e2e::root().join(page))?;
+    assert!(
+        page.to_lowercase().contains(&format!("\n### {anchor}\n")),
+        "{anchor}"
+    );
+    Ok(())
 }

@@ -78,7 +78,7 @@ async fn a_crashing_version_is_rolled_back_and_a_good_one_passes_its_steps(
         run_ok(&env, &format!("set image collaset/s c={CRASHING}")).await?;
         assert_contains(
             &run_failing(&env, "wait collaset/s").await?,
-            "has needed more than 1 restarts",
+            "more often than maxRestarts (1) allows",
         );
         let is_back = |set: &Value| set.at("/status/availableReplicas") == 4 && set.is("Stalled");
         let set = env

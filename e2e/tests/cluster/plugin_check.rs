@@ -195,10 +195,7 @@ async fn check_and_helm_test_examine_an_installation(env: TestEnv) -> Result<()>
         .await?;
     let is_refused = || async { Ok(check(&env, "", 1).await.ok()) };
     let table = poll("the permission is missed", is_refused).await?;
-    assert_contains(
-        &table,
-        "may not patch radixbatches/status error: 1 of the checks failed",
-    );
+    assert_contains(&table, "may not patch radixbatches/status drover-batch");
     assert!(helm(&["test", name], Value::Null).await.is_err());
 
     // A release for one namespace may read nothing outside namespaces.

@@ -14,7 +14,7 @@ cases! {
 
 async fn run(env: &TestEnv, binary: Binary, page: &str) -> Result<()> {
     images::load_from_registry(env, binary.name()).await?;
-    pages::run(env, &format!("docs/tutorials/{page}.md")).await
+    pages::run(env, &pages::steps(&format!("docs/tutorials/{page}.md"))?).await
 }
 
 async fn the_sandbox_tutorial_evaluates_100_inputs(env: TestEnv) -> Result<()> {
@@ -23,7 +23,11 @@ async fn the_sandbox_tutorial_evaluates_100_inputs(env: TestEnv) -> Result<()> {
 }
 
 async fn the_batch_tutorial_processes_a_csv_file_in_two_stages(env: TestEnv) -> Result<()> {
-    run(&env, Binary::Batch, "batch").await
+    run(&env, Binary::Batch, "batch").await?;
+
+    // The chart has left its CRD, which the README's example needs too.
+    let _controller = env.spawn(Binary::Batch, &[])?.ready().await?;
+    pages::run(&env, &pages::steps("README.md")?[..1]).await
 }
 
 async fn the_collaset_tutorial_promotes_a_canary_and_rolls_back(env: TestEnv) -> Result<()> {

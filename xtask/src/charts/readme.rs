@@ -23,8 +23,8 @@ helm install {name} charts/{name} \\
   --namespace drover-system --create-namespace --set image.registry=$REGISTRY --wait
 ```
 
-Uninstalling the chart leaves the CRDs, and so your objects and their pods. `docs/install.md` in the source
-covers upgrades, monitoring and GitOps.
+Uninstalling the chart leaves the CRDs, and so your objects and their pods. In the source, `docs/install.md`
+covers GitOps, and `docs/production.md` covers upgrades and monitoring.
 
 ## Values
 
@@ -36,7 +36,7 @@ covers upgrades, monitoring and GitOps.
 
 /// Returns a row for each value that has a comment, and fails if a value has none of its own and none
 /// above it.
-fn table(values: &str) -> Result<String> {
+pub(crate) fn table(values: &str) -> Result<String> {
     let defaults: Value = serde_saphyr::from_str(values)?;
     // The keys that lead to the current line, and whether each has a comment.
     let mut path: Vec<(&str, bool)> = Vec::new();

@@ -213,3 +213,14 @@ fn yaml_output_has_the_same_data_as_json_and_no_control_character() {
         );
     }
 }
+
+#[test]
+fn a_manifest_that_has_not_been_applied_gets_the_reason_for_no_verdict() {
+    let set = "{apiVersion: apps.kusionstack.io/v1alpha1, kind: CollaSet, metadata: {name: web}}";
+    let run = drover(&["health", "-f", "-"], set);
+    assert!(
+        run.stdout
+            .contains("it has no status, which its controller writes once it is applied"),
+        "{run:?}"
+    );
+}

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use drover_api::claimset::{CNClaim, ClaimPhase};
 use drover_core::meta::MetaExt;
-use drover_runtime::Key;
+use drover_runtime::{Key, Registry};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
-use prometheus::{Histogram, HistogramOpts, IntGauge, IntGaugeVec, Opts, Registry};
+use prometheus::{Histogram, HistogramOpts, IntGauge, IntGaugeVec, Opts};
 
 use crate::model::claim::first_bound_at;
 
@@ -42,11 +42,12 @@ impl Metrics {
         let help = "Time from a claim's creation to its first binding";
         let options = HistogramOpts::new("drover_claim_time_to_bind_seconds", help);
         let buckets = prometheus::exponential_buckets(0.005, 2.0, 17)?;
-        let time_to_bind = Histogram::with_opts(options.buckets(buckets))?;
-        let options = Opts::new("drover_claims", "Claims, by phase");
-        let claims = IntGaugeVec::new(options, &["namespace", "phase"])?;
-        registry.register(Box::new(time_to_bind.clone()))?;
-        registry.register(Box::new(claims.clone()))?;
+        let time_to_bind = registry.add(Histogram::with_opts(options.buckets(buckets))?)?;
+        let options = Opts::new(
+            "drover_claims",
+            "Claims, by phase: Pending, Bound, Outdated or Lost",
+        );
+        let claims = registry.add(IntGaugeVec::new(options, &["namespace", "phase"])?)?;
         Ok(Self {
             claims,
             time_to_bind,

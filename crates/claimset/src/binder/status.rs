@@ -10,11 +10,8 @@ use drover_runtime::{StatusUpdate, drain::NODES_NOT_WATCHED, service, spec::json
 use super::{decide::Decision, observe::Observed, readiness::StatusChange, state::SourceState};
 use crate::{
     model::{PoolPod, claim::SPEC_SIZE_LIMIT},
-    reasons,
+    reasons::{self, MIGRATING, RESTARTED},
 };
-
-const MIGRATING: &str = "Migrating";
-const RESTARTED: &str = "Restarted";
 
 pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> StatusUpdate<CNClaim> {
     let claim = &*observed.claim;

@@ -15,7 +15,7 @@ pub(super) fn plan(observed: &Observed, Decision { changes, .. }: &Decision<'_>)
     let pool = &*observed.pool;
     let deletions = changes.deletions.iter().map(|(pod, why)| {
         let message = format!("Deleted pod {}: {why}", pod.name());
-        Write::delete(*pod).with_event("SuccessfulDelete", message)
+        Write::delete(*pod).with_event(crate::reasons::SUCCESSFUL_DELETE, message)
     });
     let former_surge_pods = changes.former_surge_pods.iter();
     let plan = Plan::default()

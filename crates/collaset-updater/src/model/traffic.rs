@@ -94,7 +94,7 @@ pub(crate) fn drain_blocker(pod: &PodView, now: Timestamp) -> Option<String> {
     }
     let is_routed =
         is_gate_open(pod) == Some(true) || unready_deadline(pod).is_some_and(|end| end > now);
-    is_routed.then(|| "it has yet to turn unready".to_owned())
+    is_routed.then(|| "waiting for it to become unready, so that it gets no new traffic".to_owned())
 }
 
 /// Describes a finalizer that the pod expects from a traffic controller and does not have yet.

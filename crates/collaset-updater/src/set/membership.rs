@@ -90,7 +90,10 @@ fn exclusion_error(pod: &Pod, inputs: &Inputs<'_>) -> Option<Cause> {
         return Some(Cause::new(reasons::DUP_EX_INCLUDED_TARGET, message));
     }
     if inputs.set.has_sequence_names() {
-        return Some(cannot_exclude(pod, "its successor needs its name"));
+        return Some(cannot_exclude(
+            pod,
+            "with PersistentSequence names, the set needs this name for the next pod",
+        ));
     }
     let is_released =
         |pvc: &Pvc| pvc.owner_uid().is_none() && pvc.label(keys::ORPHANED_LABEL).is_some();
@@ -123,7 +126,7 @@ fn pods_to_include(desired: &Desired<'_>, warnings: &mut Vec<Cause>) -> Vec<Arc<
         let error = match pod {
             Some(pod) => inclusion_error(pod, desired),
             None => Some(format!(
-                "there is none with the label {}",
+                "the pod does not exist, or lacks the label {}",
                 keys::CONTROL_LABEL
             )),
         };
@@ -148,9 +151,16 @@ fn inclusion_error(pod: &Pod, desired: &Desired<'_>) -> Option<String> {
     if !selector.matches(pod.labels()) {
         return Some("spec.selector does not match it".into());
     }
-    let is_selected = |pvc: &Pvc| selector.matches(pvc.labels());
-    let foreign = pvc_names(pod).find(|name| !pvcs.get(name).is_some_and(is_selected));
-    foreign.map(|pvc| format!("its PVC {pvc} has another owner, or lacks the set's labels"))
+    pvc_names(pod).find_map(|name| match pvcs.get(name) {
+        Some(pvc) if selector.matches(pvc.labels()) => None,
+        Some(_) => Some(format!(
+            "the labels of its PVC {name} do not match {selector}"
+        )),
+        None => Some(format!(
+            "its PVC {name} has another owner, or lacks the labels {selector} and {}",
+            keys::CONTROL_LABEL
+        )),
+    })
 }
 
 /// Adopts `pod` as instance `id`. A later decision adopts its PVCs.

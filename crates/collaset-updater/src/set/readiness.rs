@@ -88,7 +88,7 @@ pub(super) fn of(instances: &Instances, desired: &Desired<'_>) -> Readiness {
     let (available, replicas) = (available.len(), desired.spec.replicas);
     let counts = match desired.direction {
         Direction::Back(_) => format!(
-            "{available} of {replicas} pods are available, {updated} on the current revision"
+            "{available} of {replicas} pods are available, {updated} on the last working revision"
         ),
         _ => format!("{available} of {replicas} pods are available, {updated} updated"),
     };
@@ -128,7 +128,7 @@ pub(super) fn of(instances: &Instances, desired: &Desired<'_>) -> Readiness {
     if let Some(((_, reason, why), instance)) = waits.min_by_key(|((rank, ..), _)| *rank) {
         Readiness::Working(about(subject(instance), reason, &why))
     } else if let Some((pod, _)) = instances.unassigned.first() {
-        let why = "it belongs to no instance of the set";
+        let why = "its instance ID is missing, or is not assigned to it";
         Readiness::Working(about(format!("pod {}", pod.name()), reasons::SCALING, why))
     } else if instances.staying().count() < replicas {
         Readiness::working(reasons::SCALING, counts)

@@ -87,7 +87,7 @@ impl<'a> ActionChooser<'a> {
         } else if self.desired.spec.errors.is_empty() && self.desired.is_template_stored {
             "its update waits, because the rollout is stopped"
         } else {
-            "its update waits, because the spec is not accepted"
+            "its update waits until the spec is valid and the template has passed a dry run"
         };
         Action::wait(reasons::UPDATING, why)
     }

@@ -20,13 +20,14 @@ use parking_lot::Mutex;
 use status::{StatusState, StatusStore};
 use tokio::time::Instant;
 use tracing::{debug, warn};
-pub(crate) use workers::{AnyReconciler, RECONCILE_PANICKED};
+pub(crate) use workers::AnyReconciler;
 
 use crate::{
     Controller, ControllerBuilder, Failure, FailureReason, Key, Plan, StatusUpdate,
     cache::Decoded,
     clock::Clock,
     error::retry_after,
+    reasons::{FAILED_READ, INVALID_OBJECT},
     workqueue::Priority,
     write::{Caches, Executor, RETRY, Retries, WriteTarget},
 };
@@ -35,8 +36,6 @@ use crate::{
 const LONGEST_REQUEUE_DELAY: Duration = Duration::from_secs(3600);
 /// A failing read is reported once it has outlasted a short outage, which takes about 10 s of retries.
 const FAILED_READS_BEFORE_WARNING: u32 = 8;
-const FAILED_READ: &str = "FailedRead";
-const INVALID_OBJECT: &str = "InvalidObject";
 
 /// What all reconcilers of a process share.
 #[derive(Clone)]

@@ -17,6 +17,7 @@ use crate::{
     Cache, FailureReason, Key, StatusUpdate, View,
     clock::Clock,
     error::retry_after,
+    reasons::FAILED_UPDATE_STATUS,
     spec::LIMIT_EXCEEDED,
     write::{RETRY, WriteTarget},
 };
@@ -30,7 +31,6 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(5);
 /// objects would keep the API server busy.
 const LARGE_STATUS_BYTES: usize = 16 * 1024;
 const LONGEST_SHARED_INTERVAL: Duration = Duration::from_secs(30);
-const FAILED_UPDATE_STATUS: &str = "FailedUpdateStatus";
 
 /// The state of one object's status writes, which is kept between reconciles.
 #[derive(Default)]

@@ -12,10 +12,9 @@ use tracing::{Instrument, error_span};
 use super::{ObjectState, ReconcileResult, Reconciler};
 use crate::{
     Controller, Key,
+    reasons::RECONCILE_PANICKED,
     workqueue::{FinishedReconcile, Priority},
 };
-
-pub(crate) const RECONCILE_PANICKED: &str = "ReconcilePanicked";
 
 /// A [`Reconciler`] for any kind.
 pub(crate) trait AnyReconciler: Send + Sync {

@@ -34,10 +34,8 @@ use server::{Path, Server};
 use tokio::runtime::Runtime;
 
 use crate::{
-    Manager, Program, Verb,
-    clock::Clock,
-    emulation,
-    reconcile::{AnyReconciler, RECONCILE_PANICKED},
+    Manager, Program, Registry, Verb, clock::Clock, emulation, reasons::RECONCILE_PANICKED,
+    reconcile::AnyReconciler,
 };
 
 /// The namespace of the objects that a [`Cluster`] creates and finds by name.
@@ -76,7 +74,7 @@ pub struct Cluster {
     server: Arc<Mutex<Server>>,
     reconcilers: Vec<Arc<dyn AnyReconciler>>,
     pending_events: IntGauge,
-    registry: prometheus::Registry,
+    registry: Registry,
     clock: Clock,
     runtime: Runtime,
 }
@@ -263,7 +261,7 @@ impl Cluster {
     }
 
     /// The metrics of the controllers.
-    pub fn registry(&self) -> &prometheus::Registry {
+    pub fn registry(&self) -> &Registry {
         &self.registry
     }
 

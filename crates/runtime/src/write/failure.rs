@@ -17,8 +17,8 @@ use super::{Verb, Write, WriteClass, WriteTarget};
 use crate::error::retry_after;
 use crate::spec::LIMIT_EXCEEDED;
 
-/// The condition reason for a template with a field that the API server does not know.
-pub const UNKNOWN_FIELD: &str = "UnknownField";
+pub use crate::reasons::UNKNOWN_FIELD;
+use crate::reasons::{FAILED_CREATE, FAILED_DELETE, FAILED_UPDATE};
 
 /// Why a write failed.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -136,9 +136,11 @@ pub struct Failure {
 impl Failure {
     /// The failure of `write`, with the API server's `answer`.
     pub fn new(write: &Write, answer: &str, reason: FailureReason) -> Self {
-        let condition_reason = match reason {
-            FailureReason::TooLarge => LIMIT_EXCEEDED.to_owned(),
-            _ => format!("Failed{:?}", write.verb()),
+        let condition_reason = match (reason, write.verb()) {
+            (FailureReason::TooLarge, _) => LIMIT_EXCEEDED,
+            (_, Verb::Create) => FAILED_CREATE,
+            (_, Verb::Update) => FAILED_UPDATE,
+            (_, Verb::Delete) => FAILED_DELETE,
         };
         Self {
             verb: write.verb(),

@@ -3,11 +3,9 @@
 use std::{collections::HashMap, time::Instant};
 
 use drover_core::meta::MetaExt;
-use drover_runtime::Key;
+use drover_runtime::{Key, Registry};
 use parking_lot::Mutex;
-use prometheus::{
-    HistogramOpts, HistogramVec, IntGauge, IntGaugeVec, Opts, Registry, exponential_buckets,
-};
+use prometheus::{HistogramOpts, HistogramVec, IntGauge, IntGaugeVec, Opts, exponential_buckets};
 
 use super::observe::Observed;
 
@@ -34,21 +32,24 @@ impl Metrics {
     }
 
     fn register(registry: &Registry) -> prometheus::Result<Self> {
-        let pods = Opts::new("drover_pool_pods", "A pool's pods, by state");
-        let waiting = Opts::new("drover_pool_waiting_sandboxes", "Sandboxes that lack pods");
-        let help = "Time from a sandbox's need to its last grant";
+        let pods = Opts::new(
+            "drover_pool_pods",
+            "A Pool's pods, by state: available, unready, allocated, recycling or terminating",
+        );
+        let waiting = Opts::new(
+            "drover_pool_waiting_sandboxes",
+            "Sandboxes that wait for pods of a Pool",
+        );
+        let help =
+            "Time from when a sandbox starts to wait for a Pool until it has all of its pods";
         let time = HistogramOpts::new("drover_pool_time_to_grant_seconds", help)
             .buckets(exponential_buckets(0.005, 2.0, 17)?);
-        let metrics = Self {
-            pods: IntGaugeVec::new(pods, &["namespace", "pool", "state"])?,
-            waiting: IntGaugeVec::new(waiting, &["namespace", "pool"])?,
-            time_to_grant: HistogramVec::new(time, &["namespace", "pool"])?,
+        Ok(Self {
+            pods: registry.add(IntGaugeVec::new(pods, &["namespace", "pool", "state"])?)?,
+            waiting: registry.add(IntGaugeVec::new(waiting, &["namespace", "pool"])?)?,
+            time_to_grant: registry.add(HistogramVec::new(time, &["namespace", "pool"])?)?,
             waiting_since: Mutex::default(),
-        };
-        registry.register(Box::new(metrics.pods.clone()))?;
-        registry.register(Box::new(metrics.waiting.clone()))?;
-        registry.register(Box::new(metrics.time_to_grant.clone()))?;
-        Ok(metrics)
+        })
     }
 
     pub(super) fn record(&self, observed: &Observed) {

@@ -94,7 +94,7 @@ fn describe_rollback(assessed: &Assessment<'_>, loss: &Loss) -> String {
     };
     if !assessed.inputs.related.workspaces.is_empty() {
         text += if assessed.sandbox.is_pooled() {
-            "; its replacement has new volumes, and the old claims stay until the sandbox is deleted"
+            "; its replacement has new volumes, and the old PVCs stay until the sandbox is deleted"
         } else {
             "; its persistent volumes were kept"
         };

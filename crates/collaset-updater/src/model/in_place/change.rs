@@ -32,7 +32,7 @@ impl InPlaceChange {
         let mut sidecars = pod.spec.init_containers.iter();
         let changes_sidecar = sidecars.any(|sidecar| self.images.contains_key(&sidecar.name));
         if !self.matches_containers_of(pod) {
-            Some("admission gives a new pod other containers")
+            Some("admission would give a new pod different containers, variables or volumes")
         } else if changes_sidecar && !kubelet_restarts_sidecars(pod) {
             Some("the pod's kubelet may be too old to restart a native sidecar for a new image")
         } else {

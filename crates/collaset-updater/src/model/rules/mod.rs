@@ -136,7 +136,7 @@ impl RuleSet {
                 "the rule {:?} of PodTransitionRule {name} holds it: {}",
                 rejection.rule_name, rejection.reason
             )),
-            _ => Some(format!("PodTransitionRule {name} has yet to judge it")),
+            _ => Some(format!("waiting for PodTransitionRule {name} to check it")),
         }
     }
 }

@@ -32,8 +32,9 @@ pub(super) fn of_pods(inputs: &Inputs<'_>, revision: &str) -> Option<RolloutFail
             let detail = Failure::of(&pod.view)
                 .map(|it| format!(": {}", it.message))
                 .unwrap_or_default();
-            let message =
-                format!("pod {name} has needed more than {max_restarts} restarts{detail}");
+            let message = format!(
+                "pod {name} has restarted more often than maxRestarts ({max_restarts}) allows{detail}"
+            );
             return Some(failure(reasons::TOO_MANY_RESTARTS, message));
         }
         let refusal = inputs.operations.refusal_after_update(pod)?;

@@ -38,7 +38,9 @@ fn a_crashing_revision_is_rolled_back_in_place_and_the_spec_stays() {
         (uids, &spec, 1)
     );
     assert!(world.warnings().contains("Warning RolledBack"));
-    world.assert_ready_condition_contains("4 of 4 pods are available, 4 on the current revision");
+    world.assert_ready_condition_contains(
+        "4 of 4 pods are available, 4 on the last working revision",
+    );
 
     world
         .lose_pod(0)

@@ -337,7 +337,7 @@ fn a_silent_node_is_waited_for_a_minute_and_a_traffic_controller_for_ever() {
             .images(),
         ["a"]
     );
-    world.assert_ready_condition_contains("it has yet to turn unready");
+    world.assert_ready_condition_contains("waiting for it to become unready");
     world.wait(2);
     assert_eq!(world.settle().images(), ["b"]);
 

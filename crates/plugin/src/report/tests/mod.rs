@@ -1,6 +1,8 @@
 //! Tests of the health, the tree and the root cause of Drover's custom resources, which [`Kind`]
 //! describes.
 
+mod evidence;
+
 use serde_json::{Value, json};
 
 use super::*;
