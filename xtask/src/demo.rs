@@ -1,6 +1,11 @@
 //! Shows each controller doing its job. It prints the kubectl commands that it runs, and their output.
 
-use std::{path::PathBuf, sync::Arc, time::Instant};
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+    sync::Arc,
+    time::Instant,
+};
 
 use anyhow::{Result, ensure};
 use drover_cluster::Nodes;
@@ -124,7 +129,13 @@ async fn show_line(env: &TestEnv, line: &str) -> Result<()> {
         return Ok(());
     }
     println!("$ {line}");
-    let mut shell = pages::shell(env, line).await?;
+    // On a terminal, a wait shows a progress bar. Anywhere else it prints a line for each change.
+    let script = if io::stderr().is_terminal() {
+        line.to_owned()
+    } else {
+        format!("{{ {line}; }} 2>&1 | sed '/^waiting: /d'")
+    };
+    let mut shell = pages::shell(env, &script).await?;
     let status = tokio::time::timeout(2 * drover_e2e::TIMEOUT, shell.status()).await??;
     ensure!(status.success(), "the command has failed");
     Ok(())

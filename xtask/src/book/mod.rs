@@ -16,7 +16,7 @@ use crate::generated::read;
 const MDBOOK_VERSION: &str = "0.5.2";
 
 /// The files and directories that the site has.
-const CONTENTS: [&str; 8] = [
+const CONTENTS: [&str; 10] = [
     "README.md",
     "CHANGELOG.md",
     "CONTRIBUTING.md",
@@ -24,6 +24,8 @@ const CONTENTS: [&str; 8] = [
     "LICENSE",
     "docs",
     "examples",
+    "crates/core/examples",
+    "crates/runtime/examples",
     "charts/common/health.lua",
 ];
 
