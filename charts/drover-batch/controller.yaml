@@ -1,3 +1,5 @@
+# A parent chart's alias changes the chart's name, but not this one.
+binary: drover-batch
 example: batch
 group: &group radix.equinor.com
 kinds: &kinds [radixbatches]

@@ -1,4 +1,6 @@
 {{- $series := include "drover-claimset.series" . }}
+# A parent chart's alias changes the chart's name, but not this one.
+binary: drover-claimset
 example: claimset
 group: &group core.matrixorigin.io
 kinds: &kinds [cnclaims, cnclaimsets, cnpools]

@@ -1,3 +1,5 @@
+# A parent chart's alias changes the chart's name, but not this one.
+binary: drover-collaset-updater
 example: collaset
 group: &group apps.kusionstack.io
 kinds: [collasets, operationjobs, poddecorations, podtransitionrules, resourcecontexts]

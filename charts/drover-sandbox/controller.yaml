@@ -18,6 +18,8 @@
 {{- if and .Values.imagePullSecrets (eq $jobNamespace .Release.Namespace) }}
 {{- $patch = merge $patch (dict "spec" (dict "imagePullSecrets" .Values.imagePullSecrets)) }}
 {{- end }}
+# A parent chart's alias changes the chart's name, but not this one.
+binary: drover-sandbox
 example: sandbox
 group: &group sandbox.opensandbox.io
 kinds: &kinds [batchsandboxes, pools, sandboxsnapshots]

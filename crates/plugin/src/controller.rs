@@ -12,9 +12,10 @@ use crate::{
     kind::Kind,
     object::{Fields, Object},
     render::age,
+    report,
 };
 
-/// By how many seconds this machine's clock may be ahead of a leader's.
+/// By how many seconds this machine's clock may be ahead of the cluster's.
 const CLOCK_SKEW: i64 = 30;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
@@ -55,7 +56,9 @@ pub(crate) struct Election {
     pub(crate) controller: String,
     pub(crate) holder: String,
     pub(crate) info: LeaderInfo,
-    /// Why none of Drover's replicas leads, if none does.
+    pub(crate) is_held_by_drover: bool,
+    renewed: Timestamp,
+    /// Why no controller holds the Lease, if none does.
     pub(crate) vacancy: Option<String>,
 }
 
@@ -74,10 +77,6 @@ impl Election {
                 "the Lease {name} was last renewed {} ago",
                 age(unrenewed)
             ))
-        } else if host.is_none() {
-            Some(format!(
-                "another controller, {holder}, holds the Lease {name}"
-            ))
         } else {
             None
         };
@@ -87,6 +86,8 @@ impl Election {
             holder: host.unwrap_or(holder).to_owned(),
             info: serde_json::from_value(lease.json_annotation(LEADER_ANNOTATION))
                 .unwrap_or_default(),
+            is_held_by_drover: host.is_some(),
+            renewed,
             vacancy,
         }
     }
@@ -105,14 +106,27 @@ impl Election {
 
 /// Says why no controller seems to serve `object`. Returns `None` if one is running, or if nothing shows
 /// that none is. A controller need not use a Lease, and a user may not be allowed to read it.
-pub(crate) fn absence(
-    object: &Object,
-    elections: &[Election],
-    is_status_overdue: bool,
-) -> Option<String> {
-    let mut evidence = is_status_overdue.then_some("the object's status is out of date");
+pub(crate) fn absence(object: &Object, elections: &[Election], now: Timestamp) -> Option<String> {
+    let unanswered = object.edited.filter(|edited| {
+        (object.is_unobserved() || object.has_stale_status()) && Some(*edited) > object.reported
+    });
+    let waited = unanswered.map(|edited| now.as_second() - edited.as_second());
+    let waited = waited.filter(|seconds| *seconds > CLOCK_SKEW && report::is_served(object));
+    let mut evidence = waited.map(|it| {
+        format!(
+            "none has reported on this object since it was changed {} ago",
+            age(it)
+        )
+    });
     for election in elections.iter().filter(|it| it.is_responsible_for(object)) {
-        evidence = Some(election.vacancy.as_deref()?);
+        let vacancy = election.vacancy.as_ref()?;
+        // A later status shows that a controller without this Lease has taken over.
+        if object
+            .reported
+            .is_none_or(|it| it.as_second() <= election.renewed.as_second() + CLOCK_SKEW)
+        {
+            evidence = Some(vacancy.clone());
+        }
     }
     let controller = Controller::of(object.kind);
     Some(format!(
@@ -146,26 +160,33 @@ mod tests {
         Election::of(&lease, NOW.parse().unwrap())
     }
 
-    fn absence_of(kind: Kind, elections: &[Election], is_overdue: bool) -> String {
-        let metadata = json!({"namespace": "team", "labels": {"shard": "a"}});
-        let object = Object::fake(kind, "b", json!({"metadata": metadata}));
-        absence(&object, elections, is_overdue).unwrap_or_default()
+    /// Returns a batch that was changed and reported on at these minutes. Its status is stale.
+    fn batch(edited: u8, reported: u8) -> Object {
+        let time = |minute| format!("2030-01-01T00:{minute:02}:00Z");
+        let writes =
+            json!([{"time": time(edited)}, {"time": time(reported), "subresource": "status"}]);
+        let metadata =
+            json!({"namespace": "team", "labels": {"shard": "a"}, "managedFields": writes});
+        Object::fake(
+            Kind::RadixBatch,
+            "b",
+            json!({"metadata": metadata, "status": {"observedGeneration": 1}}),
+        )
+    }
+
+    fn absence_of(object: &Object, elections: &[Election]) -> String {
+        absence(object, elections, NOW.parse().unwrap()).unwrap_or_default()
     }
 
     #[test]
-    fn a_released_an_expired_or_a_foreign_lease_shows_that_no_controller_runs() {
-        for (holder, renewed, evidence) in [
-            ("", NOW, "no replica holds the Lease system/l"),
-            (LEADER, "2030-01-01T00:00:00Z", "last renewed 10m ago"),
-            (
-                "go_6f1c2f0e-5a7b-4c1d-9e3f-0a1b2c3d4e5f",
-                NOW,
-                "another controller, go_6f1c",
-            ),
+    fn a_released_or_an_expired_lease_shows_that_no_controller_runs_until_one_reports() {
+        for (holder, evidence) in [
+            ("", "no replica holds the Lease system/l"),
+            (LEADER, "last renewed 9m ago"),
         ] {
-            let elections = [election(holder, renewed, json!({}))];
-            assert!(absence_of(Kind::RadixBatch, &elections, false).contains(evidence));
-            assert_eq!(absence_of(Kind::CollaSet, &elections, false), "");
+            let elections = [election(holder, "2030-01-01T00:01:00Z", json!({}))];
+            assert!(absence_of(&batch(0, 1), &elections).contains(evidence));
+            assert_eq!(absence_of(&batch(0, 5), &elections), "");
         }
     }
 
@@ -181,15 +202,18 @@ mod tests {
             let leader = election(LEADER, "2030-01-01T00:09:20Z", info);
             let elections = [leader, election("", NOW, json!({}))];
             assert_eq!(
-                absence_of(Kind::RadixBatch, &elections, true).is_empty(),
+                absence_of(&batch(5, 1), &elections).is_empty(),
                 is_responsible
             );
         }
     }
 
     #[test]
-    fn without_a_lease_only_an_overdue_status_is_evidence() {
-        assert_eq!(absence_of(Kind::Pool, &[], false), "");
-        assert!(absence_of(Kind::Pool, &[], true).ends_with("check drover-sandbox"));
+    fn without_a_lease_only_an_old_change_without_a_status_is_evidence() {
+        assert_eq!(absence_of(&batch(10, 1), &[]), "");
+        assert!(
+            absence_of(&batch(5, 1), &[])
+                .ends_with("changed 5m ago; run kubectl drover check drover-batch")
+        );
     }
 }

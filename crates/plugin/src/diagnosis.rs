@@ -1,14 +1,14 @@
 //! Reads what [`crate::report`] needs to explain objects: their descendants, the events, PVCs and quotas
 //! of their namespace, a container's log, and the controllers' Leases.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, slice};
 
 use drover_core::{
     health::Code,
     text::{error_chain, shorten},
 };
 use drover_runtime::leader_info::CONTROLLER_LABEL;
-use futures::future::join_all;
+use futures::future::{join, join_all};
 use jiff::Timestamp;
 use kube::api::{ListParams, LogParams};
 
@@ -18,8 +18,8 @@ use crate::{
     error::Error,
     kind::Kind,
     object::Object,
-    report::{ChildIndex, TreeNode},
-    sandbox, terminal,
+    report::{self, ChildIndex, TreeNode},
+    terminal,
 };
 
 const LOG_LINES: i64 = 10;
@@ -39,10 +39,14 @@ impl Query {
         fields: "type=Warning",
     };
 
-    /// The objects that can explain why another object is not healthy. Of a PVC that has no volume,
-    /// normal events tell too.
-    pub(crate) const CLUES: [Self; 4] = [
+    /// The objects that can explain why another object is not healthy. Normal events say why the kubelet
+    /// has stopped a container, and why a PVC has no volume.
+    pub(crate) const CLUES: [Self; 5] = [
         Self::WARNINGS,
+        Self {
+            kind: Kind::Event,
+            fields: "type=Normal,reason=Killing",
+        },
         Self {
             kind: Kind::Event,
             fields: "type=Normal,involvedObject.kind=PersistentVolumeClaim",
@@ -96,23 +100,60 @@ impl Evidence {
         }
     }
 
+    /// Reads what explains `roots`, which are in one namespace. Events are read only if a root is not healthy.
+    pub(crate) async fn about(cluster: &Cluster, roots: &[Object]) -> Self {
+        let mut queries = BTreeSet::from_iter(roots.iter().flat_map(Query::descendants));
+        if roots
+            .iter()
+            .any(|root| report::health(root).status != Code::Healthy)
+        {
+            queries.extend(Query::CLUES);
+        }
+        let mut evidence = Self::default();
+        evidence
+            .read(
+                cluster,
+                roots.first().map_or("", Object::namespace),
+                queries,
+            )
+            .await;
+        evidence
+    }
+
     pub(crate) fn trees(&self, roots: &[Object], elections: &[Election]) -> Vec<TreeNode> {
-        let (index, now) = (ChildIndex::new(&self.objects), Timestamp::now());
-        let pods = Vec::from_iter(self.objects.iter().filter(|it| it.kind == Kind::Pod));
-        let tree = |root| {
-            let mut tree = TreeNode::of(root, &index);
-            if !self.is_partial {
-                tree = tree.verified(root);
+        let index = ChildIndex::new(&self.objects);
+        roots
+            .iter()
+            .map(|root| self.indexed_tree(root, &index, elections))
+            .collect()
+    }
+
+    pub(crate) fn tree(&self, root: &Object, elections: &[Election]) -> TreeNode {
+        self.indexed_tree(root, &ChildIndex::new(&self.objects), elections)
+    }
+
+    fn indexed_tree(
+        &self,
+        root: &Object,
+        index: &ChildIndex<'_>,
+        elections: &[Election],
+    ) -> TreeNode {
+        let tree = TreeNode::of(root, index);
+        TreeNode {
+            no_controller: controller::absence(root, elections, Timestamp::now()),
+            ..if self.is_partial {
+                tree
+            } else {
+                tree.verified(root, index)
             }
-            tree.no_controller =
-                controller::absence(root, elections, tree.is_status_overdue(root, now));
-            // Only the view of a single object shows tasks.
-            if roots.len() == 1 {
-                tree.tasks = sandbox::tasks(root, &pods);
-            }
-            tree
-        };
-        roots.iter().map(tree).collect()
+        }
+    }
+
+    pub(crate) fn pods(&self) -> Vec<&Object> {
+        self.objects
+            .iter()
+            .filter(|it| it.kind == Kind::Pod)
+            .collect()
     }
 }
 
@@ -140,28 +181,13 @@ pub(crate) async fn elections(cluster: &Cluster) -> Vec<Election> {
         .collect()
 }
 
-/// Builds the trees of `roots`, which are in one namespace. Events are read only if a root is not healthy.
-pub(crate) async fn trees(
-    cluster: &Cluster,
-    roots: &[Object],
-    elections: &[Election],
-) -> Vec<TreeNode> {
-    let namespace = roots.first().map_or("", Object::namespace);
-    let mut evidence = Evidence::default();
-    let descendants = BTreeSet::from_iter(roots.iter().flat_map(Query::descendants));
-    evidence.read(cluster, namespace, descendants).await;
-    let trees = evidence.trees(roots, elections);
-    if trees.iter().all(|tree| tree.status == Code::Healthy) {
-        return trees;
-    }
-    evidence.read(cluster, namespace, Query::CLUES).await;
-    evidence.trees(roots, elections)
-}
-
 pub(crate) async fn tree(cluster: &Cluster, root: &Object) -> TreeNode {
-    let elections = elections(cluster).await;
-    let mut trees = trees(cluster, std::slice::from_ref(root), &elections).await;
-    trees.swap_remove(0)
+    let (evidence, elections) = join(
+        Evidence::about(cluster, slice::from_ref(root)),
+        elections(cluster),
+    )
+    .await;
+    evidence.tree(root, &elections)
 }
 
 /// Adds the last lines of the log of the container at fault.

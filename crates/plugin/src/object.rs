@@ -86,6 +86,10 @@ pub(crate) fn unsigned(count: i32) -> u64 {
 pub(crate) struct Object {
     pub(crate) kind: Kind,
     pub(crate) json: Value,
+    /// When anything but the status was last written.
+    pub(crate) edited: Option<Timestamp>,
+    /// When the status was last written.
+    pub(crate) reported: Option<Timestamp>,
 }
 
 impl Fields for Object {
@@ -96,12 +100,23 @@ impl Fields for Object {
 
 impl Object {
     pub(crate) fn new(kind: Kind, mut stored: DynamicObject) -> Self {
-        stored.metadata.managed_fields = None;
+        let writes = stored.metadata.managed_fields.take().unwrap_or_default();
+        let [edited, reported] = [false, true].map(|of_status| {
+            let matching = writes
+                .iter()
+                .filter(|it| (it.subresource.as_deref() == Some("status")) == of_status);
+            matching.filter_map(|it| Some(it.time.as_ref()?.0)).max()
+        });
         let (mut json, resource) = (json!(stored), kind.resource());
         // The items in a list of a built-in kind have no `apiVersion` or `kind`.
         json["apiVersion"] = resource.api_version.into();
         json["kind"] = resource.kind.into();
-        Self { kind, json }
+        Self {
+            kind,
+            json,
+            edited,
+            reported,
+        }
     }
 
     /// Returns the spec of an object of the kind `K`.
@@ -153,7 +168,12 @@ impl Object {
     }
 
     pub(crate) fn labels(&self) -> BTreeMap<String, String> {
-        decode_or_default(self.at("/metadata/labels"))
+        self.strings("/metadata/labels")
+    }
+
+    /// Returns the map of strings at `pointer`.
+    pub(crate) fn strings(&self, pointer: &str) -> BTreeMap<String, String> {
+        decode_or_default(self.at(pointer))
     }
 
     pub(crate) fn is_controlled_by(&self, owner: &Self) -> bool {

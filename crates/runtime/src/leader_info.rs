@@ -3,7 +3,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
-/// The label of a controller's Lease. Its value is the name of the controller's binary.
+/// The label of a controller's Lease, and of its chart's Deployment. Its value is the name of the controller's binary.
 pub const CONTROLLER_LABEL: &str = "drover.dev/controller";
 /// The annotation of a controller's Lease that holds a [`LeaderInfo`] as JSON.
 pub const LEADER_ANNOTATION: &str = "drover.dev/leader";

@@ -36,7 +36,12 @@ pub(crate) fn run(check: bool) -> Result<()> {
         files.add(chart.join("values.yaml"), format!("# {NOTICE}\n\n{values}"));
 
         let for_chart = |text: String| {
-            let text = text.replace("\"drover.", &format!("\"{name}."));
+            let text = ["define", "include"].iter().fold(text, |text, action| {
+                text.replace(
+                    &format!("{action} \"drover."),
+                    &format!("{action} \"{name}."),
+                )
+            });
             format!("{{{{- /* {NOTICE} */ -}}}}\n{text}")
         };
         copy(

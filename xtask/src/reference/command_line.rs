@@ -91,7 +91,10 @@ fn syntax(argument: &Arg) -> String {
 
 fn meaning(argument: &Arg) -> String {
     let help = argument.get_long_help().or(argument.get_help());
-    let help = help.map(ToString::to_string).unwrap_or_default();
+    let help = help
+        .map(ToString::to_string)
+        .or(argument.get_help_heading().map(str::to_owned))
+        .unwrap_or_default();
     let mut sentences = vec![
         help.trim_end_matches('.')
             .replace(" [default: ", ". Default: ")

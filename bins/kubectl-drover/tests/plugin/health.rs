@@ -69,7 +69,7 @@ fn an_object_without_health_is_still_listed() {
     );
     assert_eq!(
         results(&input)[0],
-        json!({"kind": "AllowList", "name": "7", "status": null, "message": ""})
+        json!({"kind": "AllowList", "name": "7", "status": null, "message": "it has no status to assess"})
     );
     let table = "KIND        NAME   HEALTH     MESSAGE\nAllowList   7      -\nPod         p      Degraded   né\n";
     assert_eq!(drover(&["health", "-f", "-"], input).stdout, table);

@@ -81,7 +81,7 @@ impl Original {
         if findings.is_empty() {
             findings.push(Check::Original.finds(
                 Verdict::Passed,
-                format!("no controller or webhook of {name} was found"),
+                format!("nothing of {name} that would interfere was found"),
             ));
         }
         findings

@@ -94,7 +94,7 @@ fn service_account(deployment: &Object) -> &str {
     deployment.text("/spec/template/spec/serviceAccountName")
 }
 
-pub(crate) fn check(deployment: &Object, needed: usize, missing: &[String]) -> Finding {
+pub(crate) fn check(deployment: &Object, checked: usize, missing: &[String]) -> Finding {
     let account = format!(
         "the service account {}/{}",
         deployment.namespace(),
@@ -103,7 +103,7 @@ pub(crate) fn check(deployment: &Object, needed: usize, missing: &[String]) -> F
     if missing.is_empty() {
         Check::Permissions.finds(
             Verdict::Passed,
-            format!("{account} has all {needed} that it needs"),
+            format!("{account} has all {checked} permissions that were checked"),
         )
     } else {
         Check::Permissions.finds(

@@ -9,12 +9,24 @@ use crate::{
 
 /// Returns the value of a flag of the controller. Of two values the last wins.
 pub(crate) fn flag<'a>(deployment: &'a Object, name: &str) -> Option<&'a str> {
-    let arguments = deployment
-        .list("/spec/template/spec/containers/0/args")
-        .iter();
-    arguments
-        .rev()
-        .find_map(|it| it.as_str()?.strip_prefix(name)?.strip_prefix('='))
+    let arguments = Vec::from_iter(
+        deployment
+            .list("/spec/template/spec/containers/0/args")
+            .iter()
+            .map(|it| it.text("")),
+    );
+    let position = arguments
+        .iter()
+        .rposition(|it| it.split('=').next() == Some(name))?;
+    let next = arguments
+        .get(position + 1)
+        .copied()
+        .filter(|it| !it.starts_with("--"));
+    let value = arguments
+        .get(position)?
+        .split_once('=')
+        .map(|(_, value)| value);
+    value.or(next).or(Some("true"))
 }
 
 /// `pods` are the Deployment's, and `index` has the events of its namespace.

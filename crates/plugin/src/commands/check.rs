@@ -3,9 +3,9 @@
 use clap::ValueEnum;
 use drover_core::text::error_chain;
 use drover_runtime::leader_info::CONTROLLER_LABEL;
-use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use futures::{StreamExt, future::try_join_all, stream};
 use jiff::Timestamp;
-use kube::api::ListParams;
+use kube::{api::ListParams, core::Selector};
 use serde::Serialize;
 use serde_json::json;
 
@@ -131,7 +131,7 @@ impl Examiner<'_> {
             )?);
         }
         if deployments.is_empty() {
-            let leaders = self.leaders_without_deployment().await?;
+            let leaders = or_skipped(Check::Leader, self.leaders_without_deployment().await)?;
             // An original's CRDs alone are no sign that the user has installed Drover's controller.
             let is_expected = !self.scope.controllers.is_empty()
                 || (self.scope.namespace.is_none()
@@ -162,10 +162,7 @@ impl Examiner<'_> {
     }
 
     async fn deployments(&self) -> Result<Vec<Object>, Error> {
-        let mut labels = format!(
-            "app.kubernetes.io/part-of=drover,app.kubernetes.io/name={}",
-            self.controller
-        );
+        let mut labels = format!("{CONTROLLER_LABEL}={}", self.controller);
         if let Some(release) = &self.scope.release {
             labels += &format!(
                 ",{RELEASE_LABEL}={}",
@@ -198,11 +195,8 @@ impl Examiner<'_> {
 
     async fn replicas(&self, deployment: &Object) -> Result<Vec<Finding>, Error> {
         let namespace = deployment.namespace();
-        let labels = format!(
-            "app.kubernetes.io/name={},{RELEASE_LABEL}={}",
-            self.controller,
-            deployment.label(RELEASE_LABEL)
-        );
+        let labels =
+            Selector::from_iter(deployment.strings("/spec/selector/matchLabels")).to_string();
         let pods = self.list(Kind::Pod, Some(namespace), &labels).await?;
         let mut events = Evidence::default();
         events
@@ -258,7 +252,7 @@ impl Examiner<'_> {
         let elections = self.elections(self.scope.namespace.as_deref()).await?;
         Ok(elections
             .iter()
-            .filter(|it| it.vacancy.is_none())
+            .filter(|it| it.vacancy.is_none() && it.is_held_by_drover)
             .flat_map(replicas::leader)
             .collect())
     }
@@ -284,10 +278,18 @@ impl Examiner<'_> {
         let answers: Vec<_> = stream::iter(&needed)
             .map(review)
             .buffered(REVIEW_CONCURRENCY)
-            .try_collect()
-            .await?;
-        let missing = Vec::from_iter(answers.into_iter().flatten());
-        Ok(vec![permissions::check(deployment, needed.len(), &missing)])
+            .collect()
+            .await;
+        let (answers, errors): (Vec<_>, Vec<_>) = answers.into_iter().partition(Result::is_ok);
+        let missing = Vec::from_iter(answers.iter().flatten().flatten().cloned());
+        let mut findings = Vec::from_iter(
+            (!answers.is_empty()).then(|| permissions::check(deployment, answers.len(), &missing)),
+        );
+        // The user may be allowed to ask about only some namespaces.
+        if let Some(Err(error)) = errors.into_iter().next() {
+            findings.extend(or_skipped(Check::Permissions, Err(error))?);
+        }
+        Ok(findings)
     }
 
     async fn original(&self) -> Result<Vec<Finding>, Error> {

@@ -32,7 +32,7 @@ pub(super) async fn run(
         let mut pods = Evidence::default();
         pods.read(cluster, object.namespace(), [Query::all(Kind::Pod)])
             .await;
-        let rows = task_results::rows(&object, &Vec::from_iter(&pods.objects), &by_key(&pages));
+        let rows = task_results::rows(&object, &pods.pods(), &by_key(&pages));
         print_tasks(&object, rows, only_failed, output)
     } else {
         print_jobs(cluster, &object, &by_key(&pages), only_failed, output).await

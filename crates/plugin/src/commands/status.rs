@@ -1,6 +1,8 @@
 //! The `status` command. It lists objects with their health, or shows one object as a tree of its
 //! descendants, with the root cause if the object is unhealthy. [`crate::report`] builds the trees.
 
+use std::slice;
+
 use drover_core::{health::Code, text::error_chain};
 use futures::{StreamExt, future::join_all, stream};
 use jiff::Timestamp;
@@ -10,13 +12,12 @@ use crate::{
     cli::{Format, StatusArgs},
     cluster::Cluster,
     connection::Connection,
-    diagnosis,
+    diagnosis::{self, Evidence},
     error::Error,
     kind::Kind,
     object::Object,
     render::{self, Detail},
-    report::TreeNode,
-    sandbox::TaskPhase,
+    sandbox::{self, TaskPhase},
     target::{self, Target},
     terminal,
 };
@@ -34,20 +35,23 @@ pub(super) struct View {
 }
 
 impl View {
-    /// Adds the log of the container at fault to `tree`, and removes the rows that were not asked for.
-    pub(super) async fn prepare(self, cluster: &Cluster, mut tree: TreeNode) -> TreeNode {
+    /// Renders the tree of `root`, with its tasks and the log of the container at fault.
+    pub(super) async fn render(
+        self,
+        cluster: &Cluster,
+        root: &Object,
+        evidence: &Evidence,
+    ) -> Result<String, Error> {
+        let mut tree = evidence.tree(root, &diagnosis::elections(cluster).await);
+        tree.tasks = sandbox::tasks(root, &evidence.pods());
         diagnosis::add_log(cluster, &mut tree).await;
         if self.only_failed {
             tree.children.retain(|job| job.status == Code::Degraded);
             tree.tasks.retain(|task| task.phase == TaskPhase::Failed);
         }
-        tree
-    }
-
-    pub(super) fn render(self, tree: &TreeNode) -> Result<String, Error> {
         match self.output {
-            Some(format) => terminal::serialize(format, tree),
-            None => render::tree(tree, self.detail),
+            Some(format) => terminal::serialize(format, &tree),
+            None => render::tree(&tree, self.detail),
         }
     }
 }
@@ -94,8 +98,9 @@ pub(super) async fn run(
 }
 
 async fn show(cluster: &Cluster, target: &Target, view: View) -> Result<(), Error> {
-    let tree = diagnosis::tree(cluster, &cluster.get(target).await?).await;
-    terminal::print(&view.render(&view.prepare(cluster, tree).await)?)
+    let root = cluster.get(target).await?;
+    let evidence = Evidence::about(cluster, slice::from_ref(&root)).await;
+    terminal::print(&view.render(cluster, &root, &evidence).await?)
 }
 
 async fn list(
@@ -124,13 +129,16 @@ async fn list(
         stream::iter(objects.chunk_by(|left, right| left.namespace() == right.namespace()));
     let elections = diagnosis::elections(cluster).await;
     let mut rows = by_namespace
-        .map(|objects| diagnosis::trees(cluster, objects, &elections))
+        .map(async |objects| {
+            Evidence::about(cluster, objects)
+                .await
+                .trees(objects, &elections)
+        })
         .buffered(NAMESPACE_CONCURRENCY)
         .concat()
         .await;
     for row in &mut rows {
         row.children.clear();
-        row.tasks.clear();
         row.no_controller
             .iter()
             .for_each(|it| terminal::warn_once(it));

@@ -1,6 +1,6 @@
 //! `status --watch`, which prints an object's tree again whenever the tree changes.
 
-use std::{collections::BTreeMap, pin::pin, slice, time::Duration};
+use std::{collections::BTreeMap, pin::pin, time::Duration};
 
 use drover_core::text::error_chain;
 use futures::{StreamExt, stream};
@@ -11,7 +11,7 @@ use super::status::View;
 use crate::{
     cli::Format,
     cluster::Cluster,
-    diagnosis::{self, Evidence, Query},
+    diagnosis::{Evidence, Query},
     error::Error,
     object::Object,
     target::Target,
@@ -77,7 +77,7 @@ pub(super) async fn run(cluster: &Cluster, target: &Target, view: View) -> Resul
             () = sleep_until(due) => {
                 due = Instant::now() + REFRESH;
                 if stores.values().all(|store| store.is_answered) {
-                    let text = render(cluster, &root, &stores, view).await?;
+                    let text = view.render(cluster, &root, &evidence(&root, &stores)).await?;
                     show_if_changed(text, &mut shown, view)?;
                 }
                 continue;
@@ -95,25 +95,15 @@ pub(super) async fn run(cluster: &Cluster, target: &Target, view: View) -> Resul
     }
 }
 
-async fn render(
-    cluster: &Cluster,
-    root: &Object,
-    stores: &BTreeMap<Query, Store>,
-    view: View,
-) -> Result<String, Error> {
-    let evidence = Evidence {
+fn evidence(root: &Object, stores: &BTreeMap<Query, Store>) -> Evidence {
+    Evidence {
         objects: stores
             .values()
             .flat_map(|store| store.objects.values().cloned())
             .collect(),
         is_partial: Query::descendants(root)
             .any(|query| stores.get(&query).is_some_and(|it| it.is_unreadable)),
-    };
-    let elections = diagnosis::elections(cluster).await;
-    let tree = evidence
-        .trees(slice::from_ref(root), &elections)
-        .swap_remove(0);
-    view.render(&view.prepare(cluster, tree).await)
+    }
 }
 
 /// Replaces the text on a terminal, and appends it anywhere else.

@@ -118,7 +118,6 @@ async fn wait(
         node = diagnose(cluster, &object).await.unwrap_or(node);
     }
     node.children.clear();
-    node.tasks.clear();
     Ok((outcome, node))
 }
 

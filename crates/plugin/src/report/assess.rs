@@ -1,10 +1,7 @@
 //! The health of one of Drover's custom resources, and whether the `wait` command is finished with
 //! it. [`Kind`] describes each kind.
 
-use drover_api::{
-    claimset::CNPool,
-    sandbox::{BatchSandbox, BatchSandboxStatus, PauseReason},
-};
+use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus, PauseReason};
 use drover_core::{
     conditions::{READY, RECONCILING, STALLED},
     health::{self, Code, Health},
@@ -86,24 +83,8 @@ pub(crate) fn health(object: &Object) -> Health {
 }
 
 /// Whether Drover's controller for the object's kind acts on this object.
-pub(super) fn is_served(object: &Object) -> bool {
+pub(crate) fn is_served(object: &Object) -> bool {
     object.kind != Kind::CNPool || object.at("/spec/podTemplate").is_object()
-}
-
-/// Returns the number of pods that the object's status counts as ready. Finished work does not depend on
-/// its pods, and counts none.
-pub(crate) fn pods_counted_as_ready(object: &Object) -> u64 {
-    match object.kind {
-        Kind::BatchSandbox if !has_finished(object) => object.count("/status/ready"),
-        Kind::Pool => object.count("/status/available"),
-        Kind::CollaSet => object.count("/status/availableReplicas"),
-        Kind::CNPool => unsigned(object.status::<CNPool>().counts.idle),
-        Kind::CNClaim => object.is_condition_true(READY).into(),
-        Kind::CNClaimSet if object.is_condition_true(READY) => {
-            object.count("/status/readyReplicas")
-        }
-        _ => 0,
-    }
 }
 
 /// Assesses an object by its phase and counts. Drover's APIs come from other projects, and the

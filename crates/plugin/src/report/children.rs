@@ -153,6 +153,11 @@ impl<'a> ChildIndex<'a> {
             .or_else(|| self.unready_idle_pods.iter().copied().find(is_match))
     }
 
+    /// Whether a Pool has granted `pod` to a sandbox.
+    pub(super) fn is_granted(&self, pod: &Object) -> bool {
+        holder_uid(pod).is_some()
+    }
+
     pub(super) fn get(&self, kind: Kind, name: &str) -> Option<&'a Object> {
         self.by_name.get(&(kind, name)).copied()
     }

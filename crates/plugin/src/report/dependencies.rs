@@ -12,8 +12,8 @@ use crate::{
     object::{Fields, Object},
 };
 
-/// Adds the PVCs that are not bound to the tree node of a pod that the scheduler has refused with
-/// `refusal`.
+/// Adds the PVCs that are not bound to the tree node of a pod without a node. `refusal` is the
+/// scheduler's message, if there is one.
 pub(super) fn with_unbound_pvcs(
     mut node: TreeNode,
     pod: &PodView,
@@ -22,13 +22,19 @@ pub(super) fn with_unbound_pvcs(
 ) -> TreeNode {
     let pvcs = pod.spec.claims.iter();
     let pvcs = pvcs.filter_map(|volume| index.get(Kind::PersistentVolumeClaim, &volume.claim_name));
-    let unbound = pvcs.filter(|pvc| pvc.text("/status/phase") != "Bound");
+    let mut unbound = Vec::from_iter(pvcs.filter(|pvc| pvc.text("/status/phase") != "Bound"));
+    let has_warning = |pvc: &Object| {
+        index
+            .events(pvc)
+            .any(|event| event.text("/type") == "Warning")
+    };
+    unbound.sort_by_key(|pvc| !has_warning(pvc));
     node.children
-        .extend(unbound.map(|pvc| unbound_pvc(pvc, index)));
+        .extend(unbound.iter().map(|pvc| unbound_pvc(pvc, index)));
     // A PVC can also be waiting for its pod, which has no node for another reason.
-    if refusal.contains("unbound immediate PersistentVolumeClaims")
-        && let Some(pvc) = node.children.first()
-    {
+    let is_cause = refusal.contains("unbound immediate PersistentVolumeClaims")
+        || unbound.first().is_some_and(|pvc| has_warning(pvc));
+    if let Some(pvc) = node.children.first().filter(|_| is_cause) {
         node.cause.clone_from(&pvc.cause);
     }
     node

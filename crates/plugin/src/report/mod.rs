@@ -13,10 +13,11 @@ mod progress;
 mod startup;
 #[cfg(test)]
 mod tests;
+mod verify;
 
 use std::cmp::Reverse;
 
-pub(crate) use assess::{WaitResult, has_finished, health, outcome, pods_counted_as_ready};
+pub(crate) use assess::{WaitResult, has_finished, health, is_served, outcome};
 pub(crate) use batch::FailedItems;
 pub(crate) use children::ChildIndex;
 use drover_core::{
@@ -24,20 +25,17 @@ use drover_core::{
     health::{Code, Health, Lifetime},
     pod::ContainerStatus,
 };
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 pub(crate) use progress::Progress;
 use serde::{Serialize, Serializer};
+pub(crate) use verify::pods_counted_as_ready;
 
 use crate::{
     kind::Kind,
     object::{Fields, Object},
-    sandbox::{Task, holder_uid},
+    sandbox::Task,
 };
 
-/// The reason of the cause of an object whose pods contradict its status.
-const CONTRADICTED: &str = "Contradicted";
-/// How long a controller may take to write a new object's first status.
-const FIRST_STATUS_TIME: SignedDuration = SignedDuration::from_secs(30);
 const PROBLEMS_OF_AN_AWAITED_POOL: usize = 3;
 
 /// One object in the tree. Its serialized form is the output of `-o json`.
@@ -138,7 +136,7 @@ impl TreeNode {
             Lifetime::LongRunning
         };
         let node = |child: &Object| match child.kind {
-            Kind::Pod if object.kind == Kind::Pool && holder_uid(child).is_some() => {
+            Kind::Pod if object.kind == Kind::Pool && index.is_granted(child) => {
                 // A problem of a pod that is granted to a sandbox is not the pool's problem.
                 let mut granted = pod::node(child, lifetime, index);
                 if let Some(cause) = &mut granted.cause {
@@ -180,52 +178,6 @@ impl TreeNode {
     /// A key that sorts the most severe problems first, and healthy objects last.
     pub(crate) fn rank(&self) -> impl Ord + use<> {
         Reverse(self.cause.as_ref().map(|cause| cause.severity))
-    }
-
-    /// Holds a healthy status against the pods in the tree, which must all have been listed. The tree is no
-    /// longer healthy if fewer pods are ready than the status says.
-    pub(crate) fn verified(self, object: &Object) -> Self {
-        let (counted, ready) = (assess::pods_counted_as_ready(object), self.ready_pods());
-        if self.status != Code::Healthy || ready >= counted {
-            return self;
-        }
-        let health = Health {
-            status: Code::Progressing,
-            message: format!(
-                "the status is out of date: only {ready} of the {counted} pods that it counts are ready"
-            ),
-        };
-        Self {
-            progress: self.progress.map(|it| Progress {
-                done: it.done.min(ready),
-                ..it
-            }),
-            created: self.created,
-            children: self.children,
-            ..Self::new(self.kind, &self.namespace, &self.name, health, CONTRADICTED)
-        }
-    }
-
-    /// Whether the pods contradict the object's status.
-    pub(crate) fn is_contradicted(&self) -> bool {
-        self.cause
-            .as_ref()
-            .is_some_and(|cause| cause.reason == CONTRADICTED)
-    }
-
-    /// Whether a controller that is running would have written another status by `now`.
-    pub(crate) fn is_status_overdue(&self, object: &Object, now: Timestamp) -> bool {
-        let is_old = self
-            .created
-            .is_some_and(|created| now.duration_since(created) > FIRST_STATUS_TIME);
-        self.is_contradicted() || (is_old && object.is_unobserved() && assess::is_served(object))
-    }
-
-    fn ready_pods(&self) -> u64 {
-        match self.kind {
-            Kind::Pod => (self.status == Code::Healthy).into(),
-            _ => self.children.iter().map(Self::ready_pods).sum(),
-        }
     }
 
     /// Adds the quota that this tree node's own message names.

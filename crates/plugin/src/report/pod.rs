@@ -60,10 +60,11 @@ pub(super) fn node(object: &Object, lifetime: Lifetime, index: &ChildIndex<'_>) 
         cause.message = format!("pod {}, {}", object.name(), node.message);
         cause.log = LogSource::of(object, container);
     }
-    match unscheduled {
-        Some(condition) => dependencies::with_unbound_pvcs(node, pod, &condition.message, index),
-        None => node,
+    if pod.is_scheduled() {
+        return node;
     }
+    let refusal = unscheduled.map_or("", |condition| &condition.message);
+    dependencies::with_unbound_pvcs(node, pod, refusal, index)
 }
 
 /// Returns the container that a health message is about, if any, and the problem in plain words.

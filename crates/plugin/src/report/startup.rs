@@ -15,8 +15,15 @@ const SETUP_FAILURES: [&str; 5] = [
     "NetworkNotReady",
 ];
 
-/// The exit codes of a process that has ended on SIGKILL, on SIGTERM, or cleanly.
-const EXIT_CODES_OF_A_STOP: [i32; 3] = [137, 143, 0];
+/// A phrase of the event in which the kubelet stops a container, and one of the event with the details.
+const KILLS: [(&str, &str); 3] = [
+    ("failed liveness probe", "Liveness probe"),
+    ("failed startup probe", "Startup probe"),
+    ("FailedPostStartHook", "PostStartHook failed"),
+];
+
+/// The exit codes of a process that has ended on SIGKILL or SIGTERM.
+const EXIT_CODES_OF_A_STOP: [i32; 2] = [137, 143];
 
 /// A pod, and the events about it.
 pub(super) struct Startup<'a> {
@@ -45,12 +52,12 @@ impl<'a> Startup<'a> {
         let exit = container
             .last_exit()
             .filter(|it| it.reason != "OOMKilled")?;
-        let event = self.latest_event(
-            container,
-            &["Liveness probe", "Startup probe", "PostStartHook"],
-        )?;
+        let (kill, failure) = KILLS
+            .iter()
+            .find_map(|(kill, failure)| Some((self.latest_event(container, kill)?, failure)))?;
         // The kubelet drops repeated events, so that of a crash loop can be older than the last run.
-        let is_of_last_run = event.last_seen() >= exit.started_at.as_ref().map(|time| time.0);
+        let is_of_last_run = kill.last_seen() >= exit.started_at.as_ref().map(|time| time.0);
+        let event = self.latest_event(container, failure).unwrap_or(kill);
         (is_of_last_run || EXIT_CODES_OF_A_STOP.contains(&exit.exit_code))
             .then(|| event.text("/message").trim().to_owned())
     }
@@ -88,7 +95,7 @@ impl<'a> Startup<'a> {
         Some(Obstacle {
             container: Some(container),
             message: self
-                .latest_event(container, &[probe])?
+                .latest_event(container, probe)?
                 .text("/message")
                 .trim()
                 .into(),
@@ -114,14 +121,12 @@ impl<'a> Startup<'a> {
         })
     }
 
-    /// Returns the latest event about `container` whose message starts with one of `prefixes`.
-    fn latest_event(&self, container: &ContainerStatus, prefixes: &[&str]) -> Option<&'a Object> {
+    /// Returns the latest event about `container` whose message has `phrase`.
+    fn latest_event(&self, container: &ContainerStatus, phrase: &str) -> Option<&'a Object> {
         let path_end = format!("{{{}}}", container.name);
         self.index.events(self.object).find(|event| {
             event.text("/involvedObject/fieldPath").ends_with(&path_end)
-                && prefixes
-                    .iter()
-                    .any(|it| event.text("/message").starts_with(it))
+                && event.text("/message").contains(phrase)
         })
     }
 }

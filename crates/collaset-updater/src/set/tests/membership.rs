@@ -154,7 +154,7 @@ fn an_impossible_exclusion_or_inclusion_says_why_and_changes_nothing() {
         "ExcludeNotAllowed",
         "PVC shared is not the set's",
         "IncludeNotAllowed",
-        "there is none",
+        "the pod does not exist",
         "it has another controller",
     ] {
         assert!(world.warnings().contains(part), "{}", world.warnings());

@@ -44,27 +44,27 @@ fn the_latest_failed_mount_is_the_cause_until_the_volumes_are_mounted() {
 }
 
 #[test]
-fn an_old_liveness_failure_is_not_blamed_for_a_crash() {
-    let explanation = |exit_code: i32, minute| {
+fn a_probe_is_blamed_only_if_the_kubelet_has_stopped_the_last_run_for_it() {
+    let explanation = |exit_code: i32, minute_of_kill: Option<u8>| {
         let exit = json!({"terminated": {"exitCode": exit_code, "startedAt": time(5)}});
         let container =
             json!({"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": exit});
-        let events = vec![event(
-            "p",
-            minute,
-            "Unhealthy",
-            "Liveness probe failed: 500",
-        )];
+        let mut events = vec![event("p", 6, "Unhealthy", "Liveness probe failed: 500")];
+        events.extend(
+            minute_of_kill
+                .map(|it| event("p", it, "Killing", "Container app failed liveness probe")),
+        );
         tree_of_set(pod("p", "Running", container), events)
             .explanation()
             .to_owned()
     };
     assert_eq!(
-        explanation(1, 4),
+        explanation(1, None),
         "pod p, container app: keeps crashing; last exited with code 1"
     );
-    assert!(explanation(1, 6).contains("Liveness probe failed: 500"));
-    assert!(explanation(143, 4).contains("Liveness probe failed: 500"));
+    assert!(explanation(1, Some(4)).contains("keeps crashing"));
+    assert!(explanation(1, Some(6)).contains("Liveness probe failed: 500"));
+    assert!(explanation(143, Some(4)).contains("Liveness probe failed: 500"));
 }
 
 #[test]
@@ -113,6 +113,27 @@ fn an_unbound_pvc_is_the_cause_only_if_the_scheduler_says_so() {
 }
 
 #[test]
+fn a_pvc_that_cannot_be_provisioned_is_the_cause_before_the_scheduler_gives_up() {
+    let volumes = ["fine", "data"]
+        .map(|name| json!({"name": name, "persistentVolumeClaim": {"claimName": name}}));
+    let pod = Object::fake(
+        Kind::Pod,
+        "p",
+        json!({"spec": {"volumes": volumes}, "status": {"phase": "Pending"}}),
+    );
+    let mut others = Vec::from(
+        ["fine", "data"].map(|name| Object::fake(Kind::PersistentVolumeClaim, name, json!({}))),
+    );
+    others.push(event("data", 1, "ProvisioningFailed", "no space"));
+    others[2].json["type"] = "Warning".into();
+    assert!(
+        tree_of_set(pod, others)
+            .explanation()
+            .ends_with("no storage class: no space")
+    );
+}
+
+#[test]
 fn the_quota_that_refuses_a_pod_is_shown_with_its_usage() {
     let mut set = with_condition(Kind::CollaSet, "web", ("Reconciling", "FailedCreate"));
     set.json["status"]["conditions"][0]["message"] =
@@ -146,6 +167,40 @@ fn a_waiting_claim_shows_why_a_pod_of_its_deployment_is_not_ready() {
     assert_eq!(root_cause(&claim, &pods), NO_IMAGE);
 }
 
+fn verified(root: &Object, others: &[Object]) -> TreeNode {
+    let index = ChildIndex::new(others);
+    TreeNode::of(root, &index).verified(root, &index)
+}
+
+#[test]
+fn a_paused_set_and_a_pool_with_only_granted_pods_are_contradicted_too() {
+    let mut set = object(
+        Kind::CollaSet,
+        "web",
+        json!({}),
+        json!({"availableReplicas": 1}),
+        ("Ready", ""),
+    );
+    set.json["status"]["conditions"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"type": "Paused", "status": "True"}));
+    assert!(verified(&set, &[]).is_contradicted());
+
+    let pool = object(
+        Kind::Pool,
+        "p",
+        json!({}),
+        json!({"available": 1}),
+        ("Ready", ""),
+    );
+    let mut pod = owned_by("p", serving("p-1"));
+    assert!(!verified(&pool, std::slice::from_ref(&pod)).is_contradicted());
+    pod.json["metadata"]["annotations"] =
+        json!({"drover.dev/holder": r#"{"name": "s", "uid": "s"}"#});
+    assert!(verified(&pool, &[pod]).is_contradicted());
+}
+
 #[test]
 fn a_healthy_status_is_contradicted_by_too_few_ready_pods() {
     let status = json!({"availableReplicas": 2, "updatedAvailableReplicas": 2});
@@ -156,12 +211,12 @@ fn a_healthy_status_is_contradicted_by_too_few_ready_pods() {
         status,
         ("Ready", "PodsAvailable"),
     );
-    let verified = |second: Object| {
+    let with = |second: Object| {
         let pods = [serving("web-1"), second].map(|pod| owned_by("web", pod));
-        TreeNode::of(&set, &ChildIndex::new(&pods)).verified(&set)
+        verified(&set, &pods)
     };
-    assert_eq!(verified(serving("web-2")).status, Code::Healthy);
-    let tree = verified(missing_image("web-2"));
+    assert_eq!(with(serving("web-2")).status, Code::Healthy);
+    let tree = with(missing_image("web-2"));
     assert!(tree.is_contradicted() && tree.status == Code::Progressing);
     assert_eq!(tree.progress.unwrap().to_string(), "1/2 pods");
 }
