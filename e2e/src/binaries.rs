@@ -94,6 +94,8 @@ pub fn all() -> impl Iterator<Item = &'static str> {
 pub enum Profile {
     /// The development build, which the tests use.
     Debug,
+    /// An optimized build that links fast, for tuning.
+    Bench,
     /// The optimised build, which is released and benchmarked.
     Release,
 }
@@ -112,6 +114,7 @@ pub fn build_only(profile: Profile, programs: &[&str]) -> Result<PathBuf> {
             .arg("--release")
             .args(names.map(|name| format!("--package={name}")));
     } else {
+        build.args((profile == Profile::Bench).then_some("--profile=bench"));
         // With `--workspace`, the dependencies have the same features as in the build of xtask, so
         // cargo does not build them again.
         build

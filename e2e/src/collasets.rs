@@ -180,14 +180,29 @@ pub async fn call(env: &TestEnv, url: &str) -> Result<Option<String>> {
         .map(|output| String::from_utf8_lossy(&output.stdout).into()))
 }
 
-/// Runs `work` while a client calls port 8080 of `service`, and fails if any request fails. The
-/// work starts once each of `pods` has answered with its name.
+/// Like [`with_traffic`], but fails if any request fails.
 pub async fn without_a_failed_request<T>(
     env: &TestEnv,
     service: &str,
     pods: &[Value],
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
+    let (result, [failed, sent]) = with_traffic(env, service, pods, work).await?;
+    ensure!(
+        failed == 0 && sent > 50,
+        "{failed} of {sent} requests failed"
+    );
+    Ok(result)
+}
+
+/// Runs `work` while a client calls port 8080 of `service`, and also returns how many requests have failed and how many
+/// were sent. The work starts once each of `pods` has answered with its name.
+pub async fn with_traffic<T>(
+    env: &TestEnv,
+    service: &str,
+    pods: &[Value],
+    work: impl Future<Output = Result<T>>,
+) -> Result<(T, [usize; 2])> {
     let url = format!(
         "http://{}:8080",
         env.api(SERVICE).get(service).await?.text("/spec/clusterIP")
@@ -213,10 +228,5 @@ pub async fn without_a_failed_request<T>(
     let work = async { work.await.inspect(|_| is_over.set(true)) };
     let (answers, result) = tokio::try_join!(client, work)?;
     let failed = answers.iter().filter(|is_answered| !**is_answered).count();
-    ensure!(
-        failed == 0 && answers.len() > 50,
-        "{failed} of {} requests failed",
-        answers.len()
-    );
-    Ok(result)
+    Ok((result, [failed, answers.len()]))
 }

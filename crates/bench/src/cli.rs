@@ -7,9 +7,18 @@ use std::{fs, num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Parser, Subcommand};
-use drover_e2e::{binaries, root};
+use drover_e2e::{
+    Binary,
+    binaries::{self, Profile},
+    root,
+};
 
-use crate::{Contender, WORKLOADS, Workload, report, results, schedule::Schedule, steady, targets};
+use crate::{
+    Contender, WORKLOADS, Workload, chart,
+    results::{self, Origin},
+    schedule::{self, Schedule},
+    steady, table,
+};
 
 /// Benchmarks release builds against a real API server, with a simulated node.
 #[derive(Parser)]
@@ -34,7 +43,7 @@ enum Command {
         #[arg(long, default_value = "30")]
         minutes: u32,
     },
-    /// Generate the tables and the chart of docs/performance.md from docs/performance.jsonl
+    /// Generate the table and the chart of docs/performance.md from docs/performance.jsonl
     Report,
 }
 
@@ -49,41 +58,40 @@ struct Run {
     /// KUBECONFIG, and KUBECTL and BENCH_NAMESPACE
     #[arg(long, value_name = "NAME=COMMAND", value_parser = parse_name_and_command)]
     before: Vec<(String, String)>,
+    /// For tuning: run only Drover, once, from a build that links fast
+    #[arg(long, conflicts_with_all = ["peer", "save", "repeats", "floor"])]
+    quick: bool,
     /// The number of pods or objects: `usual` for the workload's default, `ten` for ten times that,
-    /// or a number
-    #[arg(long, default_value = "usual,ten", value_delimiter = ',', value_parser = parse_size)]
+    /// or a number [default: usual,ten; with --quick or --peer, usual]
+    #[arg(long, value_delimiter = ',', value_parser = parse_size)]
     size: Vec<Size>,
-    /// The number of runs for each contender
-    #[arg(long, default_value_t = results::REPEATS)]
-    repeats: NonZeroUsize,
+    /// The number of runs of Drover and of the floor at the usual size [default: 3]
+    #[arg(long)]
+    repeats: Option<NonZeroUsize>,
     /// The concurrency of the floor, a client that sends only the minimum writes; 0 skips the floor
-    /// [default: the best of 4, 16 and 64 at the usual size]
-    #[arg(long, value_name = "N")]
-    floor: Option<usize>,
+    #[arg(long, value_name = "N", default_value = "16")]
+    floor: usize,
     /// Give up on a contender whose run, including its preparation, takes longer than this
     #[arg(long, value_name = "SECONDS", default_value = "900")]
     limit: u64,
-    /// Save the results in this file after each round, replacing those for the same workload and
-    /// size
+    /// Save the results in this file after each run, in place of earlier results of the same contender
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// Run only the rounds that the --save file lacks. Pass the same --floor as in the earlier
-    /// rounds
-    #[arg(long, requires_all = ["save", "floor"])]
+    /// Skip the runs that the --save file already has for this commit and this processor
+    #[arg(long, requires = "save")]
     resume: bool,
 }
 
 #[derive(Clone, Copy)]
 enum Size {
-    /// The size at this index of the workload's `sizes`.
-    Standard(usize),
+    TimesUsual(usize),
     Exactly(usize),
 }
 
 fn parse_size(text: &str) -> Result<Size> {
     Ok(match text {
-        "usual" => Size::Standard(0),
-        "ten" => Size::Standard(1),
+        "usual" => Size::TimesUsual(1),
+        "ten" => Size::TimesUsual(10),
         _ => Size::Exactly(text.parse().context("expected usual, ten or a number")?),
     })
 }
@@ -104,11 +112,13 @@ fn parse_name_and_command(text: &str) -> Result<(String, String)> {
 impl Cli {
     /// Does what the command line asks.
     pub async fn run(self) -> Result<()> {
-        let binaries = || {
-            self.binaries
-                .clone()
-                .map_or_else(|| binaries::build(binaries::Profile::Release), Ok)
+        let profile = if self.run.quick {
+            Profile::Bench
+        } else {
+            Profile::Release
         };
+        let build = || binaries::build_only(profile, &Binary::ALL.map(Binary::name));
+        let binaries = || self.binaries.clone().map_or_else(build, Ok);
         match self.command {
             Some(Command::Idle) => steady::idle(&binaries()?).await,
             Some(Command::Churn { minutes }) => {
@@ -117,7 +127,16 @@ impl Cli {
             Some(Command::Report) => generate_report(),
             None => {
                 let (workloads, peers) = self.run.choose()?;
-                self.run.measure(&workloads, &peers, binaries()?).await
+                let is_release = !self.run.quick && self.binaries.is_none();
+                let origin = Origin {
+                    machine: schedule::machine()?,
+                    commit: schedule::commit()
+                        .filter(|_| is_release)
+                        .unwrap_or_default(),
+                };
+                self.run
+                    .measure(&workloads, &peers, binaries()?, origin)
+                    .await
             }
         }
     }
@@ -126,7 +145,7 @@ impl Cli {
 impl Run {
     /// Returns the workloads and the peers that the arguments select.
     fn choose(&self) -> Result<(Vec<&'static Workload>, Vec<Contender>)> {
-        let mut workloads: Vec<&Workload> = const { &WORKLOADS }.iter().collect();
+        let mut workloads: Vec<&Workload> = WORKLOADS.iter().collect();
         if let Some(unknown) = self
             .workloads
             .iter()
@@ -134,7 +153,7 @@ impl Run {
         {
             bail!(
                 "no workload starts with {unknown:?}; there are {}",
-                WORKLOADS.map(|it| it.name).join(", ")
+                WORKLOADS.each_ref().map(|it| it.name).join(", ")
             );
         }
         let is_name = |text: &str| WORKLOADS.iter().any(|it| it.name == text);
@@ -185,68 +204,87 @@ impl Run {
         workloads: &[&Workload],
         peers: &[Contender],
         binaries: PathBuf,
+        origin: Origin,
     ) -> Result<()> {
-        // Saving no results reveals an unwritable file now, instead of after hours of measuring.
+        // Saving no results reveals an unwritable file now, instead of after the first run.
         self.save
             .iter()
             .try_for_each(|file| results::save(file, &[]))?;
+        let resumed = self.save.as_deref().filter(|_| self.resume);
         let schedule = Schedule {
             binaries: &binaries,
-            repeats: self.repeats.get(),
+            origin,
+            repeats: if self.quick {
+                1
+            } else {
+                self.repeats.map_or(schedule::REPEATS, usize::from)
+            },
             limit: Duration::from_secs(self.limit),
             file: self.save.as_deref(),
-            resumes: self.resume,
+            earlier: resumed.map(results::load).transpose()?.unwrap_or_default(),
         };
         let mut all = Vec::new();
         for workload in workloads {
-            let floor = match self.floor {
-                Some(0) => None,
-                Some(concurrency) => Some(Contender::Floor(concurrency)),
-                None => Some(schedule.best_floor(workload, workload.sizes[0]).await?),
-            };
-            let contenders: Vec<_> = [Contender::Drover]
-                .into_iter()
-                .chain(peers.to_vec())
-                .chain(workload.built_in())
-                .chain(floor)
-                .collect();
-            for size in &self.size {
+            let mut contenders = vec![Contender::Drover];
+            if !self.quick {
+                contenders.extend(peers.iter().cloned().chain(workload.built_in()));
+                contenders.extend((self.floor > 0).then_some(Contender::Floor(self.floor)));
+            }
+            for size in self.sizes() {
                 let size = match *size {
-                    Size::Standard(position) => workload.sizes[position],
+                    Size::TimesUsual(factor) => factor * workload.size,
                     Size::Exactly(size) => size,
                 };
                 all.extend(schedule.run(workload, size, &contenders).await?);
             }
         }
-        print!("{}", report::table(&all));
+        print!("{}", table::render(&all));
         Ok(())
+    }
+
+    fn sizes(&self) -> &[Size] {
+        match &*self.size {
+            [] if self.quick || !self.peer.is_empty() => &[Size::TimesUsual(1)],
+            [] => &[Size::TimesUsual(1), Size::TimesUsual(10)],
+            chosen => chosen,
+        }
     }
 }
 
 fn generate_report() -> Result<()> {
+    const START: &str = "<!-- table -->\n";
+    const END: &str = "<!-- end -->";
     let [data, page, chart] =
         ["jsonl", "md", "svg"].map(|it| root().join("docs/performance").with_extension(it));
     let results = results::load(&data)?;
-    ensure!(!results.is_empty(), "{} has no results", data.display());
-    results::ensure_complete(&results)?;
-    let mut text =
-        fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
-    let tables = [
-        ("targets", targets::table(&results)),
-        ("latency", targets::latency_table(&results)),
-        ("table", report::table(&results)),
-    ];
-    for (name, table) in tables {
-        let (start, end) = (format!("<!-- {name} -->\n"), "<!-- end -->");
-        let parts = text
-            .split_once(&start)
-            .and_then(|(head, rest)| Some((head, rest.split_once(end)?.1)));
-        let (head, tail) =
-            parts.with_context(|| format!("{} lacks {start:?} or {end:?}", page.display()))?;
-        text = [head, &start, &table, end, tail].concat();
+    let Origin { machine, commit } = results::common_origin(&results)?;
+    for series in results.iter().filter(|it| it.gave_up_after.is_none()) {
+        let workload = Workload::named(&series.workload)
+            .with_context(|| format!("there is no workload {}", series.workload))?;
+        let runs = schedule::runs(workload, series.size, &series.contender, schedule::REPEATS);
+        ensure!(
+            series.samples.len() >= runs,
+            "{} at {} lacks runs of {}; --resume takes the rest",
+            series.workload,
+            series.size,
+            series.contender
+        );
     }
-    fs::write(&page, text)?;
-    Ok(fs::write(chart, report::chart(&results))?)
+    let text =
+        fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
+    let parts = text
+        .split_once(START)
+        .and_then(|(head, rest)| Some((head, rest.split_once(END)?.1)));
+    let (head, tail) =
+        parts.with_context(|| format!("{} lacks {START:?} or {END:?}", page.display()))?;
+    let table = table::render(&results);
+    fs::write(
+        &page,
+        format!(
+            "{head}{START}{table}\nAll figures are of commit `{commit}`, on {machine}.\n{END}{tail}"
+        ),
+    )?;
+    Ok(fs::write(chart, chart::render(&results))?)
 }
 
 #[cfg(test)]
@@ -287,7 +325,7 @@ mod tests {
                 "og, which is no --peer",
             ),
             (&["batch", "--peer=/bin/go --b=c"], "NAME takes"),
-            (&["--save=a", "--resume"], "--floor"),
+            (&["--resume"], "--save"),
         ] {
             assert!(
                 choose(args).unwrap_err().to_string().contains(cause),

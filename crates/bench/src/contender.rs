@@ -4,12 +4,13 @@ use std::{fs, path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use drover_e2e::{Binary, TestEnv, memory_mib};
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Child;
 
 /// An implementation that runs a workload.
 #[derive(Clone, Debug)]
 pub enum Contender {
-    /// Drover's controller, with its default settings.
+    /// Drover's controller, with its chart's default settings.
     Drover,
     /// The lower bound for any controller: a client that sends only the minimum writes, with this
     /// many in flight.
@@ -33,14 +34,8 @@ impl Contender {
     pub(crate) const FLOOR: &str = "floor";
     pub(crate) const BUILT_IN: &str = "built-in";
 
-    /// Returns the name of Drover's run at the smaller `size`, against which its growth is
-    /// measured. The name contains a space, which no peer's name does.
-    pub(crate) fn drover_at(size: usize) -> String {
-        format!("{} at {size}", Self::DROVER)
-    }
-
     pub(crate) fn is_peer(name: &str) -> bool {
-        ![Self::DROVER, Self::FLOOR, Self::BUILT_IN].contains(&name) && !name.contains(' ')
+        ![Self::DROVER, Self::FLOOR, Self::BUILT_IN].contains(&name)
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -80,6 +75,12 @@ impl Contender {
             Self::Drover => {
                 let mut command = Command::new(env.binaries.join(binary.name()));
                 command.args(["--metrics-bind-address=0", "--health-probe-bind-address=0"]);
+                // A controller that loses its Lease exits, and that fails the run.
+                command.args([
+                    "--leader-elect",
+                    "--leader-election-namespace",
+                    &env.namespace,
+                ]);
                 command.env("KUBECONFIG", kubeconfig);
                 command
             }
@@ -104,8 +105,11 @@ fn shell(env: &TestEnv, script: &str, kubeconfig: &Path) -> Command {
 pub(crate) struct ControllerProcess(Child);
 
 impl ControllerProcess {
-    pub(crate) async fn kill(mut self) -> Result<()> {
-        Ok(self.0.kill().await?)
+    /// Sends SIGTERM, so that the controller releases its Lease.
+    pub(crate) async fn stop(mut self) -> Result<()> {
+        let pid = Pid::from_raw(self.pid()?.try_into()?).context("the controller has no ID")?;
+        kill_process(pid, Signal::TERM)?;
+        Ok(self.0.wait().await.map(drop)?)
     }
 
     pub(crate) fn ensure_running(&mut self) -> Result<()> {

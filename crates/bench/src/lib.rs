@@ -4,14 +4,14 @@
 //! the *floor* (a client that sends only the minimum writes). A workload looks only at the API, so
 //! any controller of that API can run it.
 
+mod chart;
 pub mod cli;
 mod contender;
 mod object_cache;
-mod report;
 mod results;
 mod schedule;
 mod steady;
-mod targets;
+mod table;
 mod trial;
 mod workloads;
 mod writer;

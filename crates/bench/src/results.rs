@@ -1,16 +1,13 @@
-//! The benchmark results. They are saved in a file, because running all workloads at all sizes
-//! takes hours.
+//! The benchmark results. They are saved in a file, so that peers can be added later, and an
+//! interrupted benchmark can go on.
 //!
 //! A contender is what runs a workload: Drover, a peer (another controller of the same API), or the
 //! floor (a client that sends only the minimum writes).
 
-use std::{collections::BTreeMap, fs, io::ErrorKind, num::NonZeroUsize, path::Path};
+use std::{collections::BTreeMap, fs, io::ErrorKind, path::Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-
-/// The number of runs that a series needs for the report in the docs.
-pub(crate) const REPEATS: NonZeroUsize = NonZeroUsize::new(5).unwrap();
 
 /// The measurements of one run.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -30,6 +27,9 @@ pub struct Sample {
     /// The median of the same times, if the workload reports it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub median_latency_ms: Option<f64>,
+    /// How many of a client's calls to the pods have failed, and how many it has sent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_and_sent_calls: Option<[usize; 2]>,
 }
 
 impl Sample {
@@ -39,14 +39,24 @@ impl Sample {
     }
 }
 
+/// What a result was measured on. Only results with the same origin can be compared.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct Origin {
+    /// The processor model and the number of cores.
+    pub(crate) machine: String,
+    /// The commit of the release build. It is empty for any other build, and if the code has uncommitted changes.
+    pub(crate) commit: String,
+}
+
 /// The runs of one contender in one workload at one size.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Series {
     pub(crate) workload: String,
     pub(crate) size: usize,
     pub(crate) contender: String,
-    /// The processor model and the number of cores.
-    pub(crate) machine: String,
+    #[serde(flatten)]
+    pub(crate) origin: Origin,
     /// The timeout in seconds, if a run exceeded it.
     pub(crate) gave_up_after: Option<u64>,
     pub(crate) samples: Vec<Sample>,
@@ -60,8 +70,10 @@ pub(crate) struct Spread {
 }
 
 impl Series {
-    fn is_comparable_to(&self, other: &Self) -> bool {
-        (&self.workload, self.size) == (&other.workload, other.size)
+    /// Whether both are runs of the same contender, in the same workload at the same size.
+    pub(crate) fn has_same_row(&self, other: &Self) -> bool {
+        (&self.workload, self.size, &self.contender)
+            == (&other.workload, other.size, &other.contender)
     }
 
     /// Returns the minimum, median and maximum of a measure. Returns `None` if there are no values,
@@ -89,11 +101,10 @@ pub(crate) fn load(file: &Path) -> Result<Vec<Series>> {
     .with_context(|| format!("cannot read {}", file.display()))
 }
 
-/// Replaces all series in `file` for the workload and size of `new`, because only figures that were
-/// measured together are comparable.
+/// Stores `new` in `file`, in place of any earlier series for the same rows.
 pub(crate) fn save(file: &Path, new: &[Series]) -> Result<()> {
     let mut all = load(file)?;
-    all.retain(|old| !new.iter().any(|new| new.is_comparable_to(old)));
+    all.retain(|old| !new.iter().any(|new| new.has_same_row(old)));
     all.extend_from_slice(new);
     let lines = all
         .iter()
@@ -105,47 +116,28 @@ pub(crate) fn save(file: &Path, new: &[Series]) -> Result<()> {
         .with_context(|| format!("cannot write {}", file.display()))
 }
 
-/// Returns the saved series for the workload and size of `planned`, or `planned` itself if `file`
-/// has none.
-pub(crate) fn resume(file: &Path, planned: Vec<Series>) -> Result<Vec<Series>> {
-    let mut saved = load(file)?;
-    saved.retain(|old| planned.iter().any(|new| new.is_comparable_to(old)));
-    let Some(first) = saved.first() else {
-        return Ok(planned);
+/// Returns the origin that all results share. Fails if they have several, or no commit.
+pub(crate) fn common_origin(all: &[Series]) -> Result<&Origin> {
+    let first = all.first().context("there are no results")?;
+    let describe = |it: &Series| {
+        let Origin { machine, commit } = &it.origin;
+        format!(
+            "{} in {} at {} is of commit {commit:?} on {machine}",
+            it.contender, it.workload, it.size
+        )
     };
-    let contenders = |all: &[Series]| -> Vec<_> {
-        all.iter()
-            .map(|series| format!("{} on {}", series.contender, series.machine))
-            .collect()
-    };
-    let (old, new) = (contenders(&saved), contenders(&planned));
-    ensure!(
-        old == new,
-        "cannot resume {} at {}: it ran {old:?}, not {new:?}",
-        first.workload,
-        first.size
-    );
-    Ok(saved)
-}
-
-/// Fails if a series has too few runs, because the benchmark was interrupted or had fewer repeats.
-pub(crate) fn ensure_complete(all: &[Series]) -> Result<()> {
-    for Series {
-        workload,
-        size,
-        contender,
-        gave_up_after,
-        samples,
-        ..
-    } in all
-    {
-        ensure!(
-            samples.len() >= REPEATS.get() || gave_up_after.is_some(),
-            "{workload} at {size} has {} of {REPEATS} runs of {contender}; --resume takes the rest",
-            samples.len()
+    if let Some(other) = all.iter().find(|it| it.origin != first.origin) {
+        bail!(
+            "{}, but {}; measure them again",
+            describe(first),
+            describe(other)
         );
     }
-    Ok(())
+    ensure!(
+        !first.origin.commit.is_empty(),
+        "the results name no commit; measure a release build of committed code"
+    );
+    Ok(&first.origin)
 }
 
 #[cfg(test)]
@@ -164,7 +156,10 @@ pub(crate) mod tests {
             workload: "batch/complete".into(),
             size,
             contender: contender.into(),
-            machine: "Z80, 1 core".into(),
+            origin: Origin {
+                machine: "Z80, 1 core".into(),
+                commit: "abc".into(),
+            },
             gave_up_after: None,
             samples,
         }
@@ -197,72 +192,28 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn a_new_run_replaces_all_contenders_of_its_size_and_no_other() {
+    fn a_new_run_replaces_only_its_own_row() {
         let directory = tempfile::tempdir().unwrap();
         let file = directory.path().join("results");
-        save(
-            &file,
-            &[
-                series("a", 1, &[1.0]),
-                series("b", 1, &[1.0]),
-                series("a", 10, &[1.0]),
-            ],
-        )
-        .unwrap();
+        let [a, b, larger] =
+            [("a", 1), ("b", 1), ("a", 10)].map(|(name, size)| series(name, size, &[1.0]));
+        save(&file, &[a, b.clone(), larger.clone()]).unwrap();
         save(&file, &[series("a", 1, &[2.0])]).unwrap();
-        assert_eq!(
-            load(&file).unwrap(),
-            [series("a", 10, &[1.0]), series("a", 1, &[2.0])]
-        );
+        assert_eq!(load(&file).unwrap(), [b, larger, series("a", 1, &[2.0])]);
     }
 
     #[test]
-    fn a_series_with_too_few_runs_is_accepted_only_after_a_timeout() {
-        let (whole, short) = (series("a", 1, &[1.0; 5]), series("b", 1, &[1.0; 4]));
-        ensure_complete(&[
-            whole.clone(),
-            Series {
-                gave_up_after: Some(9),
-                ..short.clone()
-            },
-        ])
-        .unwrap();
-        assert!(
-            ensure_complete(&[whole, short])
-                .unwrap_err()
-                .to_string()
-                .contains("4 of 5 runs of b")
-        );
-    }
-
-    #[test]
-    fn a_run_resumes_only_with_the_same_contenders_on_the_same_kind_of_machine() {
-        let directory = tempfile::tempdir().unwrap();
-        let file = directory.path().join("results");
-        let saved = [
-            series("a", 1, &[1.0]),
-            series("b", 1, &[2.0]),
-            series("a", 10, &[3.0]),
-        ];
-        save(&file, &saved).unwrap();
-        let [a, b, new] =
-            [("a", 1), ("b", 1), ("a", 5)].map(|(name, size)| series(name, size, &[]));
-        assert_eq!(
-            resume(&file, vec![a.clone(), b.clone()]).unwrap(),
-            saved[..2]
-        );
-        assert_eq!(resume(&file, vec![new.clone()]).unwrap(), [new]);
-        let elsewhere = Series {
-            machine: "6502, 1 core".into(),
-            ..b.clone()
+    fn results_of_several_commits_or_processors_are_refused() {
+        let error = |edit: fn(&mut Origin)| {
+            let mut all = [series("drover", 1, &[1.0]), series("drover", 10, &[1.0])];
+            edit(&mut all[1].origin);
+            let [both, second] =
+                [&all[..], &all[1..]].map(|it| common_origin(it).err().map(|it| it.to_string()));
+            both.unwrap_or_default() + &second.unwrap_or_default()
         };
-        for planned in [vec![a.clone()], vec![b, a.clone()], vec![a, elsewhere]] {
-            assert!(
-                resume(&file, planned)
-                    .unwrap_err()
-                    .to_string()
-                    .contains("b on Z80")
-            );
-        }
+        assert_eq!(error(|_| {}), "");
+        assert!(error(|it| it.commit = "def".into()).contains("at 10 is of commit \"def\""));
+        assert!(error(|it| it.machine = "6502".into()).contains("on 6502"));
+        assert!(error(|it| it.commit.clear()).contains("name no commit"));
     }
 }

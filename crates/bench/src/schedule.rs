@@ -4,37 +4,38 @@
 //! A contender is what runs a workload: Drover, a peer (another controller of the same API), or the
 //! floor (a client that sends only the minimum writes).
 
-use std::{fs, path::Path, sync::Arc, thread, time::Duration};
+use std::{fs, path::Path, process::Command, sync::Arc, thread, time::Duration};
 
 use anyhow::Result;
 use drover_cluster::{Cluster, Provider};
-use drover_e2e::{TestEnv, manifests};
+use drover_e2e::{TestEnv, manifests, root};
 
 use crate::{
-    Contender, Sample, Workload,
-    results::{self, Series},
+    Contender, Workload,
+    results::{self, Origin, Series},
 };
 
-/// The concurrencies at which the floor is tried.
-const CONCURRENCIES: [usize; 3] = [4, 16, 64];
+/// The runs of Drover and of the floor at the usual size. All others run once.
+pub(crate) const REPEATS: usize = 3;
 
 pub(crate) struct Schedule<'a> {
     pub(crate) binaries: &'a Path,
+    pub(crate) origin: Origin,
     pub(crate) repeats: usize,
     pub(crate) limit: Duration,
-    /// The file in which the results are saved after each round.
+    /// The file in which the results are saved after each run.
     pub(crate) file: Option<&'a Path>,
-    /// Whether to continue after the rounds that `file` already has.
-    pub(crate) resumes: bool,
+    /// The results of an interrupted benchmark, which are not measured again.
+    pub(crate) earlier: Vec<Series>,
 }
 
-pub(crate) async fn new_env(binaries: &Path) -> Result<TestEnv> {
-    let cluster = Cluster::start(&Provider::Simulated).await?;
+pub(crate) async fn new_env(provider: &Provider, binaries: &Path) -> Result<TestEnv> {
+    let cluster = Cluster::start(provider).await?;
     manifests::install_all_crds(&cluster.client()).await?;
     TestEnv::create(Arc::new(cluster), binaries.to_owned()).await
 }
 
-fn machine() -> Result<String> {
+pub(crate) fn machine() -> Result<String> {
     let processors = fs::read_to_string("/proc/cpuinfo")?;
     let model = processors
         .lines()
@@ -46,132 +47,115 @@ fn machine() -> Result<String> {
     ))
 }
 
-/// Lists the runs of one round, each with its contender, size and name. Drover's baselines, which
-/// are its runs at smaller sizes, are in the same round, because a machine's speed drifts between
-/// two benchmarks by more than the growth targets allow.
-fn runs<'a>(
-    workload: &Workload,
-    size: usize,
-    contenders: &'a [Contender],
-) -> impl Iterator<Item = ((&'a Contender, usize), String)> {
-    let baseline = |size| ((&Contender::Drover, size), Contender::drover_at(size));
-    let named = contenders
-        .iter()
-        .map(move |contender| ((contender, size), contender.name().to_owned()));
-    named.chain(workload.baselines(size).into_iter().map(baseline))
+/// Returns the last commit that has changed anything but the docs, or `None` if there are such changes since.
+pub(crate) fn commit() -> Option<String> {
+    let git = |args: &[&str]| {
+        let mut git = Command::new("git");
+        git.current_dir(root())
+            .args(args)
+            .args(["--", ":!docs", ":!*.md"]);
+        String::from_utf8(git.output().ok()?.stdout).ok()
+    };
+    let commit = git(&["log", "-1", "--format=%h"])?.trim().to_owned();
+    git(&["status", "--porcelain"])?
+        .is_empty()
+        .then_some(commit)
+}
+
+/// Returns how often `contender` runs `workload` at `size`, if the usual size gets `repeats` runs.
+pub(crate) fn runs(workload: &Workload, size: usize, contender: &str, repeats: usize) -> usize {
+    let is_usual = size == workload.size;
+    match contender {
+        _ if workload.needs_real_node && (!is_usual || contender == Contender::FLOOR) => 0,
+        Contender::DROVER | Contender::FLOOR if is_usual => repeats,
+        Contender::DROVER | Contender::FLOOR => 1,
+        _ => is_usual.into(),
+    }
 }
 
 impl Schedule<'_> {
-    /// Returns the floor with the concurrency that is fastest at `size`.
-    pub(crate) async fn best_floor(&self, workload: &Workload, size: usize) -> Result<Contender> {
-        let mut best = (f64::INFINITY, CONCURRENCIES[0]);
-        for concurrency in CONCURRENCIES {
-            let sample = self
-                .run_once(workload, &Contender::Floor(concurrency), size)
-                .await?;
-            if let Some(sample) = sample.filter(|sample| sample.seconds < best.0) {
-                best = (sample.seconds, concurrency);
-            }
-        }
-        Ok(Contender::Floor(best.1))
-    }
-
     pub(crate) async fn run(
         &self,
         workload: &Workload,
         size: usize,
         contenders: &[Contender],
     ) -> Result<Vec<Series>> {
-        let machine = machine()?;
-        let (runs, names): (Vec<_>, Vec<_>) = runs(workload, size, contenders).unzip();
-        let empty = |contender| Series {
-            workload: workload.name.into(),
-            size,
-            contender,
-            machine: machine.clone(),
-            ..Series::default()
-        };
-        let mut all: Vec<_> = names.into_iter().map(empty).collect();
-        if self.resumes
-            && let Some(file) = self.file
-        {
-            all = results::resume(file, all)?;
-        }
-        let done = all
-            .iter()
-            .map(|series| series.samples.len())
-            .max()
-            .unwrap_or(0);
-        for repeat in done..self.repeats {
-            let mut runs: Vec<_> = runs.iter().zip(&mut all).collect();
-            // The order alternates, so that a drift in the machine's speed favours no contender.
-            if repeat % 2 == 1 {
-                runs.reverse();
-            }
-            runs.retain(|(_, series)| series.gave_up_after.is_none());
-            for (&(contender, size), series) in runs {
-                match self.run_once(workload, contender, size).await? {
-                    Some(sample) => series.samples.push(sample),
-                    None => series.gave_up_after = Some(self.limit.as_secs()),
+        let runs = |contender: &Contender| runs(workload, size, contender.name(), self.repeats);
+        let contenders = contenders.iter().filter(|it| runs(it) > 0);
+        let mut all = Vec::from_iter(contenders.map(|it| (it, self.series(workload, size, it))));
+        for round in 0..self.repeats {
+            for (contender, series) in &mut all {
+                if series.samples.len() == round
+                    && round < runs(contender)
+                    && series.gave_up_after.is_none()
+                {
+                    self.run_once(workload, contender, series).await?;
                 }
             }
-            self.file
-                .iter()
-                .try_for_each(|file| results::save(file, &all))?;
+            // The order alternates, so that a drift in the machine's speed favours no contender.
+            all.reverse();
         }
-        Ok(all)
+        Ok(all.into_iter().map(|(_, series)| series).collect())
+    }
+
+    /// Returns the series of an interrupted benchmark, or an empty one.
+    fn series(&self, workload: &Workload, size: usize, contender: &Contender) -> Series {
+        let new = Series {
+            workload: workload.name.into(),
+            size,
+            contender: contender.name().into(),
+            origin: self.origin.clone(),
+            ..Series::default()
+        };
+        let is_same = |it: &&Series| it.has_same_row(&new) && it.origin == new.origin;
+        self.earlier.iter().find(is_same).cloned().unwrap_or(new)
     }
 
     async fn run_once(
         &self,
         workload: &Workload,
         contender: &Contender,
-        size: usize,
-    ) -> Result<Option<Sample>> {
-        let sample = workload
-            .run(new_env(self.binaries).await?, contender, size, self.limit)
-            .await?;
-        let label = match contender {
-            Contender::Floor(concurrency) => format!("floor, {concurrency} at once"),
-            _ => contender.name().to_owned(),
+        series: &mut Series,
+    ) -> Result<()> {
+        let provider = if workload.needs_real_node {
+            Provider::Local
+        } else {
+            Provider::Simulated
         };
+        let env = new_env(&provider, self.binaries).await?;
+        let sample = workload
+            .run(env, contender, series.size, self.limit)
+            .await?;
         let outcome = sample
             .as_ref()
             .map_or(Ok("did not end".into()), serde_json::to_string)?;
-        eprintln!("{} at {size}, {label}: {outcome}", workload.name);
-        Ok(sample)
+        eprintln!(
+            "{} at {}, {}: {outcome}",
+            workload.name, series.size, series.contender
+        );
+        match sample {
+            Some(sample) => series.samples.push(sample),
+            None => series.gave_up_after = Some(self.limit.as_secs()),
+        }
+        self.file
+            .iter()
+            .try_for_each(|file| results::save(file, std::slice::from_ref(series)))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::WORKLOADS;
 
     #[test]
-    fn drover_also_runs_at_smaller_sizes_only_for_the_largest_size() {
+    fn only_drover_and_the_floor_repeat_and_run_at_other_sizes() {
         let runs = |name, size| {
-            let workload = const { &WORKLOADS }
-                .iter()
-                .find(|it| it.name == name)
-                .unwrap();
-            let runs = runs(workload, size, &[Contender::Floor(4)]);
-            runs.map(|((label, size), name)| format!("{name}: {} {size}", label.name()))
-                .collect::<Vec<_>>()
+            let workload = Workload::named(name).unwrap();
+            ["drover", "floor", "built-in", "peer"].map(|it| runs(workload, size, it, 3))
         };
-        assert_eq!(runs("batch/complete", 500), ["floor: floor 500"]);
-        assert_eq!(
-            runs("batch/complete", 5000),
-            ["floor: floor 5000", "drover at 500: drover 500"]
-        );
-        assert_eq!(runs("batch/array", 20_000).len(), 2);
-        assert_eq!(
-            runs("sandbox/start-up", 10_000),
-            [
-                "floor: floor 10000",
-                "drover at 1000: drover 1000",
-                "drover at 0: drover 0"
-            ]
-        );
+        assert_eq!(runs("collaset/rollout", 500), [3, 3, 1, 1]);
+        assert_eq!(runs("collaset/rollout", 5000), [1, 1, 0, 0]);
+        assert_eq!(runs("collaset/serving", 30), [3, 0, 1, 1]);
+        assert_eq!(runs("collaset/serving", 300), [0; 4]);
     }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use drover_cluster::Provider;
 use drover_e2e::{Binary, Json, Process, TestEnv, audit, manifests};
 use futures::future::try_join_all;
 
@@ -19,7 +20,7 @@ const GROWTH_LIMIT_MIB: f64 = 0.5;
 
 /// Starts all four controllers, each for its own namespace.
 async fn start_all(binaries: &Path) -> Result<Vec<(Binary, TestEnv, Process)>> {
-    let (first, mut all) = (new_env(binaries).await?, Vec::new());
+    let (first, mut all) = (new_env(&Provider::Simulated, binaries).await?, Vec::new());
     for binary in Binary::ALL {
         let env = TestEnv::create(first.cluster.clone(), first.binaries.clone()).await?;
         let drain: &[&str] = if binary == Binary::ClaimSet {

@@ -75,7 +75,7 @@ impl Trial {
         let Some(controller) = self.controller.take() else {
             return Ok(());
         };
-        controller.kill().await
+        controller.stop().await
     }
 
     /// Completes only if the controller's process exits.
@@ -136,6 +136,7 @@ impl Trial {
             requests: requests_since(self.audit_log()?, offset, &self.env.namespace)?,
             latency_ms: None,
             median_latency_ms: None,
+            failed_and_sent_calls: None,
         };
         Ok((sample, outcome))
     }

@@ -250,7 +250,7 @@ pub(crate) struct LogsArgs {
     /// This job, or in an array this index
     #[arg(long, value_name = "NAME")]
     pub(crate) job: Option<String>,
-    /// The sandbox's task or pod with this index [default: 0], or the set's pod with this ID [default: all]
+    /// The index of a sandbox's task or pod, or the instance ID of a set's pod [default: 0, or all pods of a set]
     #[arg(long, value_name = "N")]
     pub(crate) index: Option<usize>,
     /// Each job or task that has failed

@@ -57,7 +57,7 @@ pub(crate) struct Election {
     pub(crate) holder: String,
     pub(crate) info: LeaderInfo,
     pub(crate) is_held_by_drover: bool,
-    renewed: Timestamp,
+    pub(crate) renewed: Timestamp,
     /// Why no controller holds the Lease, if none does.
     pub(crate) vacancy: Option<String>,
 }

@@ -22,6 +22,8 @@ pub(crate) enum Error {
     InvalidName { what: &'static str, name: String },
     #[error("a name is needed, as in {0}/NAME")]
     NoName(Kind),
+    #[error("--watch needs one object, as KIND/NAME")]
+    WatchOfList,
     #[error("expected one object, as KIND/NAME or KIND NAME")]
     TwoNames,
     #[error("--all-namespaces is only for lists; give an object's namespace with --namespace")]

@@ -32,12 +32,16 @@ impl Rate {
             return None;
         }
         let per_second = (progress.done - done_before) as f64 / seconds;
+        let unit = progress.unit;
         let left =
             age((progress.total.saturating_sub(progress.done) as f64 / per_second).ceil() as i64);
         Some(if per_second < 1.0 {
-            format!("{:.1} a minute, about {left} left", per_second * 60.0)
+            format!(
+                "{:.1} {unit} a minute, about {left} left",
+                per_second * 60.0
+            )
         } else {
-            format!("{per_second:.1} a second, about {left} left")
+            format!("{per_second:.1} {unit} a second, about {left} left")
         })
     }
 }
@@ -60,9 +64,9 @@ mod tests {
             )
         };
         assert_eq!(at(0, 400), None);
-        assert_eq!(at(10, 500).unwrap(), "10.0 a second, about 50s left");
+        assert_eq!(at(10, 500).unwrap(), "10.0 items a second, about 50s left");
         at(100, 510);
-        assert_eq!(at(220, 570).unwrap(), "30.0 a minute, about 14m left");
+        assert_eq!(at(220, 570).unwrap(), "30.0 items a minute, about 14m left");
         assert_eq!(at(230, 0), None);
     }
 }

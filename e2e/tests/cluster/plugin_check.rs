@@ -112,7 +112,7 @@ async fn check_finds_an_original_that_is_still_active(env: TestEnv) -> Result<()
     );
     manifests::install_crds(&env.cluster.client(), &root().join("crds/collaset")).await?;
     assert_contains(
-        &check(&env, "", 1).await?,
+        &check(&env, Binary::CollaSet.name(), 1).await?,
         "Replicas Failed no Deployment and no leader",
     );
     let _controller = env
@@ -200,8 +200,6 @@ async fn check_and_helm_test_examine_an_installation(env: TestEnv) -> Result<()>
 
     // A release for one namespace may read nothing outside namespaces.
     helm(&install, json!({"watchNamespace": env.namespace})).await?;
-    let has_passed = || async { Ok(check(&env, "", 0).await.ok()) };
-    poll("a new pod leads", has_passed).await?;
     let log = helm(&["test", name, "--logs"], Value::Null).await?;
     assert_eq!(
         (

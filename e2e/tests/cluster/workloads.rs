@@ -60,7 +60,7 @@ fn expected_requests(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
                 ("get configmaps", 1),
             ],
         ),
-        // One patch of each pod is a dry run, and so is every create of a pod but that which pulls the image.
+        // One patch of each pod is a dry run, and so is every create of a pod.
         "collaset/rollout" => (
             3 * SIZE + 1,
             vec![
@@ -94,7 +94,7 @@ fn expected_requests(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
 
 async fn each_workload_stays_within_its_request_limits(first: TestEnv) -> Result<()> {
     manifests::install_all_crds(&first.cluster.client()).await?;
-    for workload in &WORKLOADS {
+    for workload in WORKLOADS.iter().filter(|it| !it.needs_real_node) {
         let run = async |contender| {
             let env = TestEnv::create(first.cluster.clone(), first.binaries.clone()).await?;
             let sample = workload

@@ -18,7 +18,7 @@ use crate::{Sample, trial::Trial};
 const PARALLEL: usize = 100;
 const ITEMS_PER_CHUNK: usize = 1000;
 const LINES_PER_CONFIG_MAP: usize = 50_000;
-const MOST_LAST_JOBS: usize = 2000;
+const MOST_LAST_JOBS: usize = 200;
 const RESULTS_PER_CONFIG_MAP: usize = 400;
 /// About as many results fit the default `results.maxTotalBytes`.
 const MOST_EARLIER_RESULTS: usize = 200_000;

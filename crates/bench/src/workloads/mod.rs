@@ -9,6 +9,7 @@ mod batches;
 mod claims;
 mod rollout;
 mod sandboxes;
+mod serving;
 mod start_up;
 
 use std::time::{Duration, Instant};
@@ -20,19 +21,16 @@ use serde_json::{Value, json};
 
 use crate::{Contender, Sample, trial::Trial};
 
-/// The targets for memory, and for latency with many idle pods, apply from this size on.
-pub(crate) const MANY_PODS: usize = 10_000;
-
 /// A scenario that a controller is measured on.
 pub struct Workload {
     /// The workload's name on the command line and in the results.
     pub name: &'static str,
     /// The Drover controller that runs the workload.
     pub binary: Binary,
-    /// The usual size, and ten times that.
-    pub sizes: [usize; 2],
-    /// The target for Drover's request count, as a fraction of the peer's.
-    pub(crate) max_requests_to_peer: f64,
+    /// The usual number of pods, objects or items.
+    pub size: usize,
+    /// Whether the pods must really run. Such a workload has no floor, and runs only at the usual size.
+    pub needs_real_node: bool,
     body: Body,
     /// The same work for a kind that is built into Kubernetes.
     built_in: Option<Body>,
@@ -41,76 +39,44 @@ pub struct Workload {
 type Body = for<'a> fn(&'a Trial, usize) -> LocalBoxFuture<'a, Result<Sample>>;
 
 macro_rules! workload {
-    ($name:literal, $binary:ident, $usual:literal, $requests:literal, $body:path) => {
+    ($name:literal, $binary:ident, $size:literal, $body:path $(, $built_in:path)?) => {
         Workload {
             name: $name,
             binary: Binary::$binary,
-            sizes: [$usual, 10 * $usual],
-            max_requests_to_peer: $requests,
+            size: $size,
+            needs_real_node: false,
             body: |trial, size| Box::pin($body(trial, size)),
-            built_in: None,
+            built_in: workload!(@built_in $($built_in)?),
         }
     };
+    (@built_in) => { None };
+    (@built_in $body:path) => { Some(|trial, size| Box::pin($body(trial, size))) };
 }
 
 /// All workloads.
-pub const WORKLOADS: [Workload; 12] = [
-    workload!(
-        "sandbox/one-pooled",
-        Sandbox,
-        100,
-        1.0,
-        sandboxes::one_pooled
-    ),
-    workload!(
-        "sandbox/burst-pooled",
-        Sandbox,
-        200,
-        1.0,
-        sandboxes::burst_pooled
-    ),
-    workload!("sandbox/burst", Sandbox, 200, 1.0, sandboxes::burst),
-    workload!("sandbox/start-up", Sandbox, 1000, 1.0, start_up::sandboxes),
-    workload!("batch/complete", Batch, 500, 0.5, batches::complete),
+#[rustfmt::skip]
+pub static WORKLOADS: [Workload; 13] = [
+    workload!("sandbox/one-pooled", Sandbox, 100, sandboxes::one_pooled),
+    workload!("sandbox/burst-pooled", Sandbox, 200, sandboxes::burst_pooled),
+    workload!("sandbox/burst", Sandbox, 200, sandboxes::burst),
+    workload!("sandbox/start-up", Sandbox, 1000, start_up::sandboxes),
+    workload!("batch/complete", Batch, 500, batches::complete),
+    workload!("batch/array", Batch, 500, arrays::indexes, arrays::indexed_job),
+    workload!("batch/array-end", Batch, 99_000, arrays::last_jobs),
+    workload!("batch/chunks", Batch, 100_000, arrays::chunks),
+    workload!("collaset/rollout", CollaSet, 500, rollout::in_place, rollout::deployment),
     Workload {
-        built_in: Some(|trial, size| Box::pin(arrays::indexed_job(trial, size))),
-        ..workload!("batch/array", Batch, 2000, 1.0, arrays::indexes)
+        needs_real_node: true,
+        ..workload!("collaset/serving", CollaSet, 30, serving::collaset, serving::deployment)
     },
-    workload!("batch/array-end", Batch, 99_000, 1.0, arrays::last_jobs),
-    workload!("batch/chunks", Batch, 100_000, 1.0, arrays::chunks),
-    workload!("collaset/rollout", CollaSet, 500, 0.5, rollout::in_place),
-    workload!(
-        "collaset/start-up",
-        CollaSet,
-        1000,
-        1.0,
-        start_up::collasets
-    ),
-    workload!(
-        "claimset/bind-and-roll",
-        ClaimSet,
-        200,
-        0.5,
-        claims::bind_and_roll
-    ),
-    workload!(
-        "claimset/bind",
-        ClaimSet,
-        1000,
-        1.0,
-        claims::bind_at_a_steady_rate
-    ),
+    workload!("collaset/start-up", CollaSet, 1000, start_up::collasets),
+    workload!("claimset/bind-and-roll", ClaimSet, 200, claims::bind_and_roll),
+    workload!("claimset/bind", ClaimSet, 200, claims::bind_at_a_steady_rate),
 ];
 
 impl Workload {
-    /// Returns the sizes with which Drover's results at `size` are compared, to measure growth.
-    pub(crate) fn baselines(&self, size: usize) -> Vec<usize> {
-        let [usual, ten_times] = self.sizes;
-        match size {
-            _ if size != ten_times => vec![],
-            _ if self.name.ends_with("/start-up") => vec![usual, 0],
-            _ => vec![usual],
-        }
+    pub(crate) fn named(name: &str) -> Option<&'static Self> {
+        WORKLOADS.iter().find(|it| it.name == name)
     }
 
     /// Returns the contender that does the same work with a built-in kind, if there is one.

@@ -10,7 +10,7 @@ use drover_e2e::{
     Json,
     collasets::{READINESS_GATE, idle_containers},
     fixtures::{collaset, spec},
-    kinds::{COLLASET, POD},
+    kinds::{COLLASET, DEPLOYMENT, POD},
 };
 use serde_json::{Value, json};
 
@@ -21,25 +21,19 @@ const SET_NAME: &str = "s";
 
 pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
     let sets = trial.cache(COLLASET).await?;
-    let is_done = |set: &Value, generation: i64| {
-        set.at("/status/observedGeneration") == generation
-            && set.at("/status/updatedAvailableReplicas") == size
-            && set.at("/status/operatingReplicas").as_i64().unwrap_or(0) == 0
-    };
-    let edit = trial.user.patch(
-        COLLASET,
-        SET_NAME,
-        spec(json!({"template": {"spec": {"containers": idle_containers(OLD)}}})),
-    );
+    let edit = trial
+        .user
+        .patch(COLLASET, SET_NAME, with_containers(idle_containers(OLD)));
     let mut set = collaset(size, idle_containers(NEW));
-    // KusionStack's own controller always updates all pods at once, and its CRD prunes this field.
-    set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxUnavailable": "100%"}});
+    // KusionStack's own controller always updates all pods at once, and pulls no image first. Its CRD prunes these fields.
+    set["spec"]["updateStrategy"] =
+        json!({"rollingUpdate": {"maxUnavailable": "100%"}, "prePull": {"enabled": false}});
     trial.create_when_admitted(COLLASET, SET_NAME, set).await?;
     if let Some(floor) = &trial.floor {
         return run_floor(trial, floor, size, edit).await;
     }
 
-    sets.until(SET_NAME, |set| is_done(set, 1)).await?;
+    sets.until(SET_NAME, |set| is_set_done(set, 1)).await?;
     let uids = |pods: &[Value]| {
         pods.iter()
             .map(|pod| pod.uid().to_owned())
@@ -48,7 +42,7 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
     let before = uids(&trial.env.api(POD).all().await?);
     let rollout = async {
         edit.await?;
-        sets.until(SET_NAME, |set| is_done(set, 2)).await
+        sets.until(SET_NAME, |set| is_set_done(set, 2)).await
     };
     let (sample, _) = trial.measure(rollout).await?;
     let pods = trial.env.api(POD).all().await?;
@@ -57,6 +51,45 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
         "the pods were not updated in place"
     );
     Ok(sample)
+}
+
+/// Gives the same pods a new image through a Deployment, which recreates them.
+pub(super) async fn deployment(trial: &Trial, size: usize) -> Result<Sample> {
+    let deployments = trial.cache(DEPLOYMENT).await?;
+    let mut deployment = collaset(size, idle_containers(NEW));
+    deployment["spec"]["strategy"] = json!({"rollingUpdate": {"maxUnavailable": "100%"}});
+    trial.user.create(DEPLOYMENT, SET_NAME, deployment).await?;
+    deployments
+        .until(SET_NAME, |it| is_deployment_done(it, 1))
+        .await?;
+    let rollout = async {
+        trial
+            .user
+            .patch(DEPLOYMENT, SET_NAME, with_containers(idle_containers(OLD)))
+            .await?;
+        deployments
+            .until(SET_NAME, |it| is_deployment_done(it, 2))
+            .await
+    };
+    Ok(trial.measure(rollout).await?.0)
+}
+
+pub(super) fn with_containers(containers: Value) -> Value {
+    spec(json!({"template": {"spec": {"containers": containers}}}))
+}
+
+pub(super) fn is_set_done(set: &Value, generation: i64) -> bool {
+    set.at("/status/observedGeneration") == generation
+        && set.at("/status/updatedAvailableReplicas") == set.at("/spec/replicas")
+        && set.at("/status/operatingReplicas").as_i64().unwrap_or(0) == 0
+}
+
+pub(super) fn is_deployment_done(deployment: &Value, generation: i64) -> bool {
+    let counts = ["replicas", "updatedReplicas", "availableReplicas"];
+    deployment.at("/status/observedGeneration") == generation
+        && counts
+            .iter()
+            .all(|it| deployment["status"][it] == deployment["spec"]["replicas"])
 }
 
 /// Sends the minimum of three writes for each pod: to take it out of its Services, to set its

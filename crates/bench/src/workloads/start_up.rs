@@ -142,7 +142,7 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
     let toggles = if (1..PODS_PER_OBJECT).contains(&size) {
         2
     } else {
-        300
+        100
     };
     let mut spans: Vec<(Instant, Instant)> = Vec::new();
     for readiness in [Readiness::NotReady, Readiness::Ready]

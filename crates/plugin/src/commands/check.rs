@@ -1,5 +1,7 @@
 //! The `check` command, which examines the installations of the controllers. [`crate::check`] has the checks.
 
+use std::time::{Duration, Instant};
+
 use clap::ValueEnum;
 use drover_core::text::error_chain;
 use drover_runtime::leader_info::CONTROLLER_LABEL;
@@ -28,6 +30,8 @@ use crate::{
     target, terminal,
 };
 
+/// A new pod leads only once the old leader's Lease has expired, which takes 15 s by default.
+const ELECTION_TIME: Duration = Duration::from_secs(25);
 const REVIEW_CONCURRENCY: usize = 8;
 const RELEASE_LABEL: &str = "app.kubernetes.io/instance";
 
@@ -69,7 +73,10 @@ pub(super) async fn run(
             finding,
         }));
     }
-    if rows.is_empty() {
+    let has_controller = rows
+        .iter()
+        .any(|row| matches!(row.finding.check, Check::Leader));
+    if scope.controllers.is_empty() && !has_controller {
         return Err(Error::NoController);
     }
     match output {
@@ -141,8 +148,15 @@ impl Examiner<'_> {
                 return Ok(Vec::new());
             }
             if leaders.is_empty() {
-                let message = "no Deployment and no leader was found. A controller that runs outside the cluster shows only with --leader-elect";
-                findings.push(Check::Replicas.finds(Verdict::Failed, message));
+                // An uninstalled chart leaves its CRDs.
+                let result = if self.scope.controllers.is_empty() {
+                    Verdict::Warning
+                } else {
+                    Verdict::Failed
+                };
+                let message =
+                    "no Deployment and no leader was found, so nothing seems to serve its objects";
+                findings.push(Check::Replicas.finds(result, message));
             }
             findings.extend(leaders);
         }
@@ -180,6 +194,22 @@ impl Examiner<'_> {
             .iter()
             .map(|lease| Election::of(lease, Timestamp::now()))
             .collect())
+    }
+
+    /// Reads the elections until they pass `is_settled`, or for as long as a change of leader can take.
+    async fn elections_once(
+        &self,
+        namespace: Option<&str>,
+        is_settled: impl Fn(&[Election]) -> bool,
+    ) -> Result<Vec<Election>, Error> {
+        let deadline = Instant::now() + ELECTION_TIME;
+        loop {
+            let elections = self.elections(namespace).await?;
+            if is_settled(&elections) || Instant::now() > deadline {
+                return Ok(elections);
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
     }
 
     async fn crds(&self) -> Result<Vec<Finding>, Error> {
@@ -222,12 +252,14 @@ impl Examiner<'_> {
             ]);
         }
         let namespace = flag("--leader-election-namespace").or(flag("--namespace"));
-        let elections = self
-            .elections(namespace.or(Some(deployment.namespace())))
-            .await?;
         let is_leading =
-            |it: &&Election| it.vacancy.is_none() && pods.iter().any(|pod| pod.name() == it.holder);
-        if let Some(election) = elections.iter().find(is_leading) {
+            |it: &Election| it.vacancy.is_none() && pods.iter().any(|pod| pod.name() == it.holder);
+        let has_no_pod = deployment.count("/status/readyReplicas") == 0;
+        let is_settled = |all: &[Election]| has_no_pod || all.iter().any(is_leading);
+        let elections = self
+            .elections_once(namespace.or(Some(deployment.namespace())), is_settled)
+            .await?;
+        if let Some(election) = elections.iter().find(|it| is_leading(it)) {
             return Ok(replicas::leader(election).into());
         }
         let other_holder = |it: &Election| format!("{} holds the Lease {}", it.holder, it.lease);
@@ -249,10 +281,22 @@ impl Examiner<'_> {
         if self.scope.release.is_some() {
             return Ok(Vec::new());
         }
-        let elections = self.elections(self.scope.namespace.as_deref()).await?;
+        let namespace = self.scope.namespace.as_deref();
+        let mut first = self.elections(namespace).await?;
+        first.retain(|it| it.vacancy.is_none() && it.is_held_by_drover);
+        // A controller that loses its permissions in an uninstall cannot release its Lease. Only a renewal shows that it runs.
+        let is_renewed = |it: &Election| {
+            it.vacancy.is_none()
+                && first
+                    .iter()
+                    .any(|old| old.lease == it.lease && old.renewed != it.renewed)
+        };
+        let is_settled =
+            |all: &[Election]| all.iter().filter(|it| is_renewed(it)).count() == first.len();
+        let elections = self.elections_once(namespace, is_settled).await?;
         Ok(elections
             .iter()
-            .filter(|it| it.vacancy.is_none() && it.is_held_by_drover)
+            .filter(|it| is_renewed(it))
             .flat_map(replicas::leader)
             .collect())
     }

@@ -39,8 +39,9 @@ pub(super) async fn run(
         Ok(claim) => claim,
         Err(error) => {
             // A claim that nobody knows of would hold the next pod for ever.
-            if let Err(error) = cluster.delete(&created).await {
-                terminal::warn(&error_chain(&error));
+            match cluster.delete(&created).await {
+                Ok(()) => terminal::note(&format!("{} deleted", created.target())),
+                Err(error) => terminal::warn(&error_chain(&error)),
             }
             return Err(error);
         }

@@ -67,7 +67,8 @@ pub(super) async fn run(
         .map(|kind| target::parse(&kind, args.name.as_deref()));
     let mut target = match parsed.transpose()? {
         Some((kind, Some(name))) => Target { kind, name },
-        list if args.failed || args.watch => {
+        _ if args.watch => return Err(Error::WatchOfList),
+        list if args.failed => {
             return Err(Error::NoName(
                 list.map_or(Kind::RadixBatch, |(kind, _)| kind),
             ));
