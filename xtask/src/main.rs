@@ -205,7 +205,7 @@ async fn run(task: Task) -> Result<()> {
             let mut bench = drover_e2e::binaries::cargo(&[
                 "run",
                 "--profile=bench",
-                "--package=drover-bench",
+                "--bin=drover-bench",
                 "--",
             ]);
             Err(bench.args(args).exec()).context("cannot run cargo")

@@ -311,7 +311,7 @@ mod tests {
     fn invalid_arguments_are_rejected_before_the_run_starts() {
         assert_eq!(
             choose(&["collaset", "--peer=go=a --b=c", "--before=go=d"]).unwrap(),
-            2
+            3
         );
         for (args, cause) in [
             (

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::time::Instant;
 
 /// The real clock, or that of a test.
@@ -32,6 +33,16 @@ impl Clock {
         match self {
             Self::System => Instant::now(),
             Self::Manual(time) => time.lock().1,
+        }
+    }
+
+    /// The CPU time of the current thread. It stands still in tests.
+    pub(crate) fn cpu_time(&self) -> Duration {
+        match self {
+            Self::System => clock_gettime(ClockId::ThreadCPUTime)
+                .try_into()
+                .unwrap_or_default(),
+            Self::Manual(_) => Duration::ZERO,
         }
     }
 

@@ -44,7 +44,7 @@ mod workqueue;
 mod write;
 
 pub use builder::ControllerBuilder;
-pub use cache::{Cache, Index, Key, Scope, Undecodable, View, Watch};
+pub use cache::{Cache, Derived, Index, Key, Scope, Undecodable, View, Watch};
 pub use controller::Controller;
 pub use entry_point::main;
 pub use error::{Error, from_watcher};

@@ -16,16 +16,21 @@ const SALT_ANNOTATION: &str = "drover.dev/name-salt";
 /// is sent twice makes only one object.
 pub fn suffix<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+    let base = ALPHABET.len() as u64;
+    std::iter::successors(Some(number(parts)), |rest| Some(rest / base))
+        .take(SUFFIX_LENGTH)
+        .map(|rest| char::from(ALPHABET[(rest % base) as usize]))
+        .collect()
+}
+
+/// A hash of `parts`. It is the same in every release.
+pub fn number<'a>(parts: impl IntoIterator<Item = &'a str>) -> u64 {
     let mut hasher = FnvHasher::default();
     for part in parts {
         hasher.write(part.as_bytes());
         hasher.write(&[0]);
     }
-    let base = ALPHABET.len() as u64;
-    std::iter::successors(Some(hasher.finish()), |rest| Some(rest / base))
-        .take(SUFFIX_LENGTH)
-        .map(|rest| char::from(ALPHABET[(rest % base) as usize]))
-        .collect()
+    hasher.finish()
 }
 
 /// A 64-bit hash of `text`, in hexadecimal. It is the same in every release.

@@ -12,7 +12,7 @@ pub(crate) struct Rate {
 }
 
 /// The state of one [`Rate`]. A new bucket is full.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct TokenBucket {
     full_at: Option<Instant>,
 }

@@ -13,12 +13,15 @@ use crate::{Cache, View};
 /// installed CRD keeps, so a field that another project's CRD prunes never causes a write.
 #[must_use]
 pub struct StatusUpdate<K> {
-    pub(crate) status: Option<Box<dyn NewStatus<K>>>,
+    pub(crate) status: Option<LazyStatus<K>>,
+    /// Whether the status is costly to complete.
+    pub(crate) is_costly: bool,
     /// The summary of a status that may be debounced, and the function that takes the stored one.
     pub(crate) debounce: Option<(Summary, StoredSummary<K>)>,
     pub(crate) ignored_field: Option<&'static str>,
 }
 
+type LazyStatus<K> = Box<dyn FnOnce() -> Box<dyn NewStatus<K>> + Send>;
 type StoredSummary<K> = fn(&K) -> Option<Summary>;
 
 impl<K> StatusUpdate<K> {
@@ -26,6 +29,7 @@ impl<K> StatusUpdate<K> {
     pub fn skip() -> Self {
         Self {
             status: None,
+            is_costly: false,
             debounce: None,
             ignored_field: None,
         }
@@ -55,10 +59,31 @@ impl<K: View + HasStatus<Status: Clone + PartialEq + Serialize + Send + Sync>> S
         }
     }
 
+    /// Like [`debounced`](Self::debounced), for a status with a part that takes time for each child. `complete` adds
+    /// that part, and is not called while a write is being debounced.
+    pub fn debounced_with(
+        mut status: K::Status,
+        complete: impl FnOnce(&mut K::Status) + Send + 'static,
+    ) -> Self
+    where
+        K::Status: Summarize,
+    {
+        let debounced = Self::debounced(status.clone());
+        let completed = move || {
+            complete(&mut status);
+            Box::new(Typed(status)) as _
+        };
+        Self {
+            status: Some(Box::new(completed)),
+            is_costly: true,
+            ..debounced
+        }
+    }
+
     /// Stores any change in `status` at once. Use it when a later step waits for the stored status.
     pub fn immediate(status: K::Status) -> Self {
         Self {
-            status: Some(Box::new(Typed(status))),
+            status: Some(Box::new(|| Box::new(Typed(status)))),
             ..Self::skip()
         }
     }

@@ -241,9 +241,15 @@ impl<T: Task> Tasks<T> {
 pub(crate) trait AnyTasks: Send + Sync {
     /// Makes the tasks of `object` match `declared`, which holds [`Inputs`].
     fn sync(&self, object: &Key, declared: Option<Box<dyn Any + Send + Sync>>);
+
+    fn has_any(&self, object: &Key) -> bool;
 }
 
 impl<T: Task> AnyTasks for Tasks<T> {
+    fn has_any(&self, object: &Key) -> bool {
+        self.entries.lock().contains_key(object)
+    }
+
     fn sync(&self, object: &Key, declared: Option<Box<dyn Any + Send + Sync>>) {
         let declared = declared.and_then(|inputs| inputs.downcast::<Inputs<T>>().ok());
         let mut all = self.entries.lock();

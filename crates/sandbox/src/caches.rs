@@ -2,11 +2,11 @@
 
 use drover_api::sandbox::{BatchSandbox, NAME_LABEL, POOL_LABEL, Pool, SandboxSnapshot};
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{Cache, Index, Manager, Watch};
+use drover_runtime::{Cache, Derived, Index, Manager, Watch};
 
 use crate::{
     model::{
-        ledger::LedgerCache,
+        ledger::Ledger,
         network::PolicyCaches,
         pool_pod::PoolPod,
         workspace::{self, Workspace},
@@ -33,8 +33,8 @@ pub(crate) struct Caches {
     pub(crate) snapshots: Cache<SandboxSnapshot>,
     pub(crate) workspaces: Cache<Workspace>,
     pub(crate) policies: PolicyCaches,
-    /// The parsed ledger of each pool.
-    pub(crate) ledgers: LedgerCache,
+    /// The parsed ledger of each pool. In a burst, a thousand sandboxes read a ledger with a thousand grants.
+    pub(crate) ledgers: Derived<Pool, Ledger>,
     /// The keys that sign calls to task executors.
     pub(crate) keys: SigningKeys,
 }
@@ -59,7 +59,7 @@ impl Caches {
             policies: PolicyCaches::watch(manager),
             sandboxes_by_pool: sandboxes.index(|it| it.is_pooled().then(|| it.pool())),
             sandboxes,
-            ledgers: LedgerCache::track(&pools),
+            ledgers: pools.derive(Ledger::of),
             pools,
             pods_by_holder: pool_pods.index(|pod| Some(&pod.holder.as_ref()?.uid)),
             pool_pods,

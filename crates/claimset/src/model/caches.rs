@@ -1,11 +1,11 @@
 //! The caches and indexes that the reconcilers of CNClaims, CNPools and pool pods read.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use drover_api::claimset::{CNClaim, CNPool, keys};
 use drover_core::meta::MetaExt;
 use drover_runtime::{
-    AppliedView, Cache, Index, Key, Manager, Watch,
+    AppliedView, Cache, Derived, Index, Key, Manager, Watch,
     drain::{DrainCaches, NodeView},
 };
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Pod};
@@ -34,6 +34,8 @@ pub(crate) struct Caches {
     pub(crate) pools: Cache<CNPool>,
     /// The CNPools that [Drover manages](cn_pool::is_managed).
     pub(crate) managed_pools: Index<CNPool>,
+    /// The [labels that the idle pods of each CNPool can have](cn_pool::idle_pod_labels).
+    pub(crate) pool_labels: Derived<CNPool, Vec<BTreeMap<String, String>>>,
     pub(crate) pods: Cache<PoolPod>,
     /// Pods, by the pool name in their label.
     pub(crate) pods_by_pool: Index<PoolPod>,
@@ -70,6 +72,7 @@ impl Caches {
             claims_by_source_pod: claims
                 .index(|claim| Some(&claim.spec.source_pod.as_ref()?.pod_name)),
             waiting_claims: claims.index(|claim| wants_pod(claim).then(|| pool_name(claim))),
+            pool_labels: pools.derive(cn_pool::idle_pod_labels),
             managed_pools: pools.index_if(cn_pool::is_managed),
             pods_by_pool: pods.index(|pod| pod.label(keys::POOL_NAME_LABEL)),
             replica_sets_by_pool: replica_sets.index(|it| it.label(keys::POOL_NAME_LABEL)),

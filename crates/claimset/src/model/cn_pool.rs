@@ -40,13 +40,14 @@ fn labels_in(template: &RawObject) -> Option<BTreeMap<String, String>> {
     Some(template.parse::<Template>().ok()?.metadata.labels)
 }
 
-/// Whether `claim` is valid, and accepts a pod of a template that the pool uses.
-fn selects(claim: &CNClaim, pool: &CNPool) -> bool {
-    let ready_labels = || labels_in(&pool.status.as_ref()?.ready_revision.as_ref()?.pod_template);
-    claim::validate("spec", &claim.spec).is_ok_and(|selector| {
-        selector.matches(&pod_labels(pool))
-            || ready_labels().is_some_and(|it| selector.matches(&it))
-    })
+/// The labels of an idle pod of each template that the pool uses.
+pub(crate) fn idle_pod_labels(pool: &CNPool) -> Vec<BTreeMap<String, String>> {
+    let ready = pool
+        .status
+        .as_ref()
+        .and_then(|it| it.ready_revision.as_ref());
+    let of_ready = ready.and_then(|it| labels_in(&it.pod_template));
+    [pod_labels(pool)].into_iter().chain(of_ready).collect()
 }
 
 /// The hashes of the templates that are in use, as the status has them: the newest one, and the newest one that
@@ -83,7 +84,14 @@ impl Caches {
             "" => self.managed_pools.all(claim),
             name => Vec::from_iter(self.pools.get(&Key::in_namespace_of(claim, name))),
         };
-        let mut pools = pools.into_iter();
-        pools.find(|pool| is_managed(pool) && selects(claim, pool))
+        let mut pools = pools.into_iter().filter(|pool| is_managed(pool)).peekable();
+        pools.peek()?;
+        let selector = claim::validate("spec", &claim.spec).ok()?;
+        pools.find(|pool| {
+            self.pool_labels
+                .of(pool)
+                .iter()
+                .any(|labels| selector.matches(labels))
+        })
     }
 }

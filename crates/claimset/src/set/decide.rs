@@ -19,7 +19,8 @@ use jiff::Timestamp;
 
 use super::{
     disruption_budget,
-    observe::{Observed, Replica},
+    members::Replica,
+    observe::Observed,
     order, readiness, render,
     spec::{Template, ValidatedSpec},
     zones,
@@ -93,7 +94,7 @@ pub(super) fn decide<'a>(
 fn finalize<'a>(changes: &mut Changes<'a>, observed: &'a Observed) {
     let set = &*observed.set;
     let claims = observed.active_claims().chain(observed.inactive_claims());
-    if observed.active.is_empty() && observed.inactive.is_empty() {
+    if observed.members.active.is_empty() && observed.members.inactive.is_empty() {
         changes.patches = Vec::from_iter(Write::remove_finalizer(set, FINALIZER));
     } else if set.has_finalizer("orphan") {
         // The garbage collector orphans only the claims that it has seen so far, and later deletes the rest.
@@ -116,11 +117,11 @@ fn surge_count(observed: &Observed, spec: &ValidatedSpec<'_>) -> usize {
     let halts_rollout = |claim: &CNClaim| {
         claim.phase() == ClaimPhase::Bound && has_ready_reason(claim, reasons::POD_NOT_READY)
     };
-    let to_replace = spec.replicas.saturating_sub(observed.updated);
+    let to_replace = spec.replicas.saturating_sub(observed.members.updated);
     let surges = to_replace > 0
-        && observed.bound >= spec.replicas
+        && observed.members.bound >= spec.replicas
         && !observed.set.spec.paused
-        && !observed.active_claims().any(halts_rollout);
+        && !observed.unready_claims().any(halts_rollout);
     if surges {
         to_replace.min(spec.max_surge)
     } else {
@@ -130,23 +131,36 @@ fn surge_count(observed: &Observed, spec: &ValidatedSpec<'_>) -> usize {
 
 /// The claims beyond `replicas` and `surge` pending ones, in deletion order.
 fn surplus(observed: &Observed, replicas: usize, surge: usize) -> Vec<&Replica> {
-    let mut kept_pending = surge.min(observed.active.len() - observed.bound);
+    let kept_pending = surge.min(observed.members.active.len() - observed.members.bound);
     let count = observed
+        .members
         .active
         .len()
         .saturating_sub(replicas + kept_pending);
     if count == 0 {
         return Vec::new();
     }
-    let mut candidates: Vec<_> = observed.active.iter().collect();
-    order::sort(&mut candidates);
-    candidates.reverse();
-    candidates.retain(|replica| {
-        let is_kept = kept_pending > 0 && !replica.claim.is_ready();
-        kept_pending -= usize::from(is_kept);
-        !is_kept
-    });
-    candidates.into_iter().rev().take(count).collect()
+    let members = &*observed.members;
+    let pending = members.unready.values().filter(|it| !it.claim.is_ready());
+    let mut pending = Vec::from_iter(pending.map(|it| &*members.active[it.claim.name()]));
+    order::sort(&mut pending);
+    let kept: HashSet<_> = pending
+        .iter()
+        .rev()
+        .take(kept_pending)
+        .map(|it| it.claim.name())
+        .collect();
+    let is_candidate = |replica: &&Replica| !kept.contains(replica.claim.name());
+    if !observed.spreads_over_zones() {
+        return members
+            .in_deletion_order()
+            .filter(is_candidate)
+            .take(count)
+            .collect();
+    }
+    let mut all = Vec::from_iter(members.active.values().map(Arc::as_ref));
+    order::sort(&mut all);
+    all.into_iter().filter(is_candidate).take(count).collect()
 }
 
 /// Adds the adoptions, deletions or creates that bring the set to `target` claims.
@@ -173,7 +187,7 @@ fn scale<'a>(
         return changes.delete.extend(deletable.map(|it| &*it.claim));
     }
     if let Ok(template) = &spec.template {
-        let ids = unused_ids(observed, target - observed.active.len());
+        let ids = unused_ids(observed, target - observed.members.active.len());
         if is_any_name_taken(&ids, observed, failures) {
             // The salt is an annotation of the set that goes into the IDs, so a new salt gives other names.
             changes.patches.push(names::renew_salt(set));
@@ -197,11 +211,11 @@ fn scale<'a>(
 /// the annotation from the rest. With one more annotated claim, the set would replace an outdated
 /// claim with another outdated claim, again and again.
 fn accept_outdated(observed: &Observed, replicas: usize) -> Vec<Write> {
-    let mut pending = Vec::from_iter(observed.active_claims().filter(|claim| !claim.is_ready()));
+    let mut pending = Vec::from_iter(observed.unready_claims().filter(|claim| !claim.is_ready()));
     pending.sort_by_cached_key(|claim| {
         claim.annotation(keys::ACCEPTS_OUTDATED_ANNOTATION) != Some("true")
     });
-    let lacking = replicas.saturating_sub(observed.bound);
+    let lacking = replicas.saturating_sub(observed.members.bound);
     let desired = repeat_n(Some("true"), lacking).chain(repeat(None));
     zip(pending, desired)
         .filter(|(claim, desired)| claim.annotation(keys::ACCEPTS_OUTDATED_ANNOTATION) != *desired)
@@ -217,15 +231,16 @@ fn unused_ids(observed: &Observed, count: usize) -> Vec<String> {
         return Vec::new();
     }
     let set = &*observed.set;
-    let prefix = render::claim_name(set, "");
-    let names = observed.active_claims().map(MetaExt::name);
-    let used: HashSet<_> = names
-        .filter_map(|name| name.strip_prefix(&prefix))
-        .collect();
+    let is_used = |id: &str| {
+        observed
+            .members
+            .active
+            .contains_key(&*render::claim_name(set, id))
+    };
     let mut chosen = HashSet::new();
     (0_u64..)
         .map(|position| names::suffix([set.uid_str(), names::salt(set), &position.to_string()]))
-        .filter(|id| !used.contains(&**id) && chosen.insert(id.clone()))
+        .filter(|id| !is_used(id) && chosen.insert(id.clone()))
         .take(count.min(WRITES_PER_RECONCILE))
         .collect()
 }
@@ -236,11 +251,14 @@ fn is_any_name_taken(ids: &[String], observed: &Observed, failures: &[Failure]) 
     if ids.is_empty() {
         return false;
     }
-    let mut taken: HashSet<_> = observed.inactive_claims().map(MetaExt::name).collect();
     let is_conflict = |failure: &&Failure| failure.reason == FailureReason::NameTaken;
-    taken.extend(failures.iter().filter(is_conflict).map(|it| &*it.name));
-    ids.iter()
-        .any(|id| taken.contains(&*render::claim_name(&observed.set, id)))
+    let refused: HashSet<_> = failures
+        .iter()
+        .filter(is_conflict)
+        .map(|it| &*it.name)
+        .collect();
+    let mut names = ids.iter().map(|id| render::claim_name(&observed.set, id));
+    names.any(|name| refused.contains(&*name) || observed.members.inactive.contains_key(&*name))
 }
 
 /// Creates a claim for each ID. Only the claims that the set needs to reach `replicas` accept an outdated pod.
@@ -256,7 +274,7 @@ fn new_claims(
     let was_ours = |orphan: &Arc<CNClaim>| orphan.label(keys::SET_NAME_LABEL) == Some(set.name());
     let may_be_deleted = observed.orphans.iter().any(was_ours);
     let mut zones = zones::for_new_claims(observed, &template.selector);
-    zip(ids, observed.active.len()..)
+    zip(ids, observed.members.active.len()..)
         .map(|(id, claims_before)| {
             render::create(
                 observed,

@@ -16,14 +16,16 @@ use crate::model::claim;
 /// Updates the annotation. Returns `None` if it is up to date, or if a pod has yet to be released. The set must
 /// have no surplus claims.
 pub(super) fn update_annotation(observed: &Observed) -> Option<Write> {
-    let pod = observed.first_controlled_pod.as_deref()?;
+    // With `--binder=false`, another controller manages the pods.
+    observed.binder_shard.as_ref()?;
+    let pod = &**observed.members.controlled_pods.values().next()?;
     let may_hold_pod = |inactive: &CNClaim| inactive.has_finalizer(claim::FINALIZER);
     if observed.inactive_claims().any(may_hold_pod) {
         return None;
     }
     // The generation makes the hash change even after a scale-out that was undone at once.
     let generation = observed.set.metadata.generation.unwrap_or_default();
-    let uids: String = observed.active_claims().map(MetaExt::uid_str).collect();
+    let uids = observed.members.uids_hash.to_string();
     let hash = names::suffix([&*generation.to_string(), &*uids]);
     let is_changed = pod.annotation(keys::CLAIMS_HASH_ANNOTATION) != Some(&hash);
     is_changed.then(|| Write::annotate(pod, keys::CLAIMS_HASH_ANNOTATION, Some(&hash)))

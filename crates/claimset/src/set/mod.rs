@@ -3,6 +3,7 @@
 
 mod decide;
 mod disruption_budget;
+mod members;
 mod observe;
 mod order;
 mod plan;
@@ -23,6 +24,7 @@ use drover_runtime::{
     Cache, Controller, Failure, Key, Manager, Plan, StatusUpdate, drain::NodeView,
 };
 use jiff::Timestamp;
+use members::MembersBySet;
 use observe::{Observed, Sources, is_adoptable};
 
 use crate::model::{PoolPod, claim};
@@ -36,9 +38,8 @@ pub(crate) fn register(
     has_binder: bool,
 ) {
     let sources = Sources {
-        claims_by_set: claims.index_by_controller(),
+        members: MembersBySet::track(claims, pods),
         orphans: claims.index_if(is_adoptable),
-        pods: pods.clone(),
         idle_pods: pods.index_if(PoolPod::is_idle_or_starting),
         nodes,
         binder_shard: has_binder.then(|| manager.shard()),
@@ -59,8 +60,7 @@ pub(crate) fn register(
         .build(manager, SetController(sources));
 }
 
-/// Whether an update changes anything that the set reads. A reconcile examines all claims of the set, and
-/// a binding updates each of them several times.
+/// Whether an update changes anything that the set reads. A binding updates each claim several times.
 fn affects_set(old: &CNClaim, new: &CNClaim) -> bool {
     if old.is_terminating() {
         return old.has_finalizer(claim::FINALIZER) != new.has_finalizer(claim::FINALIZER);
@@ -92,6 +92,6 @@ impl Controller for SetController {
     }
 
     fn status(observed: &Observed, decision: &Decision<'_>) -> StatusUpdate<CNClaimSet> {
-        status::status(observed, decision).map_or_else(StatusUpdate::skip, StatusUpdate::debounced)
+        status::update(observed, decision)
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use drover_api::claimset::ClaimPhase;
 use drover_core::{meta::MetaExt, pod};
 
-use super::observe::Replica;
+use super::members::Replica;
 
 /// Sorts `replicas` so that the first is deleted first. Among claims that are otherwise equally useful, those of the
 /// zone that has the most come first.

@@ -3,10 +3,7 @@
 use drover_core::{conditions::Readiness, meta::MetaExt};
 use drover_runtime::Failure;
 
-use super::{
-    observe::{Observed, Replica},
-    spec::ValidatedSpec,
-};
+use super::{members::Replica, observe::Observed, spec::ValidatedSpec};
 use crate::reasons;
 
 /// `surplus` are the CNClaims that the set no longer needs.
@@ -24,7 +21,7 @@ pub(super) fn readiness(
 }
 
 fn progress(observed: &Observed, replicas: usize, surplus: &[&Replica]) -> Readiness {
-    let (bound, updated) = (observed.bound, observed.updated);
+    let (bound, updated) = (observed.members.bound, observed.members.updated);
     let with_cause = |counts: String| match unready_claim(observed) {
         Some(cause) => format!("{counts}; {cause}"),
         None => counts,
@@ -44,7 +41,7 @@ fn progress(observed: &Observed, replicas: usize, surplus: &[&Replica]) -> Readi
             reasons::ROLLING_OUT
         };
         Readiness::working(reason, with_cause(counts))
-    } else if observed.active.len() > replicas {
+    } else if observed.members.active.len() > replicas {
         Readiness::working(reasons::SCALING_IN, "surplus claims are being deleted")
     } else if let Some(cause) = unready_claim(observed) {
         Readiness::working(reasons::CLAIMS_NOT_READY, cause)
@@ -56,7 +53,7 @@ fn progress(observed: &Observed, replicas: usize, surplus: &[&Replica]) -> Readi
 /// Why one of the claims is not ready. The first claim without a pod is preferred to any that holds one.
 fn unready_claim(observed: &Observed) -> Option<String> {
     let (claim, ready) = observed
-        .active_claims()
+        .unready_claims()
         .filter_map(|claim| Some((claim, claim.ready_condition()?)))
         .filter(|(_, ready)| !ready.is_true())
         .min_by_key(|(claim, _)| claim.is_ready())?;

@@ -38,7 +38,7 @@ pub(super) fn for_new_claims<'a>(
             zones.entry(&idle.zone).or_default().idle_pods += 1;
         }
     }
-    for replica in &observed.active {
+    for replica in observed.members.active.values() {
         let Some(zone) = &replica.zone else { continue };
         let counts = zones.entry(zone).or_default();
         counts.claims += usize::from(replica.claim.phase() != ClaimPhase::Outdated);

@@ -47,13 +47,23 @@ const EMPTY_SIZE: usize = 512;
 
 type Data = BTreeMap<String, String>;
 
+/// [`Data`] as it is cached. There is one for each pod, and a map with two keys would take four times the memory.
+#[derive(Clone, Debug)]
+struct CachedData(Box<[(String, String)]>);
+
+impl CachedData {
+    fn to_map(&self) -> Data {
+        self.0.iter().cloned().collect()
+    }
+}
+
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = ResourceContext)]
 #[serde(from = "Stored")]
 pub(crate) struct ResourceContextView {
     metadata: ObjectMeta,
     /// The parsed and the stored form of each entry.
-    entries: BTreeMap<i64, (Entry, Data)>,
+    entries: BTreeMap<i64, (Entry, CachedData)>,
     /// The size of the whole object as JSON, in bytes.
     size: usize,
 }
@@ -97,7 +107,12 @@ pub(crate) type EntryChanges = BTreeMap<i64, Option<Entry>>;
 
 impl From<Stored> for ResourceContextView {
     fn from(Stored { metadata, spec }: Stored) -> Self {
-        let parse = |InstanceContext { id, data }| (id, (Entry::parse(&data), data));
+        let parse = |InstanceContext { id, data }| {
+            (
+                id,
+                (Entry::parse(&data), CachedData(data.into_iter().collect())),
+            )
+        };
         Self {
             size: EMPTY_SIZE + json_size(&metadata) + json_size(&spec),
             metadata,
@@ -186,7 +201,7 @@ pub(crate) fn write(
         return None;
     }
     let old = stored.iter().flat_map(|context| &context.entries);
-    let mut all: BTreeMap<_, _> = old.map(|(id, (_, data))| (*id, data.clone())).collect();
+    let mut all: BTreeMap<_, _> = old.map(|(id, (_, data))| (*id, data.to_map())).collect();
     for (id, entry) in changes {
         let data = all.remove(id).unwrap_or_default();
         all.extend(entry.as_ref().map(|entry| (*id, entry.merged_into(data))));
@@ -259,7 +274,7 @@ pub(crate) fn changes_that_fit(
 /// The number of bytes by which the context grows if `id` gets the entry `new`.
 fn growth(stored: Option<&ResourceContextView>, id: i64, new: Option<&Entry>) -> isize {
     let size = |data: &Data| r#"{"id":,"data":},"#.len() + json_size(&id) + json_size(data);
-    let old = stored.and_then(|context| Some(&context.entries.get(&id)?.1));
-    let new = new.map(|entry| entry.merged_into(old.cloned().unwrap_or_default()));
-    new.as_ref().map_or(0, size) as isize - old.map_or(0, size) as isize
+    let old = stored.and_then(|context| Some(context.entries.get(&id)?.1.to_map()));
+    let new = new.map(|entry| entry.merged_into(old.clone().unwrap_or_default()));
+    new.as_ref().map_or(0, size) as isize - old.as_ref().map_or(0, size) as isize
 }

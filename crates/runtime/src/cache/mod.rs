@@ -1,6 +1,7 @@
 //! The informer cache. Unlike client-go's, it also takes in the replies to the process's own writes.
 
 mod decode;
+mod derived;
 mod index;
 mod key;
 mod pod_view;
@@ -12,6 +13,7 @@ use std::{fmt, sync::Arc};
 
 pub use decode::Undecodable;
 pub(crate) use decode::{Decoded, same_resource_as};
+pub use derived::Derived;
 pub use index::Index;
 use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
 pub use key::Key;

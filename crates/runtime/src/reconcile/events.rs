@@ -41,7 +41,7 @@ const EVENT_RATE: Rate = Rate {
 };
 
 /// The state of one object's events, which is kept between reconciles.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub(super) struct EventState {
     /// The budget of each [`EventType`].
     budgets: [TokenBucket; 2],

@@ -53,7 +53,7 @@ pub(crate) struct Reconciler<C: Controller> {
     config: Arc<ControllerBuilder<C::Object>>,
     env: Environment,
     statuses: StatusStore<C::Object>,
-    /// The state of each object that is not being reconciled.
+    /// The state of each object that has any, and is not being reconciled.
     states: Mutex<HashMap<Key, ObjectState>>,
 }
 
@@ -71,6 +71,18 @@ struct ObjectState {
     aborts: u32,
 }
 
+impl ObjectState {
+    /// Whether a later reconcile would do the same without this state.
+    fn is_empty(&self) -> bool {
+        self.retries.is_empty()
+            && self.unconfirmed_writes.is_empty()
+            && self.name_watches.is_empty()
+            && self.status == StatusState::default()
+            && self.events == EventState::default()
+            && self.aborts == 0
+    }
+}
+
 /// How a reconcile has ended, for an object that still exists.
 #[derive(Default)]
 struct ReconcileResult {
@@ -82,6 +94,8 @@ struct ReconcileResult {
     /// Whether a failure of this or an earlier reconcile waits for its retry.
     is_failing: bool,
     has_written: bool,
+    /// The CPU time of the last round's decision.
+    cpu: Duration,
 }
 
 /// The result of one round's decision.
@@ -131,7 +145,7 @@ impl<C: Controller> Reconciler<C> {
         );
         executor.write_limit = write_limit;
         let mut sent_for_generation = None;
-        let (object, round, status) = loop {
+        let (object, round, status, cpu) = loop {
             if let Err(error) = executor.confirm_writes().await {
                 return Some(self.abort_after(&error, &reference, state).await);
             }
@@ -163,9 +177,15 @@ impl<C: Controller> Reconciler<C> {
                 state.status.retry_now();
             }
             let has_budget = executor.has_budget();
+            let cpu_before = clock.cpu_time();
             let mut round = self.decide(key, &object, executor.retries, has_budget);
             if let Some(status) = round.status.take() {
-                break (object, round, status);
+                break (
+                    object,
+                    round,
+                    status,
+                    clock.cpu_time().saturating_sub(cpu_before),
+                );
             }
             sent_for_generation = Some(generation);
             let is_spec_unchanged = || {
@@ -187,6 +207,7 @@ impl<C: Controller> Reconciler<C> {
             has_failed: executor.has_failed,
             has_written: executor.writes > 0,
             is_failing: false,
+            cpu,
         };
         // A status has an `observedGeneration`, so the status is stored only if that generation of
         // the spec needs no writes, or some of its writes were sent.

@@ -25,6 +25,10 @@ struct NameWatch {
 }
 
 impl NameWatches {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Watches the names in `taken` on behalf of `waiter`, and stops watching all others.
     pub(super) fn sync<'a>(
         &mut self,

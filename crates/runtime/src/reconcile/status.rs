@@ -33,7 +33,7 @@ const LARGE_STATUS_BYTES: usize = 16 * 1024;
 const LONGEST_SHARED_INTERVAL: Duration = Duration::from_secs(30);
 
 /// The state of one object's status writes, which is kept between reconciles.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub(super) struct StatusState {
     debounce_until: Option<Instant>,
     /// The writes that have failed in a row.
@@ -115,15 +115,23 @@ impl<K: View> StatusStore<K> {
         state: &mut StatusState,
         outcome: &mut ReconcileResult,
     ) -> Result<(), status::Error> {
-        let Some(status) = update.status.filter(|it| !it.is_stored_in(object)) else {
-            return Ok(());
-        };
         let start = self.clock.instant();
         let is_debounced = self.is_rate_limited
             && state.debounce_until.is_some_and(|until| until > start)
             && update
                 .debounce
                 .is_some_and(|(new, stored)| self.pruned(stored(object)) == self.pruned(Some(new)));
+        if is_debounced && update.is_costly {
+            outcome.requeue_by(state.debounce_until);
+            return Ok(());
+        }
+        let Some(status) = update
+            .status
+            .map(|status| status())
+            .filter(|it| !it.is_stored_in(object))
+        else {
+            return Ok(());
+        };
         // A status is serialized only when its write is due, so that its size does not add to each reconcile. If the
         // CRD prunes fields, only the JSON shows whether there is anything to write.
         if is_debounced && !self.writer.has_schema_limits() {

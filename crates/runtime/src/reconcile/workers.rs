@@ -65,14 +65,23 @@ impl<C: Controller> Reconciler<C> {
             return self.config.queue.done(&key, None);
         };
         self.count(&outcome);
-        self.states.lock().insert(key.clone(), state);
+        // The state's UID also says for which object the background tasks were started.
+        if !state.is_empty()
+            || self
+                .config
+                .tasks
+                .iter()
+                .any(|(_, tasks)| tasks.has_any(&key))
+        {
+            self.states.lock().insert(key.clone(), state);
+        }
         if outcome.is_unfinished {
             self.config.queue.add(key.clone(), Priority::Low);
         }
         let finished = FinishedReconcile {
             requeue_at: outcome.requeue_at,
             is_failing: outcome.is_failing,
-            was_noop: self.env.is_rate_limited && !outcome.has_written,
+            noop_cpu: (self.env.is_rate_limited && !outcome.has_written).then_some(outcome.cpu),
         };
         self.config.queue.done(&key, Some(finished));
     }

@@ -4,6 +4,7 @@
 
 mod delay;
 mod fair_queues;
+mod noops;
 #[cfg(test)]
 mod tests;
 
@@ -11,22 +12,11 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use delay::DelayQueue;
 use fair_queues::{FairQueues, QueueId};
+use noops::Debt;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
-use crate::{
-    Key,
-    clock::Clock,
-    metrics::ControllerMetrics,
-    rate_limit::{Rate, TokenBucket},
-};
-
-/// Limits the rate of an object's reconciles that write nothing. Each reconcile looks at all of the object's children, so
-/// without a limit, a change to each of many children would take quadratic time.
-pub(crate) const NOOP_RATE: Rate = Rate {
-    burst: 20,
-    interval: Duration::from_millis(100),
-};
+use crate::{Key, clock::Clock, metrics::ControllerMetrics};
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Priority {
@@ -50,15 +40,15 @@ pub(crate) struct FinishedReconcile {
     pub(crate) requeue_at: Option<Instant>,
     /// Whether something has failed for the object, and has not been retried yet.
     pub(crate) is_failing: bool,
-    /// Whether the reconcile wrote nothing.
-    pub(crate) was_noop: bool,
+    /// The CPU time of the reconcile, if it wrote nothing.
+    pub(crate) noop_cpu: Option<Duration>,
 }
 
 /// What the queue remembers of an object's earlier reconciles.
 #[derive(Default)]
 struct History {
     is_failing: bool,
-    noops: TokenBucket,
+    debt: Debt,
 }
 
 /// A reconcile that is running.
@@ -76,6 +66,7 @@ struct State {
     running: HashMap<Key, Running>,
     delayed: DelayQueue,
     histories: HashMap<Key, History>,
+    shared_debt: Debt,
     next_sequence: u64,
 }
 
@@ -98,6 +89,7 @@ impl Queue {
             running: HashMap::new(),
             delayed: DelayQueue::default(),
             histories: HashMap::new(),
+            shared_debt: Debt::default(),
             next_sequence: 0,
         });
         let queue = Self(Arc::new(Shared {
@@ -153,7 +145,7 @@ impl Queue {
         loop {
             let (queue_id, key) = state.ready.pop()?;
             let history = state.histories.get(&key);
-            let wait = history.map_or(Duration::ZERO, |history| history.noops.wait(NOOP_RATE, now));
+            let wait = history.map_or(Duration::ZERO, |history| history.debt.wait(now));
             let lock = lock_of(&key);
             let lock_owner = state
                 .running
@@ -204,13 +196,15 @@ impl Queue {
         match finished {
             Some(FinishedReconcile {
                 is_failing,
-                was_noop,
+                noop_cpu,
                 ..
             }) => {
                 let history = state.histories.entry(key.clone()).or_default();
                 history.is_failing = is_failing;
-                if was_noop {
-                    history.noops.take(NOOP_RATE, self.0.clock.instant());
+                if let Some(cpu) = noop_cpu {
+                    history
+                        .debt
+                        .charge(&mut state.shared_debt, cpu, self.0.clock.instant());
                 }
             }
             None => drop(state.histories.remove(key)),

@@ -4,7 +4,7 @@ use crate::{metrics::Metrics, testing::START};
 const FAILING: FinishedReconcile = FinishedReconcile {
     requeue_at: None,
     is_failing: true,
-    was_noop: false,
+    noop_cpu: None,
 };
 
 fn queue(workers: usize) -> Queue {
@@ -135,13 +135,13 @@ async fn a_deadline_replaces_the_previous_one_and_fires_once() {
 #[tokio::test]
 async fn reconciles_that_write_nothing_are_limited_but_the_last_change_is_not_lost() {
     let (queue, keys) = (queue(1), keys("a", 1));
-    let run = |was_noop| {
+    let run = |was_noop: bool| {
         let reconcile = |_| {
             add_all(&queue, &keys, Priority::High);
             reconcile_all(
                 &queue,
                 FinishedReconcile {
-                    was_noop,
+                    noop_cpu: was_noop.then_some(Duration::from_millis(2)),
                     ..FinishedReconcile::default()
                 },
             )
@@ -149,8 +149,8 @@ async fn reconciles_that_write_nothing_are_limited_but_the_last_change_is_not_lo
         };
         (0..100).map(reconcile).sum::<usize>()
     };
-    assert_eq!([run(false), run(true)], [100, NOOP_RATE.burst as usize]);
-    queue.0.clock.sleep(NOOP_RATE.interval).await;
+    assert_eq!([run(false), run(true)], [100, 21]);
+    queue.0.clock.sleep(Duration::from_millis(100)).await;
     assert_eq!(reconcile_all(&queue, FinishedReconcile::default()), keys);
 }
 

@@ -44,6 +44,10 @@ pub(crate) struct Retries {
 }
 
 impl Retries {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.failures.is_empty() && self.backoffs.is_empty() && self.failed_at.is_empty()
+    }
+
     /// The failures whose retry is not yet due.
     pub(crate) fn failures(&self) -> &[Failure] {
         &self.failures

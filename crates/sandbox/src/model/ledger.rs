@@ -4,16 +4,12 @@
 //! A grant assigns pods to a sandbox, which is then their holder. A pod stays in the ledger until
 //! it is marked, which means that the pod's own annotation names the holder.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::{Arc, Weak},
-};
+use std::collections::{BTreeMap, HashMap};
 
 use drover_api::{sandbox::Pool, schema::is_default};
 use drover_core::meta::MetaExt;
-use drover_runtime::{Cache, Write};
+use drover_runtime::Write;
 use kube::ResourceExt;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -113,39 +109,5 @@ impl Ledger {
 
     pub(crate) fn mentions(&self, pod: &PoolPod) -> bool {
         self.holders.contains_key(pod.name())
-    }
-}
-
-/// Parses the ledger of each version of a pool once. In a burst, a thousand sandboxes read a ledger
-/// with a thousand grants.
-#[derive(Clone, Default)]
-pub(crate) struct LedgerCache(Arc<Mutex<Vec<Version>>>);
-
-type Version = (Weak<Pool>, Arc<Ledger>);
-
-impl LedgerCache {
-    /// Parses each version that enters `pools`, from the watch or from the reply to a write.
-    /// Handlers run in the order in which they were added, so call this before adding one that
-    /// reads a ledger.
-    pub(crate) fn track(pools: &Cache<Pool>) -> Self {
-        let ledgers = Self::default();
-        let versions = ledgers.0.clone();
-        pools.on_change(move |_, new| {
-            let mut versions = versions.lock();
-            versions.retain(|(version, _)| version.strong_count() > 0);
-            versions.extend(new.map(|pool| (Arc::downgrade(pool), Arc::new(Ledger::of(pool)))));
-        });
-        ledgers
-    }
-
-    /// The ledger of this version of a pool. A version that did not come from the cache is parsed
-    /// on each call.
-    pub(crate) fn of(&self, pool: &Arc<Pool>) -> Arc<Ledger> {
-        let versions = self.0.lock();
-        let is_this_version = |(version, _): &&Version| version.as_ptr() == Arc::as_ptr(pool);
-        match versions.iter().rfind(is_this_version) {
-            Some((_, ledger)) => ledger.clone(),
-            None => Arc::new(Ledger::of(pool)),
-        }
     }
 }

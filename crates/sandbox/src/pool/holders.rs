@@ -9,10 +9,10 @@ use drover_api::sandbox::{BatchSandbox, ENDPOINTS_ANNOTATION, SandboxPhase, TASK
 use drover_core::meta::MetaExt;
 use drover_runtime::Undecodable;
 
+use super::sandboxes::PoolSandbox;
 use crate::model::{
     allocation::{Allocation, MAX_POOLED},
     pool_pod::{Holder, PoolPod},
-    state::StateAnnotation,
 };
 
 pub(super) type FoundSandbox = Result<Arc<BatchSandbox>, Arc<Undecodable>>;
@@ -63,8 +63,8 @@ pub(super) struct Holders {
 }
 
 impl Holders {
-    pub(super) fn new(sandboxes: Vec<Arc<BatchSandbox>>) -> Self {
-        let uids = sandboxes.iter().map(|sandbox| sandbox.uid_str().to_owned());
+    pub(super) fn new(sandboxes: Vec<Arc<PoolSandbox>>) -> Self {
+        let uids = sandboxes.iter().map(|it| it.sandbox.uid_str().to_owned());
         Self {
             positions_by_uid: uids.zip(0..).collect(),
             own: sandboxes.into_iter().map(SandboxEntry::new).collect(),
@@ -75,7 +75,7 @@ impl Holders {
     /// Each sandbox with its allocation, if that can be read.
     pub(super) fn allocations(&self) -> impl Iterator<Item = (&BatchSandbox, Option<&Allocation>)> {
         let entries = self.own.iter();
-        entries.map(|entry| (&*entry.sandbox, entry.allocation.as_ref()))
+        entries.map(|entry| (&*entry.parsed.sandbox, entry.parsed.allocation.as_ref()))
     }
 
     /// Counts `pod` for its holder, and returns the pod's state.
@@ -96,7 +96,7 @@ impl Holders {
                 }
                 let entry = self.former.entry(holder.uid.clone());
                 entry
-                    .or_insert_with(|| SandboxEntry::new(sandbox))
+                    .or_insert_with(|| SandboxEntry::new(Arc::new(PoolSandbox::new(sandbox))))
                     .add_pod(pod)
             }
             _ => HeldState::Orphaned,
@@ -112,32 +112,22 @@ impl Holders {
 }
 
 struct SandboxEntry {
-    sandbox: Arc<BatchSandbox>,
-    allocation: Option<Allocation>,
-    stored_state: StateAnnotation,
-    /// The first index at which the allocation lists each pod, by the name of the pod.
-    indexes: HashMap<String, usize>,
+    parsed: Arc<PoolSandbox>,
     pods_in_use: usize,
 }
 
 impl SandboxEntry {
-    fn new(sandbox: Arc<BatchSandbox>) -> Self {
-        let (allocation, stored_state) = Allocation::of(&sandbox);
-        let listed = allocation.as_ref().map_or(&[][..], |lists| &lists.pods);
-        let indexes = listed.iter().cloned().zip(0..listed.len());
+    fn new(parsed: Arc<PoolSandbox>) -> Self {
         Self {
-            sandbox,
-            indexes: indexes.rev().collect(),
-            allocation: allocation.ok(),
-            stored_state,
+            parsed,
             pods_in_use: 0,
         }
     }
 
     /// Counts `pod` for this sandbox, and returns the pod's state.
     fn add_pod(&mut self, pod: &PoolPod) -> HeldState {
-        let (sandbox, allocation) = (&*self.sandbox, self.allocation.as_ref());
-        let index = self.indexes.get(pod.name());
+        let (sandbox, allocation) = (&*self.parsed.sandbox, self.parsed.allocation.as_ref());
+        let index = self.parsed.indexes.get(pod.name());
         let is_released = allocation.is_some_and(|lists| lists.releases(pod.name()));
         let may_run_tasks = sandbox.has_finalizer(TASK_FINALIZER);
         if pod.view.is_finished() {
@@ -159,7 +149,7 @@ impl SandboxEntry {
         }
         if is_released {
             // A pod that is not published has neither a task nor an endpoint.
-            if index.is_none_or(|index| self.stored_state.stopped.contains(index)) {
+            if index.is_none_or(|index| self.parsed.stored_state.stopped.contains(index)) {
                 return HeldState::Released;
             }
             return HeldState::Stopping;
@@ -173,7 +163,7 @@ impl SandboxEntry {
     }
 
     fn into_waiting(self, is_elsewhere: impl Fn(&str) -> bool) -> Option<WaitingSandbox> {
-        let (sandbox, allocation) = (self.sandbox, self.allocation?);
+        let (sandbox, allocation) = (&self.parsed.sandbox, self.parsed.allocation.as_ref()?);
         let replicas = usize::try_from(sandbox.spec.replicas).ok()?;
         let wanted = allocation.wanted(replicas).min(sandbox.max_pods());
         let missing = wanted.saturating_sub(self.pods_in_use);
@@ -183,9 +173,9 @@ impl SandboxEntry {
         let listed = allocation.pods.iter().take(replicas);
         let elsewhere = listed.filter(|pod| !allocation.releases(pod) && is_elsewhere(pod));
         let shortfall = missing.saturating_sub(elsewhere.count());
-        (shortfall > 0).then_some(WaitingSandbox {
-            sandbox,
-            allocation,
+        (shortfall > 0).then(|| WaitingSandbox {
+            sandbox: sandbox.clone(),
+            allocation: allocation.clone(),
             shortfall,
         })
     }

@@ -4,7 +4,6 @@
 //! The reconciler writes only the pool, its pods, their workspaces and their NetworkPolicy, never a sandbox.
 
 mod backoff;
-mod creation_order;
 mod decide;
 mod demand;
 mod grants;
@@ -15,6 +14,7 @@ mod plan;
 mod recycle;
 mod render;
 mod restarter;
+mod sandboxes;
 mod scale;
 mod size;
 mod spec;
@@ -32,11 +32,11 @@ use jiff::Timestamp;
 use kube::{ResourceExt, core::SelectorExt};
 
 use self::{
-    creation_order::CreationOrder,
     decide::Decision,
     metrics::Metrics,
     observe::{Observed, Sources},
     restarter::Restarter,
+    sandboxes::PoolSandboxes,
 };
 use crate::{
     caches::Caches,
@@ -83,7 +83,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
             pods: caches.pool_pods.index_by_controller(),
             workspaces: caches.workspaces.index(|it| it.label(POOL_LABEL)),
             options: Arc::new(options.snapshots.clone()),
-            creation_order: CreationOrder::track(&caches.sandboxes),
+            sandboxes: PoolSandboxes::track(&caches.sandboxes),
             demand,
             restarts: builder.tasks(Restarter { client }),
         },

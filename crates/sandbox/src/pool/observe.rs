@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use drover_api::sandbox::{BatchSandbox, EVICT_LABEL, Pool, REVISION_LABEL};
+use drover_api::sandbox::{EVICT_LABEL, Pool, REVISION_LABEL};
 use drover_core::{
     conditions::{STALLED, is_true},
     meta::MetaExt,
@@ -15,9 +15,9 @@ use drover_runtime::{FieldValidation, Index, Key, Tasks};
 use kube::ResourceExt;
 
 use super::{
-    creation_order::CreationOrder,
     holders::{FoundSandbox, HeldPod, Holders, WaitingSandbox},
     restarter::{RestartAttempt, Restarter},
+    sandboxes::{PoolSandbox, PoolSandboxes},
     spec::ValidatedSpec,
 };
 use crate::{
@@ -42,7 +42,7 @@ pub(super) struct Sources {
     /// The workspaces that were made for the pods of a pool, by the pool's name.
     pub(super) workspaces: Index<Workspace>,
     pub(super) options: Arc<SnapshotOptions>,
-    pub(super) creation_order: CreationOrder,
+    pub(super) sandboxes: PoolSandboxes,
     pub(super) demand: Recorder,
     pub(super) restarts: Arc<Tasks<Restarter>>,
 }
@@ -52,8 +52,7 @@ pub(super) fn observe(pool: Arc<Pool>, sources: &Sources) -> Observed {
     // The background tasks are read before the pods, so that a restart which ends in between
     // does not look as if it had no effect.
     let restarts = sources.restarts.of(&Key::of(&*pool)).into_iter();
-    let mut sandboxes = caches.sandboxes_by_pool.get(&*pool, pool.name());
-    sources.creation_order.sort(&mut sandboxes);
+    let sandboxes = caches.sandboxes_by_pool.get(&*pool, pool.name());
     let reference = pool.spec.snapshot_ref.as_ref();
     let snapshot = reference.and_then(|it| {
         caches
@@ -72,7 +71,7 @@ pub(super) fn observe(pool: Arc<Pool>, sources: &Sources) -> Observed {
             .collect(),
         ledger: caches.ledgers.of(&pool),
         pods: sources.pods.get(&*pool, pool.uid_str()),
-        sandboxes,
+        sandboxes: sources.sandboxes.oldest_first(sandboxes),
         find_sandbox: &|name| caches.sandboxes.lookup(&Key::in_namespace_of(&*pool, name)),
         find_pod: &|name| caches.pool_pods.get(&Key::in_namespace_of(&*pool, name)),
         keys: caches.keys.get(),
@@ -86,7 +85,7 @@ pub(super) struct Inputs<'a> {
     pub(super) ledger: Arc<Ledger>,
     pub(super) pods: Vec<Arc<PoolPod>>,
     /// The sandboxes that take pods from this pool, oldest first.
-    pub(super) sandboxes: Vec<Arc<BatchSandbox>>,
+    pub(super) sandboxes: Vec<Arc<PoolSandbox>>,
     pub(super) running_restarts: HashMap<String, RestartAttempt>,
     /// Finds a holder that is not among `sandboxes`, because its `poolRef` no longer names this
     /// pool.

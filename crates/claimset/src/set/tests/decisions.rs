@@ -13,6 +13,7 @@ use super::{replica, set};
 use crate::{
     set::{
         decide::decide,
+        members::Replica,
         observe::{Observed, is_adoptable},
         plan, status,
     },
@@ -24,7 +25,10 @@ fn plan(observed: &Observed) -> Plan {
 }
 
 fn status(observed: &Observed) -> CNClaimSetStatus {
-    status::status(observed, &decide(observed, &[], START)).unwrap()
+    CNClaimSetStatus {
+        claims: status::bindings(&observed.members, &observed.set),
+        ..status::without_claims(observed, &decide(observed, &[], START)).unwrap()
+    }
 }
 
 fn observe(set: Value, states: &[&str]) -> Observed {
@@ -32,7 +36,11 @@ fn observe(set: Value, states: &[&str]) -> Observed {
         .iter()
         .enumerate()
         .map(|(index, state)| replica(index, state));
-    Observed::new(view(&set), replicas)
+    with_claims(set, replicas)
+}
+
+fn with_claims(set: Value, replicas: impl IntoIterator<Item = Replica>) -> Observed {
+    Observed::new(view(&set), Arc::new(replicas.into_iter().collect()))
 }
 
 fn writes(set: Value, phases: &[&str]) -> Vec<Write> {
@@ -119,7 +127,7 @@ fn a_retry_picks_the_same_name_and_a_terminating_claims_name_renews_the_salt() {
         let mut first = replica(0, phase);
         Arc::make_mut(&mut first.claim).metadata.name =
             both[0].body()["metadata"]["name"].as_str().map(Into::into);
-        let observed = Observed::new(view(&set(2)), [first]);
+        let observed = with_claims(set(2), [first]);
         plan(&observed).writes().cloned().collect::<Vec<_>>()
     };
     assert_eq!(writes_if_first_is("Pending"), both[1..]);
@@ -261,14 +269,15 @@ fn a_migrating_claim_is_deleted_last_of_its_phase_and_is_waited_for() {
 
 #[test]
 fn a_set_is_not_ready_while_a_bound_claim_is_not() {
-    let mut observed = observe(set(1), &["Bound"]);
-    assert_eq!(reason(&observed), "ClaimsBound");
+    assert_eq!(reason(&observe(set(1), &["Bound"])), "ClaimsBound");
+    let mut bound = replica(0, "Bound");
     let unready = serde_json::from_value(json!([{"type": "Ready", "status": "False"}])).unwrap();
-    Arc::make_mut(&mut observed.active[0].claim)
+    Arc::make_mut(&mut bound.claim)
         .status
         .as_mut()
         .unwrap()
         .conditions = unready;
+    let observed = with_claims(set(1), [bound]);
     assert_eq!(reason(&observed), "ClaimsNotReady");
 }
 
@@ -398,7 +407,7 @@ fn a_current_pod_that_has_turned_unready_halts_the_rollout() {
         Timestamp::UNIX_EPOCH,
     )
     .readiness(&unready);
-    let observed = Observed::new(view(&set(2)), replicas);
+    let observed = with_claims(set(2), replicas);
     assert_eq!(plan(&observed).writes().count(), 0);
     assert!(
         status(&observed).conditions[0]
@@ -409,14 +418,34 @@ fn a_current_pod_that_has_turned_unready_halts_the_rollout() {
 
 #[test]
 fn a_claim_whose_pod_has_failed_is_deleted_before_an_outdated_one() {
-    let mut observed = observe(set(1), &["Outdated", "Bound"]);
-    observed.active[1].pod = Some(view(
+    let mut failed = replica(1, "Bound");
+    failed.pod = Some(view(
         &json!({"metadata": {"name": "p"}, "status": {"phase": "Failed"}}),
     ));
+    let observed = with_claims(set(1), [replica(0, "Outdated"), failed]);
     assert!(
         plan(&observed)
             .writes()
             .map(ToString::to_string)
             .eq(["delete CNClaim c1"])
     );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_members_depend_only_on_the_latest_version_of_each_claim(
+        versions in prop::collection::vec((0..5_usize, select(&["Pending", "Bound", "Outdated", "Lost", "Bound migrating"][..])), 0..30),
+    ) {
+        let summary = |versions: Vec<(usize, &str)>| {
+            let observed = with_claims(set(2), versions.into_iter().map(|(index, state)| replica(index, state)));
+            let members = &observed.members;
+            let order = Vec::from_iter(members.in_deletion_order().map(|it| it.claim.metadata.name.clone()));
+            let maps = [members.active.len(), members.inactive.len(), members.unready.len()];
+            (members.bound, members.updated, members.uids_hash, maps, order)
+        };
+        let latest = std::collections::BTreeMap::from_iter(versions.clone());
+        prop_assert_eq!(summary(versions), summary(latest.into_iter().collect()));
+    }
 }

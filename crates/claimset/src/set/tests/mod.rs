@@ -8,7 +8,7 @@ mod rollouts;
 use drover_api::claimset::keys;
 use serde_json::{Value, json};
 
-use super::{decide::FINALIZER, observe::Replica};
+use super::{decide::FINALIZER, members::Replica};
 use crate::testing::view;
 
 fn set(replicas: usize) -> Value {

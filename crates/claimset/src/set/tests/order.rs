@@ -7,7 +7,7 @@ use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 use serde_json::json;
 
 use crate::{
-    set::{observe::Replica, order},
+    set::{members::Replica, order},
     testing::view,
 };
 

@@ -167,3 +167,23 @@ fn a_status_that_cannot_be_stored_is_reported_and_holds_up_no_write() {
     cluster.admit_all().advance(MINUTE).settle();
     assert!(cluster.get("Widget", "w")["status"].is_object());
 }
+
+#[test]
+fn the_costly_part_of_a_status_is_left_out_until_the_write_is_due() {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    static COMPLETIONS: AtomicUsize = AtomicUsize::new(0);
+    let mut cluster = rate_limited(Script {
+        status: |observed, _, _| {
+            StatusUpdate::debounced_with(status(observed), |status: &mut Value| {
+                COMPLETIONS.fetch_add(1, Ordering::Relaxed);
+                status["detail"] = status["count"].clone();
+            })
+        },
+        ..SCALE
+    });
+    assert_eq!(count_to_ten(&mut cluster), 0);
+    assert_eq!(COMPLETIONS.load(Ordering::Relaxed), 1);
+    cluster.advance(Duration::from_secs(1)).settle();
+    assert_eq!(cluster.get("Widget", "w")["status"]["detail"], "10");
+}

@@ -140,7 +140,11 @@ fn a_restarted_pod_stays_held_while_its_command_runs() {
             demand: None,
             ledger: Arc::default(),
             pods: vec![decode(&pod)],
-            sandboxes: vec![decode(&being_deleted(pooled("s", 1)))],
+            sandboxes: Vec::from_iter(
+                vec![decode(&being_deleted(pooled("s", 1)))]
+                    .into_iter()
+                    .map(|it| Arc::new(crate::pool::sandboxes::PoolSandbox::new(it))),
+            ),
             running_restarts: running.iter().cloned().collect(),
             find_sandbox: &|_| None,
             find_pod: &|_| None,
