@@ -70,9 +70,9 @@ spec:
   {{- end }}
   containers:
     - name: check
-      image: {{ include "drover-batch.image" (list . .Values.test.repository .Values.test.digest) | quote }}
+      image: {{ include "drover-batch.image" (list . (.Values.test.repository | default "kubectl-drover") .Values.test.digest) | quote }}
       imagePullPolicy: {{ .Values.image.pullPolicy }}
-      args: {{ list "check" .Chart.Name "--namespace" .Release.Namespace "--release" .Release.Name | toJson }}
+      args: {{ list "check" (include "drover-batch.controller" . | fromYaml).binary "--namespace" .Release.Namespace "--release" .Release.Name | toJson }}
       resources:
         {{- toYaml .Values.resources | nindent 8 }}
       securityContext:

@@ -22,7 +22,7 @@
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "drover-claimset.metadata" (list .) | nindent 2 }}
+  {{- include "drover-claimset.metadata" (list . (dict "drover.dev/controller" $controller.binary)) | nindent 2 }}
   annotations:
     # `kubectl drover check` asks the API server whether the controller has these.
     drover.dev/permissions: {{ include "drover-claimset.roles" . | quote }}

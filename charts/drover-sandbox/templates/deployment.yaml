@@ -22,7 +22,7 @@
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "drover-sandbox.metadata" (list .) | nindent 2 }}
+  {{- include "drover-sandbox.metadata" (list . (dict "drover.dev/controller" $controller.binary)) | nindent 2 }}
   annotations:
     # `kubectl drover check` asks the API server whether the controller has these.
     drover.dev/permissions: {{ include "drover-sandbox.roles" . | quote }}
