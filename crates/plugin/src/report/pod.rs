@@ -7,7 +7,10 @@ use drover_core::{
 };
 use serde::Deserialize;
 
-use super::{ChildIndex, LogSource, Severity, TreeNode, dependencies, startup::Startup};
+use super::{
+    ChildIndex, LogSource, Severity, TreeNode, dependencies,
+    startup::{Problem, Startup},
+};
 use crate::{kind::Kind, object::Object};
 
 pub(super) fn node(object: &Object, lifetime: Lifetime, index: &ChildIndex<'_>) -> TreeNode {
@@ -30,28 +33,18 @@ pub(super) fn node(object: &Object, lifetime: Lifetime, index: &ChildIndex<'_>) 
     let startup = Startup { object, pod, index };
     let is_starting =
         failure.is_none() && health.status == Code::Progressing && !object.is_terminating();
-    let (container, problem, severity) = match is_starting
-        .then(|| startup.obstacle(is_long_running))
-        .flatten()
-    {
-        Some(obstacle) => (obstacle.container, obstacle.message, obstacle.severity),
-        None => {
-            let (container, problem) = reword(&startup, &health.message);
-            let is_blocked = failure.is_some() || unscheduled.is_some();
-            (
-                container,
-                problem,
-                if is_blocked {
-                    Severity::Blocked
-                } else {
-                    Severity::Normal
-                },
-            )
-        }
-    };
+    let is_blocked = failure.is_some() || unscheduled.is_some();
+    let from_events = is_starting
+        .then(|| startup.problem(is_long_running))
+        .flatten();
+    let Problem {
+        container,
+        message,
+        severity,
+    } = from_events.unwrap_or_else(|| reword(&startup, &health.message, is_blocked));
     health.message = match container {
-        Some(container) => format!("container {}: {problem}", container.name),
-        None => problem,
+        Some(container) => format!("container {}: {message}", container.name),
+        None => message,
     };
     let reason = failure.as_ref().map_or("", |failure| &failure.reason);
     let mut node = TreeNode::new(Kind::Pod, object.namespace(), object.name(), health, reason)
@@ -67,18 +60,25 @@ pub(super) fn node(object: &Object, lifetime: Lifetime, index: &ChildIndex<'_>) 
     dependencies::with_unbound_pvcs(node, pod, refusal, index)
 }
 
-/// Returns the container that a health message is about, if any, and the problem in plain words.
-/// `drover-core` has already chosen the container.
-fn reword<'a>(
-    startup: &Startup<'a>,
-    health_message: &str,
-) -> (Option<&'a ContainerStatus>, String) {
+/// Puts a health message into plain words. `drover-core` has already chosen the container that it is about.
+fn reword<'a>(startup: &Startup<'a>, health_message: &str, is_blocked: bool) -> Problem<'a> {
     let about_container = startup.pod.all_container_statuses().find_map(|container| {
         let rest = health_message.strip_prefix(&format!("container {:?} ", container.name))?;
-        let problem = container_problem(startup, container).unwrap_or_else(|| rest.into());
-        Some((Some(container), problem))
+        Some((
+            container,
+            container_problem(startup, container).unwrap_or_else(|| rest.into()),
+        ))
     });
-    about_container.unwrap_or_else(|| (None, health_message.into()))
+    let (container, message) = about_container.unzip();
+    Problem {
+        container,
+        message: message.unwrap_or_else(|| health_message.into()),
+        severity: if is_blocked {
+            Severity::Blocked
+        } else {
+            Severity::Normal
+        },
+    }
 }
 
 fn container_problem(startup: &Startup<'_>, container: &ContainerStatus) -> Option<String> {

@@ -32,15 +32,16 @@ pub(super) struct Startup<'a> {
     pub(super) index: &'a ChildIndex<'a>,
 }
 
-/// What a pod that has not failed is waiting for.
-pub(super) struct Obstacle<'a> {
+/// Why a pod is not healthy.
+pub(super) struct Problem<'a> {
     pub(super) container: Option<&'a ContainerStatus>,
     pub(super) message: String,
     pub(super) severity: Severity,
 }
 
 impl<'a> Startup<'a> {
-    pub(super) fn obstacle(&self, must_be_ready: bool) -> Option<Obstacle<'a>> {
+    /// Returns what a pod that has not failed is waiting for.
+    pub(super) fn problem(&self, must_be_ready: bool) -> Option<Problem<'a>> {
         let probe = |container| self.failing_probe(container, must_be_ready);
         self.failed_setup()
             .or_else(|| self.pod.all_container_statuses().find_map(probe))
@@ -62,7 +63,7 @@ impl<'a> Startup<'a> {
             .then(|| event.text("/message").trim().to_owned())
     }
 
-    fn failed_setup(&self) -> Option<Obstacle<'a>> {
+    fn failed_setup(&self) -> Option<Problem<'a>> {
         let is_set_up = self.object.is_condition_true("PodReadyToStartContainers")
             || self
                 .pod
@@ -70,7 +71,7 @@ impl<'a> Startup<'a> {
                 .any(|it| it.state.waiting.is_none());
         let mut events = self.index.events(self.object).filter(|_| !is_set_up);
         let event = events.find(|event| SETUP_FAILURES.contains(&event.text("/reason")))?;
-        Some(Obstacle {
+        Some(Problem {
             container: None,
             message: event.text("/message").into(),
             severity: Severity::Blocked,
@@ -81,7 +82,7 @@ impl<'a> Startup<'a> {
         &self,
         container: &'a ContainerStatus,
         must_be_ready: bool,
-    ) -> Option<Obstacle<'a>> {
+    ) -> Option<Problem<'a>> {
         if container.ready || !container.state.is_running() {
             return None;
         }
@@ -92,7 +93,7 @@ impl<'a> Startup<'a> {
             _ if must_be_ready => "Readiness probe",
             _ => return None,
         };
-        Some(Obstacle {
+        Some(Problem {
             container: Some(container),
             message: self
                 .latest_event(container, probe)?
@@ -104,7 +105,7 @@ impl<'a> Startup<'a> {
         })
     }
 
-    fn running_init_container(&self) -> Option<Obstacle<'a>> {
+    fn running_init_container(&self) -> Option<Problem<'a>> {
         // A sidecar keeps running, and the next container starts once the sidecar is ready.
         let mut containers = self.pod.status.init_container_statuses.iter();
         let container = containers.rfind(|it| it.state.is_running() && !it.ready)?;
@@ -112,7 +113,7 @@ impl<'a> Startup<'a> {
             return None;
         }
         let since = container.state.started_at()?.0;
-        Some(Obstacle {
+        Some(Problem {
             container: Some(container),
             message: format!(
                 "has been running since {since}, and the other containers wait for this init container"

@@ -1,16 +1,15 @@
-//! The `check` command, which examines the installations of the controllers. [`crate::check`] has the checks.
+//! Reads the objects for the checks of one controller.
 
 use std::time::{Duration, Instant};
 
-use clap::ValueEnum;
 use drover_core::text::error_chain;
 use drover_runtime::leader_info::CONTROLLER_LABEL;
 use futures::{StreamExt, future::try_join_all, stream};
 use jiff::Timestamp;
 use kube::{api::ListParams, core::Selector};
-use serde::Serialize;
 use serde_json::json;
 
+use super::Scope;
 use crate::{
     check::{
         Check, Finding, Verdict, crds,
@@ -18,16 +17,14 @@ use crate::{
         permissions::{self, Permission},
         replicas,
     },
-    cli::Format,
     cluster::Cluster,
     controller::{Controller, Election},
     diagnosis::{Evidence, Query},
     error::Error,
     kind::Kind,
     object::{Fields, Object},
-    render::{Cell, Table},
     report::ChildIndex,
-    target, terminal,
+    target,
 };
 
 /// A new pod leads only once the old leader's Lease has expired, which takes 15 s by default.
@@ -35,96 +32,15 @@ const ELECTION_TIME: Duration = Duration::from_secs(25);
 const REVIEW_CONCURRENCY: usize = 8;
 const RELEASE_LABEL: &str = "app.kubernetes.io/instance";
 
-/// The installations to examine.
-pub(super) struct Scope {
-    /// If this is empty, it stands for the controllers that are installed.
-    pub(super) controllers: Vec<Controller>,
-    /// The namespace of the controllers' Deployments.
-    pub(super) namespace: Option<String>,
-    pub(super) release: Option<String>,
-}
-
-#[derive(Serialize)]
-struct Row {
-    controller: String,
-    #[serde(flatten)]
-    finding: Finding,
-}
-
-pub(super) async fn run(
-    cluster: &Cluster,
-    scope: &Scope,
-    output: Option<Format>,
-) -> Result<(), Error> {
-    let controllers = match &*scope.controllers {
-        [] => Controller::value_variants(),
-        named => named,
-    };
-    let mut rows = Vec::new();
-    for &controller in controllers {
-        let examiner = Examiner {
-            cluster,
-            scope,
-            controller,
-        };
-        let findings = examiner.findings().await?;
-        rows.extend(findings.into_iter().map(|finding| Row {
-            controller: controller.to_string(),
-            finding,
-        }));
-    }
-    let has_controller = rows
-        .iter()
-        .any(|row| matches!(row.finding.check, Check::Leader));
-    if scope.controllers.is_empty() && !has_controller {
-        return Err(Error::NoController);
-    }
-    match output {
-        Some(format) => terminal::print_as(format, &rows)?,
-        None => terminal::print(&table(&rows)?)?,
-    }
-    match rows
-        .iter()
-        .filter(|row| row.finding.result == Verdict::Failed)
-        .count()
-    {
-        0 => Ok(()),
-        failed => Err(Error::ChecksFailed(failed)),
-    }
-}
-
-fn table(rows: &[Row]) -> Result<String, Error> {
-    let mut table = Table::default();
-    table.row(["CONTROLLER", "CHECK", "RESULT", "MESSAGE"].map(Cell::from));
-    for Row {
-        controller,
-        finding,
-    } in rows
-    {
-        let (check, result) = (json!(finding.check), json!(finding.result));
-        table.row(
-            [
-                controller,
-                check.text(""),
-                result.text(""),
-                &finding.message,
-            ]
-            .map(Cell::from),
-        );
-    }
-    table.finish()
-}
-
-/// Reads the objects for the checks of one controller.
-struct Examiner<'a> {
-    cluster: &'a Cluster,
-    scope: &'a Scope,
-    controller: Controller,
+pub(super) struct Examiner<'a> {
+    pub(super) cluster: &'a Cluster,
+    pub(super) scope: &'a Scope,
+    pub(super) controller: Controller,
 }
 
 impl Examiner<'_> {
     /// Returns no findings for a controller that is neither installed nor asked for.
-    async fn findings(&self) -> Result<Vec<Finding>, Error> {
+    pub(super) async fn findings(&self) -> Result<Vec<Finding>, Error> {
         let deployments = self.deployments().await?;
         let mut findings = or_skipped(Check::Crds, self.crds().await)?;
         for deployment in &deployments {
