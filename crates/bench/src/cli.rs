@@ -134,6 +134,10 @@ impl Cli {
                         .filter(|_| is_release)
                         .unwrap_or_default(),
                 };
+                ensure!(
+                    !self.run.resume || !origin.commit.is_empty(),
+                    "--resume needs a release build of committed code, or it could mix builds"
+                );
                 self.run
                     .measure(&workloads, &peers, binaries()?, origin)
                     .await
@@ -258,18 +262,7 @@ fn generate_report() -> Result<()> {
         ["jsonl", "md", "svg"].map(|it| root().join("docs/performance").with_extension(it));
     let results = results::load(&data)?;
     let Origin { machine, commit } = results::common_origin(&results)?;
-    for series in results.iter().filter(|it| it.gave_up_after.is_none()) {
-        let workload = Workload::named(&series.workload)
-            .with_context(|| format!("there is no workload {}", series.workload))?;
-        let runs = schedule::runs(workload, series.size, &series.contender, schedule::REPEATS);
-        ensure!(
-            series.samples.len() >= runs,
-            "{} at {} lacks runs of {}; --resume takes the rest",
-            series.workload,
-            series.size,
-            series.contender
-        );
-    }
+    schedule::ensure_complete(&results)?;
     let text =
         fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
     let parts = text

@@ -81,6 +81,11 @@ impl Contender {
                     "--leader-election-namespace",
                     &env.namespace,
                 ]);
+                if binary == Binary::ClaimSet {
+                    // The floor and the peer leave a released pod draining. With the default delay, Drover would
+                    // end the drains in a long run, but not in a short one.
+                    command.args(["--drain-min-delay=1h", "--drain-timeout=1h"]);
+                }
                 command.env("KUBECONFIG", kubeconfig);
                 command
             }

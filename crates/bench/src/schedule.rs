@@ -6,12 +6,12 @@
 
 use std::{fs, path::Path, process::Command, sync::Arc, thread, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use drover_cluster::{Cluster, Provider};
 use drover_e2e::{TestEnv, manifests, root};
 
 use crate::{
-    Contender, Workload,
+    Contender, WORKLOADS, Workload,
     results::{self, Origin, Series},
 };
 
@@ -57,7 +57,7 @@ pub(crate) fn commit() -> Option<String> {
         String::from_utf8(git.output().ok()?.stdout).ok()
     };
     let commit = git(&["log", "-1", "--format=%h"])?.trim().to_owned();
-    git(&["status", "--porcelain"])?
+    git(&["status", "--porcelain", "--untracked-files=no"])?
         .is_empty()
         .then_some(commit)
 }
@@ -69,8 +69,34 @@ pub(crate) fn runs(workload: &Workload, size: usize, contender: &str, repeats: u
         _ if workload.needs_real_node && (!is_usual || contender == Contender::FLOOR) => 0,
         Contender::DROVER | Contender::FLOOR if is_usual => repeats,
         Contender::DROVER | Contender::FLOOR => 1,
-        _ => is_usual.into(),
+        _ => (size < 10 * workload.size).into(),
     }
+}
+
+/// Fails if `results` lack any run of a whole benchmark. Peers are optional.
+pub(crate) fn ensure_complete(results: &[Series]) -> Result<()> {
+    for workload in &WORKLOADS {
+        let built_in = workload.built_in().map(|_| Contender::BUILT_IN);
+        for contender in [Contender::DROVER, Contender::FLOOR]
+            .into_iter()
+            .chain(built_in)
+        {
+            for size in [workload.size, 10 * workload.size] {
+                let row = (workload.name, size, contender);
+                let series = results
+                    .iter()
+                    .find(|it| (&*it.workload, it.size, &*it.contender) == row);
+                ensure!(
+                    series.is_some_and(|it| it.gave_up_after.is_some())
+                        || series.map_or(0, |it| it.samples.len())
+                            >= runs(workload, size, contender, REPEATS),
+                    "{} at {size} lacks runs of {contender}; --resume takes the rest",
+                    workload.name
+                );
+            }
+        }
+    }
+    Ok(())
 }
 
 impl Schedule<'_> {
@@ -146,9 +172,29 @@ impl Schedule<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::results::tests::series;
 
     #[test]
-    fn only_drover_and_the_floor_repeat_and_run_at_other_sizes() {
+    fn a_missing_row_or_run_is_named() {
+        let mut all = Vec::new();
+        for workload in &WORKLOADS {
+            for contender in ["drover", "floor", "built-in"] {
+                all.extend([workload.size, 10 * workload.size].map(|size| Series {
+                    workload: workload.name.into(),
+                    ..series(contender, size, &[1.0; 3])
+                }));
+            }
+        }
+        ensure_complete(&all).unwrap();
+        let error = |all: &[Series]| ensure_complete(all).unwrap_err().to_string();
+        all.remove(1);
+        assert!(error(&all).starts_with("sandbox/one-pooled at 1000 lacks runs of drover"));
+        all[0].samples.pop();
+        assert!(error(&all).starts_with("sandbox/one-pooled at 100 lacks runs of drover"));
+    }
+
+    #[test]
+    fn only_drover_and_the_floor_repeat_and_run_at_ten_times_the_size() {
         let runs = |name, size| {
             let workload = Workload::named(name).unwrap();
             ["drover", "floor", "built-in", "peer"].map(|it| runs(workload, size, it, 3))

@@ -101,8 +101,8 @@ fn notes(series: &Series, group: &[&Series], groups: &[Vec<&Series>]) -> Vec<Str
         .samples
         .iter()
         .filter_map(|it| it.failed_and_sent_calls);
-    let calls = calls.reduce(|sum, more| [sum[0] + more[0], sum[1] + more[1]]);
-    notes.extend(calls.map(|[failed, sent]| format!("{failed} of {sent} calls failed")));
+    let calls = Vec::from_iter(calls.map(|[failed, sent]| format!("{failed} of {sent}")));
+    notes.extend((!calls.is_empty()).then(|| format!("failed calls: {}", calls.join(", "))));
     let median_latency = series.spread(|sample| sample.median_latency_ms);
     notes.extend(median_latency.map(|it| format!("median latency {} ms", format_value(it.median))));
     if series.contender != Contender::DROVER {

@@ -143,13 +143,15 @@ impl Trial {
 
     /// Waits until the controller stops sending requests, and returns the length of the audit log.
     pub(crate) async fn until_quiet(&self) -> Result<u64> {
-        let (start, mut length) = (Instant::now(), None);
+        let (start, log) = (Instant::now(), self.audit_log()?);
         loop {
-            let now = fs::metadata(self.audit_log()?)?.len();
-            if length.replace(now) == Some(now) || start.elapsed() > QUIET_TIMEOUT {
-                return Ok(now);
-            }
+            let length = fs::metadata(log)?.len();
             tokio::time::sleep(QUIET_PERIOD).await;
+            if requests_since(log, length, &self.env.namespace)?.is_empty()
+                || start.elapsed() > QUIET_TIMEOUT
+            {
+                return Ok(fs::metadata(log)?.len());
+            }
         }
     }
 

@@ -156,24 +156,24 @@ pub async fn assert_reconciles_write_nothing(
         writes_before.iter().any(|write| write.contains("/status")),
         "expected a status write in the audit log: {writes_before:?}"
     );
-    let requeued = controller.reconciles().await?.requeued;
-    for _ in 0..3 {
-        let reconciles = controller.reconciles().await?.all;
-        let touch =
-            json!({"metadata": {"annotations": {"touched": jiff::Timestamp::now().to_string()}}});
-        env.api(kind).patch(name, touch).await?;
-        controller
-            .until_idle_after_reconciles(reconciles + 1.0)
-            .await?;
-    }
+    // A reconcile may requeue until the debounce interval of the last status write has ended.
+    let reconcile_three_times = || async {
+        let requeued = controller.reconciles().await?.requeued;
+        for _ in 0..3 {
+            let reconciles = controller.reconciles().await?.all;
+            let now = jiff::Timestamp::now().to_string();
+            let touch = json!({"metadata": {"annotations": {"touched": now}}});
+            env.api(kind).patch(name, touch).await?;
+            controller
+                .until_idle_after_reconciles(reconciles + 1.0)
+                .await?;
+        }
+        Ok((controller.reconciles().await?.requeued == requeued).then_some(()))
+    };
+    drover_e2e::poll("reconciles that do not requeue", reconcile_three_times).await?;
     assert_eq!(
         audit::writes(&env.cluster, binary, &env.namespace)?,
         writes_before
-    );
-    assert_eq!(
-        controller.reconciles().await?.requeued,
-        requeued,
-        "expected no reconcile to requeue"
     );
     Ok(writes_before)
 }

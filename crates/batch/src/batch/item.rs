@@ -57,6 +57,8 @@ pub(super) struct Item<'a> {
     pub(super) service: Option<&'a ServiceView>,
     /// The pods of all Jobs that have had that name, oldest first.
     pub(super) pods: &'a [Arc<PodView>],
+    /// The result of [`Self::current_job`], which nearly every decision starts from.
+    current_job: Option<&'a JobView>,
     /// How the current run has ended, if its result is not stored yet. `decide` sets this field first.
     pub(super) outcome: Option<JobOutcome>,
 }
@@ -101,16 +103,22 @@ impl<'a> Item<'a> {
         let entries: HashMap<_, _> = entries.iter().map(|entry| (&entry.name, entry)).collect();
         let item = |spec: &'a BatchJob| {
             let child_name = child_name(&observed.batch, &spec.name);
-            Self {
+            let mut item = Self {
                 observed,
                 spec,
                 stored_entry: entries.get(&spec.name).copied(),
                 job: observed.jobs.get(&child_name).map(Arc::as_ref),
                 service: observed.services.get(&child_name).map(Arc::as_ref),
                 pods: observed.pods.get(&child_name).map_or(&[], Vec::as_slice),
+                current_job: None,
                 outcome: None,
                 child_name,
-            }
+            };
+            item.current_job = item.live_job().filter(|job| {
+                job.annotation(RUN_ANNOTATION)
+                    .is_none_or(|run| run == item.run())
+            });
+            item
         };
         observed.job_specs().iter().map(item).collect()
     }
@@ -177,11 +185,10 @@ impl<'a> Item<'a> {
     /// The value of `restart` that identifies the current run.
     pub(super) fn run(&self) -> &'a str {
         let stored = self.stored_entry.map(|entry| &*entry.restart);
-        let of_job = self
-            .live_job()
-            .and_then(|job| job.annotation(RUN_ANNOTATION));
-        let requested = self.requested_run();
-        stored.or(of_job).or(requested).unwrap_or_default()
+        stored
+            .or_else(|| self.live_job()?.annotation(RUN_ANNOTATION))
+            .or_else(|| self.requested_run())
+            .unwrap_or_default()
     }
 
     /// The value of `restart` in the spec, if it is valid. A stop takes precedence over a restart, which stays
@@ -215,9 +222,7 @@ impl<'a> Item<'a> {
     /// The Job of the current run, which includes a Job without a run annotation. A terminating Job is left
     /// out, because its deletion determines how it ends.
     pub(super) fn current_job(&self) -> Option<&'a JobView> {
-        let job = self.live_job()?;
-        let run = job.annotation(RUN_ANNOTATION);
-        run.is_none_or(|run| run == self.run()).then_some(job)
+        self.current_job
     }
 
     /// The pods that `job` controls, oldest first.

@@ -1,5 +1,7 @@
 //! Rolls out a new image with default settings on a real node, while a client calls the pods' Service.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use drover_cluster::images::{NEW, OLD};
 use drover_e2e::{
@@ -35,15 +37,21 @@ async fn roll_out(
         .await?;
     workloads.until(NAME, |it| is_done(it, 1)).await?;
     let rollout = async {
+        let start = Instant::now();
         trial
             .user
             .patch(kind, NAME, with_containers(server_containers(NEW)))
             .await?;
-        workloads.until(NAME, |it| is_done(it, 2)).await
+        workloads.until(NAME, |it| is_done(it, 2)).await?;
+        Ok(start.elapsed())
     };
     let pods = env.api(POD).all().await?;
-    let ((sample, _), calls) = with_traffic(env, NAME, &pods, trial.measure(rollout)).await?;
+    // The time leaves out the client's first calls, which check that every pod answers.
+    let (sample, (time, calls)) = trial
+        .measure(with_traffic(env, NAME, &pods, rollout))
+        .await?;
     Ok(Sample {
+        seconds: time.as_secs_f64(),
         failed_and_sent_calls: Some(calls),
         ..sample
     })

@@ -18,7 +18,7 @@ use drover_runtime::{Failure, FailureReason, WRITES_PER_RECONCILE, Write, names}
 use jiff::Timestamp;
 
 use super::{
-    disruption_budget,
+    disruption_budget, ids,
     members::Replica,
     observe::Observed,
     order, readiness, render,
@@ -141,26 +141,26 @@ fn surplus(observed: &Observed, replicas: usize, surge: usize) -> Vec<&Replica> 
         return Vec::new();
     }
     let members = &*observed.members;
-    let pending = members.unready.values().filter(|it| !it.claim.is_ready());
-    let mut pending = Vec::from_iter(pending.map(|it| &*members.active[it.claim.name()]));
-    order::sort(&mut pending);
-    let kept: HashSet<_> = pending
-        .iter()
-        .rev()
-        .take(kept_pending)
-        .map(|it| it.claim.name())
-        .collect();
-    let is_candidate = |replica: &&Replica| !kept.contains(replica.claim.name());
-    if !observed.spreads_over_zones() {
-        return members
-            .in_deletion_order()
-            .filter(is_candidate)
-            .take(count)
-            .collect();
+    if observed.spreads_over_zones() {
+        let mut all = Vec::from_iter(members.active.values().map(Arc::as_ref));
+        order::sort(&mut all);
+        let kept = last_pending(&all, kept_pending);
+        all.retain(|it| !kept.contains(it.claim.name()));
+        all.truncate(count);
+        return all;
     }
-    let mut all = Vec::from_iter(members.active.values().map(Arc::as_ref));
-    order::sort(&mut all);
-    all.into_iter().filter(is_candidate).take(count).collect()
+    let mut unready = Vec::from_iter(members.unready.values().map(Arc::as_ref));
+    order::sort(&mut unready);
+    let kept = last_pending(&unready, kept_pending);
+    let candidates = members.in_deletion_order();
+    let candidates = candidates.filter(|it| !kept.contains(it.claim.name()));
+    candidates.take(count).collect()
+}
+
+/// The names of the last `count` pending claims of `sorted`.
+fn last_pending<'a>(sorted: &[&'a Replica], count: usize) -> HashSet<&'a str> {
+    let pending = sorted.iter().rev().filter(|it| !it.claim.is_ready());
+    pending.take(count).map(|it| it.claim.name()).collect()
 }
 
 /// Adds the adoptions, deletions or creates that bring the set to `target` claims.
@@ -187,7 +187,7 @@ fn scale<'a>(
         return changes.delete.extend(deletable.map(|it| &*it.claim));
     }
     if let Ok(template) = &spec.template {
-        let ids = unused_ids(observed, target - observed.members.active.len());
+        let ids = ids::unused(observed, target - observed.members.active.len());
         if is_any_name_taken(&ids, observed, failures) {
             // The salt is an annotation of the set that goes into the IDs, so a new salt gives other names.
             changes.patches.push(names::renew_salt(set));
@@ -221,27 +221,6 @@ fn accept_outdated(observed: &Observed, replicas: usize) -> Vec<Write> {
         .filter(|(claim, desired)| claim.annotation(keys::ACCEPTS_OUTDATED_ANNOTATION) != *desired)
         .map(|(claim, desired)| Write::annotate(claim, keys::ACCEPTS_OUTDATED_ANNOTATION, desired))
         .take(WRITES_PER_RECONCILE)
-        .collect()
-}
-
-/// The instance IDs for `count` new claims. They are the first unused ones of a fixed sequence, so a retry
-/// picks the same IDs.
-fn unused_ids(observed: &Observed, count: usize) -> Vec<String> {
-    if count == 0 {
-        return Vec::new();
-    }
-    let set = &*observed.set;
-    let is_used = |id: &str| {
-        observed
-            .members
-            .active
-            .contains_key(&*render::claim_name(set, id))
-    };
-    let mut chosen = HashSet::new();
-    (0_u64..)
-        .map(|position| names::suffix([set.uid_str(), names::salt(set), &position.to_string()]))
-        .filter(|id| !is_used(id) && chosen.insert(id.clone()))
-        .take(count.min(WRITES_PER_RECONCILE))
         .collect()
 }
 

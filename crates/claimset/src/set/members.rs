@@ -9,12 +9,12 @@ use std::{
     sync::Arc,
 };
 
-use drover_api::claimset::{CNClaim, ClaimPhase, keys};
+use drover_api::claimset::{CNClaim, CNClaimSet, ClaimPhase, keys};
 use drover_core::meta::MetaExt;
 use drover_runtime::{Cache, Key, names};
 use parking_lot::Mutex;
 
-use super::order;
+use super::{ids::UsedIds, order};
 use crate::model::{PoolPod, claim::has_ended};
 
 /// A claim of a set.
@@ -149,9 +149,15 @@ impl PartialEq for InDeletionOrder {
 
 impl Eq for InDeletionOrder {}
 
+#[derive(Default)]
+struct Tracked {
+    members: Arc<Members>,
+    used_ids: UsedIds,
+}
+
 /// The members of all sets, by the set's namespace and UID.
 #[derive(Clone, Default)]
-pub(super) struct MembersBySet(Arc<Mutex<HashMap<Key, Arc<Members>>>>);
+pub(super) struct MembersBySet(Arc<Mutex<HashMap<Key, Tracked>>>);
 
 impl MembersBySet {
     pub(super) fn track(claims: &Cache<CNClaim>, pods: &Cache<PoolPod>) -> Self {
@@ -167,6 +173,9 @@ impl MembersBySet {
                     .and_then(|name| pod_cache.get(&Key::in_namespace_of(&**claim, name)));
                 sets.insert(claim, pod);
             }
+            if let Some(claim) = old {
+                sets.release_id_if_inactive(claim);
+            }
         });
         let sets = tracked.clone();
         pods.on_change(move |old, new| {
@@ -178,10 +187,24 @@ impl MembersBySet {
         tracked
     }
 
-    /// Returns the members as they are now. That takes constant time.
-    pub(super) fn of(&self, set: &impl MetaExt) -> Arc<Members> {
+    /// Returns the members as they are now, and the position of the set's first unused ID.
+    pub(super) fn of(&self, set: &CNClaimSet) -> (Arc<Members>, u64) {
         let key = Key::in_namespace_of(set, set.uid_str());
-        self.0.lock().get(&key).cloned().unwrap_or_default()
+        match self.0.lock().get_mut(&key) {
+            Some(Tracked { members, used_ids }) => {
+                (members.clone(), used_ids.first_unused(set, members))
+            }
+            None => Default::default(),
+        }
+    }
+
+    fn release_id_if_inactive(&self, claim: &CNClaim) {
+        if let Some(key) = set_key(claim)
+            && let Some(tracked) = self.0.lock().get_mut(&key)
+            && !tracked.members.active.contains_key(claim.name())
+        {
+            tracked.used_ids.release(claim.name());
+        }
     }
 
     fn insert(&self, claim: &Arc<CNClaim>, pod: Option<Arc<PoolPod>>) {
@@ -195,16 +218,18 @@ impl MembersBySet {
 
     /// Edits the members of the set that controls `claim`. They are copied only if a reconcile still uses them.
     fn edit(&self, claim: &CNClaim, edit: impl FnOnce(&mut Members)) {
-        let Some(set) = claim.controller() else {
-            return;
-        };
-        let (key, mut sets) = (Key::in_namespace_of(claim, &set.uid), self.0.lock());
-        let members = Arc::make_mut(sets.entry(key.clone()).or_default());
+        let Some(key) = set_key(claim) else { return };
+        let mut sets = self.0.lock();
+        let members = Arc::make_mut(&mut sets.entry(key.clone()).or_default().members);
         edit(members);
         if members.active.is_empty() && members.inactive.is_empty() {
             sets.remove(&key);
         }
     }
+}
+
+fn set_key(claim: &CNClaim) -> Option<Key> {
+    Some(Key::in_namespace_of(claim, &claim.controller()?.uid))
 }
 
 fn pod_name(claim: &CNClaim) -> Option<&str> {

@@ -3,6 +3,7 @@
 
 mod decide;
 mod disruption_budget;
+mod ids;
 mod members;
 mod observe;
 mod order;

@@ -26,6 +26,8 @@ pub(super) struct Sources {
 pub(super) struct Observed {
     pub(super) set: Arc<CNClaimSet>,
     pub(super) members: Arc<Members>,
+    /// The position in the set's [sequence of IDs](super::ids) before which every ID is in use.
+    pub(super) first_unused_id: u64,
     /// The namespace's claims that a set has created and that have no controller.
     pub(super) orphans: Vec<Arc<CNClaim>>,
     /// Selects the claims that this process binds to pods. It is `None` with `--binder=false`.
@@ -40,6 +42,7 @@ impl Observed {
         Self {
             set,
             members,
+            first_unused_id: 0,
             orphans: Vec::new(),
             binder_shard: None,
             idle_pods: Vec::new(),
@@ -66,11 +69,13 @@ impl Observed {
 }
 
 pub(super) fn observe(set: Arc<CNClaimSet>, sources: &Sources) -> Observed {
+    let (members, first_unused_id) = sources.members.of(&set);
     let mut observed = Observed {
+        first_unused_id,
         orphans: sources.orphans.all(&*set),
         binder_shard: sources.binder_shard.clone(),
         are_nodes_watched: sources.nodes.is_some(),
-        ..Observed::new(set.clone(), sources.members.of(&*set))
+        ..Observed::new(set.clone(), members)
     };
     if let Some(nodes) = sources
         .nodes
@@ -82,7 +87,7 @@ pub(super) fn observe(set: Arc<CNClaimSet>, sources: &Sources) -> Observed {
     observed
 }
 
-/// Adds the zones of the claims and the idle pods. Unlike the rest of a reconcile, that takes time for each of them.
+/// Adds the zones of the claims and the idle pods. That takes time for each of them.
 fn read_zones(observed: &mut Observed, nodes: &Cache<NodeView>, idle_pods: Vec<Arc<PoolPod>>) {
     let zone_of = |pod: &PoolPod| {
         let node = nodes.get(&Key::in_namespace_of(pod, &pod.view.spec.node_name))?;

@@ -38,7 +38,8 @@ pub(super) fn for_new_claims<'a>(
             zones.entry(&idle.zone).or_default().idle_pods += 1;
         }
     }
-    for replica in observed.members.active.values() {
+    let replicas = observed.members.active.values();
+    for replica in replicas.take_while(|_| observed.spreads_over_zones()) {
         let Some(zone) = &replica.zone else { continue };
         let counts = zones.entry(zone).or_default();
         counts.claims += usize::from(replica.claim.phase() != ClaimPhase::Outdated);

@@ -94,7 +94,7 @@ struct ReconcileResult {
     /// Whether a failure of this or an earlier reconcile waits for its retry.
     is_failing: bool,
     has_written: bool,
-    /// The CPU time of the last round's decision.
+    /// The CPU time of the last round's decision, and of comparing its status with the stored one.
     cpu: Duration,
 }
 

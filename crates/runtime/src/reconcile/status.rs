@@ -19,6 +19,7 @@ use crate::{
     error::retry_after,
     reasons::FAILED_UPDATE_STATUS,
     spec::LIMIT_EXCEEDED,
+    status_update::NewStatus,
     write::{RETRY, WriteTarget},
 };
 
@@ -52,6 +53,11 @@ impl StatusState {
     pub(super) fn warning(&self) -> Option<Cause> {
         self.refusal.clone()
     }
+}
+
+struct DueStatus<K> {
+    status: Box<dyn NewStatus<K>>,
+    bytes: usize,
 }
 
 /// Writes the statuses of one controller.
@@ -115,41 +121,58 @@ impl<K: View> StatusStore<K> {
         state: &mut StatusState,
         outcome: &mut ReconcileResult,
     ) -> Result<(), status::Error> {
-        let start = self.clock.instant();
+        let (start, cpu_before) = (self.clock.instant(), self.clock.cpu_time());
+        let due = self.due_status(object, update, state, outcome);
+        outcome.cpu += self.clock.cpu_time().saturating_sub(cpu_before);
+        if let Some(DueStatus { status, bytes }) = due? {
+            outcome.has_written = true;
+            status.write(&self.objects, &self.writer, object).await?;
+            state.debounce_until = Some(self.debounce_until(&Key::of(object), bytes, start));
+        }
+        Ok(())
+    }
+
+    /// Returns the status if it has to be written now. If it is debounced, the object is requeued instead.
+    fn due_status(
+        &self,
+        object: &K,
+        update: StatusUpdate<K>,
+        state: &StatusState,
+        outcome: &mut ReconcileResult,
+    ) -> serde_json::Result<Option<DueStatus<K>>> {
+        let now = self.clock.instant();
         let is_debounced = self.is_rate_limited
-            && state.debounce_until.is_some_and(|until| until > start)
+            && state.debounce_until.is_some_and(|until| until > now)
             && update
                 .debounce
                 .is_some_and(|(new, stored)| self.pruned(stored(object)) == self.pruned(Some(new)));
         if is_debounced && update.is_costly {
             outcome.requeue_by(state.debounce_until);
-            return Ok(());
+            return Ok(None);
         }
         let Some(status) = update
             .status
             .map(|status| status())
             .filter(|it| !it.is_stored_in(object))
         else {
-            return Ok(());
+            return Ok(None);
         };
         // A status is serialized only when its write is due, so that its size does not add to each reconcile. If the
         // CRD prunes fields, only the JSON shows whether there is anything to write.
         if is_debounced && !self.writer.has_schema_limits() {
             outcome.requeue_by(state.debounce_until);
-            return Ok(());
+            return Ok(None);
         }
         let [old, new] = status.old_and_new(object)?;
         if !self.differ(&old, &new, update.ignored_field)? {
-            return Ok(());
+            return Ok(None);
         }
         if is_debounced {
             outcome.requeue_by(state.debounce_until);
-            return Ok(());
+            return Ok(None);
         }
-        outcome.has_written = true;
-        status.write(&self.objects, &self.writer, object).await?;
-        state.debounce_until = Some(self.debounce_until(&Key::of(object), new.len(), start));
-        Ok(())
+        let bytes = new.len();
+        Ok(Some(DueStatus { status, bytes }))
     }
 
     /// Whether two statuses differ in anything that the installed CRD stores, apart from the field

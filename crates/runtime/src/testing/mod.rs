@@ -85,7 +85,7 @@ impl Cluster {
         Self::start(false, register)
     }
 
-    /// Like [`new`](Self::new), but statuses are debounced and reconciles are rate-limited, as in production.
+    /// Like [`new`](Self::new), but statuses are debounced, as in production.
     pub fn rate_limited(register: impl FnOnce(&mut Manager)) -> Self {
         Self::start(true, register)
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Such reconciles may take one part in this many of a CPU.
+/// An object owes this many times the CPU time of its reconcile, which limits such reconciles to 1/50 of a CPU.
 const CPU_SHARE: u32 = 50;
 /// An object waits only once it owes more than this.
 const ALLOWANCE: Duration = Duration::from_secs(2);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use drover_api::claimset::{CNClaim, CNClaimSetStatus, keys};
-use drover_core::conditions;
+use drover_core::{conditions, meta::MetaExt};
 use drover_runtime::{Plan, Verb, Write, testing::START};
 use jiff::Timestamp;
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
@@ -448,4 +448,28 @@ proptest! {
         let latest = std::collections::BTreeMap::from_iter(versions.clone());
         prop_assert_eq!(summary(versions), summary(latest.into_iter().collect()));
     }
+}
+
+#[test]
+fn a_surplus_surge_claim_is_taken_from_the_zone_with_the_most_claims() {
+    let claims = [
+        ("Outdated", "a"),
+        ("Outdated", "a"),
+        ("Outdated", "b"),
+        ("Surge", "a"),
+        ("Surge", "b"),
+    ];
+    let replicas = claims
+        .iter()
+        .enumerate()
+        .map(|(index, (state, zone))| Replica {
+            zone: Some((*zone).to_owned()),
+            ..replica(index, state)
+        });
+    let mut set = set(3);
+    set["spec"]["spreadOverZones"] = true.into();
+    let mut observed = with_claims(set, replicas);
+    observed.are_nodes_watched = true;
+    let deleted = decide(&observed, &[], START).changes.delete;
+    assert_eq!(Vec::from_iter(deleted.iter().map(|it| it.name())), ["c3"]);
 }

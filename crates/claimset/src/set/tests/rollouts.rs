@@ -115,3 +115,19 @@ fn a_set_spreads_over_the_zones_that_have_pods_when_it_scales_out_and_in() {
     test.patch("s", json!({"spec": {"replicas": 3}})).settle();
     assert_eq!(zones(&test), "abc");
 }
+
+/// A restarted controller searches the sequence of IDs from its beginning, and must pick the same names.
+#[test]
+fn new_claims_get_the_first_unused_names_after_a_scale_in() {
+    let mut test = Fixture::with_flags(&[]);
+    let names = |test: &Fixture| {
+        let claims = test.cluster.all("CNClaim");
+        Vec::from_iter(claims.iter().map(|it| it["metadata"]["name"].clone()))
+    };
+    test.add("CNClaimSet", "s", [set(4)]).settle();
+    let first = names(&test);
+    test.patch("s", json!({"spec": {"replicas": 1}})).settle();
+    assert_eq!(names(&test).len(), 1);
+    test.patch("s", json!({"spec": {"replicas": 4}})).settle();
+    assert_eq!(names(&test), first);
+}
