@@ -162,6 +162,8 @@ async fn granted_permissions(
 ) -> Result<BTreeSet<String>> {
     // An admission plugin checks the permission on finalizers, so no request for it is logged.
     values["rbac"] = json!({"aggregateTo": {"view": false}, "ownerFinalizers": false});
+    // The roles for `helm test` belong to another ServiceAccount.
+    values["test"] = json!({"enabled": false});
     let rendered = charts::helm(
         &env.cluster,
         &["template", &format!("charts/{}", binary.name())],

@@ -140,8 +140,8 @@ async fn the_optional_values_reach_objects_that_the_api_server_accepts(env: Test
         let objects = manifests::parse(&helm(&env.cluster, &args, &values).await?)?;
         for object in &objects {
             assert_eq!(object.label("team"), "a", "{object}");
-            // The API server looks up a binding's role, which a dry run does not create.
-            if !object.text("/kind").ends_with("Binding") {
+            // The API server looks up a binding's role and a pod's ServiceAccount, which a dry run does not create.
+            if !object.text("/kind").ends_with("Binding") && object["kind"] != "Pod" {
                 manifests::dry_run(&env.cluster.client(), &env.namespace, object).await?;
             }
         }
