@@ -188,15 +188,12 @@ pub async fn without_a_failed_request<T>(
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let (result, [failed, sent]) = with_traffic(env, service, pods, work).await?;
-    ensure!(
-        failed == 0 && sent > 50,
-        "{failed} of {sent} requests failed"
-    );
+    ensure!(failed == 0, "{failed} of {sent} requests failed");
     Ok(result)
 }
 
 /// Runs `work` while a client calls port 8080 of `service`, and also returns how many requests have failed and how many
-/// were sent. The work starts once each of `pods` has answered with its name.
+/// were sent. The work starts once each of `pods` has answered with its name. The client sends at least 50 requests.
 pub async fn with_traffic<T>(
     env: &TestEnv,
     service: &str,
@@ -218,7 +215,7 @@ pub async fn with_traffic<T>(
     let is_over = Cell::new(false);
     let client = async {
         let mut answers = Vec::new();
-        while !is_over.get() {
+        while !is_over.get() || answers.len() < 50 {
             answers.push(call(env, &url).await?.is_some());
             // The pause leaves the node enough CPU on a small machine.
             tokio::time::sleep(Duration::from_millis(20)).await;

@@ -71,7 +71,7 @@ fn an_object_without_health_is_still_listed() {
         results(&input)[0],
         json!({"kind": "AllowList", "name": "7", "status": null, "message": "it has no status to assess"})
     );
-    let table = "KIND        NAME   HEALTH     MESSAGE\nAllowList   7      -\nPod         p      Degraded   né\n";
+    let table = "KIND        NAME   HEALTH     MESSAGE\nAllowList   7      -          it has no status to assess\nPod         p      Degraded   né\n";
     assert_eq!(drover(&["health", "-f", "-"], input).stdout, table);
 }
 
