@@ -63,7 +63,9 @@ impl<'a> Processes<'a> {
             .env("PATH", self.tools.path_variable())
             // The components are Go programs with small heaps. Collecting garbage less often costs
             // some memory, and saves CPU time, which is what limits the tests.
-            .env("GOGC", "400");
+            .env("GOGC", "400")
+            // With 50,000 pods, the API server would otherwise grow past 16 GiB.
+            .env("GOMEMLIMIT", "8GiB");
         Ok(command)
     }
 
