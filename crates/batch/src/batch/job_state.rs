@@ -123,7 +123,13 @@ fn unfinished_state(
         Some(_) if has_started => JobPhase::Active,
         Some(_) => JobPhase::Waiting,
     };
+    // Later decisions read these causes back from the entry: a Job is deleted for a rerun only while its cause is
+    // stored, and the start timeout begins when `SchedulingGated` is replaced. The batch's conditions report the failure.
+    let must_stay_stored = |cause: &Cause| {
+        item.outcome_kind() == Some(OutcomeKind::Rerun) || cause.reason == reasons::SCHEDULING_GATED
+    };
     let cause = match context.failure {
+        _ if waits_for.as_ref().is_some_and(must_stay_stored) => waits_for,
         Some(failure) if is_job_refused(failure) => {
             Some(Cause::new(reasons::JOB_REFUSED, &failure.cause.message))
         }

@@ -222,3 +222,27 @@ fn the_refusals_of_other_writes_do_not_use_up_the_retries_of_refused_jobs() {
             .is_some()
     );
 }
+
+#[test]
+fn a_refused_delete_of_a_job_that_runs_again_keeps_its_backoff() {
+    let retried = |field, value| {
+        let limits = json!({"limits": {"memory": "100Mi"}});
+        let world = one_job().set("template/spec/containers/0/resources", limits);
+        world.set(field, value).settle()
+    };
+    let retry = || retried("retry", json!({"limit": 1, "delaySeconds": 0}));
+    let more_memory = retried("onOutOfMemory", json!({"max": "1Gi"}));
+    for (world, reason) in [
+        (retry().exit("x", 1, ""), "BackOff"),
+        (evicted(retry(), 0), EVICTED),
+        (more_memory.run_out_of_memory("x"), "OutOfMemory"),
+    ] {
+        let world = world.refusing(Verb::Delete, "Job", 403, "no").settle();
+        assert_eq!(world.requested("DELETE jobs"), ["b-x"]);
+        assert_eq!(world.entry().reason, reason);
+        assert!(world.status().message.contains("cannot delete"));
+
+        let world = world.admitting_all().wait(60).settle();
+        assert_eq!(world.requested("DELETE jobs"), ["b-x"]);
+    }
+}

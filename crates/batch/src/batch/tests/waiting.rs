@@ -71,3 +71,16 @@ fn the_start_timeout_counts_from_when_a_scheduling_gate_opens() {
     assert_eq!(waiting.phases(), [JobPhase::Active]);
     assert_eq!(waiting.at(1060).settle().entry().reason, "StartTimeout");
 }
+
+#[test]
+fn a_refused_service_does_not_make_the_time_behind_a_scheduling_gate_count() {
+    let ports = json!([{"containerPort": 80}]);
+    let gated = with_job(json!({"active": 1}))
+        .set("template/spec/containers/0/ports", ports)
+        .refusing(Verb::Create, "Service", 403, "no")
+        .with_pod(0, unscheduled("SchedulingGated"))
+        .at(500)
+        .settle();
+    let admitted = gated.at(1000).with_pod(0, unscheduled("Unschedulable"));
+    assert_eq!(admitted.settle().phases(), [JobPhase::Active]);
+}
