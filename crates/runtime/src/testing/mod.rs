@@ -82,20 +82,23 @@ pub struct Cluster {
 impl Cluster {
     /// Starts the controllers that `register` adds. Their statuses are not debounced.
     pub fn new(register: impl FnOnce(&mut Manager)) -> Self {
-        Self::start(false, register)
+        Self::start(Clock::manual(START), false, register)
     }
 
     /// Like [`new`](Self::new), but statuses are debounced, as in production.
     pub fn rate_limited(register: impl FnOnce(&mut Manager)) -> Self {
-        Self::start(true, register)
+        Self::start(Clock::manual(START), true, register)
     }
 
-    fn start(is_rate_limited: bool, register: impl FnOnce(&mut Manager)) -> Self {
+    pub(crate) fn start(
+        clock: Clock,
+        is_rate_limited: bool,
+        register: impl FnOnce(&mut Manager),
+    ) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build();
         let runtime = runtime.expect("tokio starts");
-        let clock = Clock::manual(START);
         let (server, connect) = Server::start(clock.clone());
         let (reconcilers, metrics) = runtime.block_on(async {
             let manager = Manager::in_memory(

@@ -1,6 +1,7 @@
 //! The reconcile loop and the write executor, against the in-memory API server.
 
 mod failures;
+mod noops;
 mod statuses;
 mod tasks;
 mod watches;
