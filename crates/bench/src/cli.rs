@@ -33,6 +33,9 @@ pub struct Cli {
     binaries: Option<PathBuf>,
 }
 
+/// The results do not record the floor's concurrency, so all saved results must have this one.
+const FLOOR_CONCURRENCY: usize = 16;
+
 #[derive(Subcommand)]
 enum Command {
     /// Measure the memory and requests of idle controllers
@@ -69,7 +72,7 @@ struct Run {
     #[arg(long)]
     repeats: Option<NonZeroUsize>,
     /// The concurrency of the floor, a client that sends only the minimum writes; 0 skips the floor
-    #[arg(long, value_name = "N", default_value = "16")]
+    #[arg(long, value_name = "N", default_value_t = FLOOR_CONCURRENCY)]
     floor: usize,
     /// Give up on a contender whose run, including its preparation, takes longer than this
     #[arg(long, value_name = "SECONDS", default_value = "900")]
@@ -149,6 +152,10 @@ impl Cli {
 impl Run {
     /// Returns the workloads and the peers that the arguments select.
     fn choose(&self) -> Result<(Vec<&'static Workload>, Vec<Contender>)> {
+        ensure!(
+            self.save.is_none() || [0, FLOOR_CONCURRENCY].contains(&self.floor),
+            "--save needs --floor {FLOOR_CONCURRENCY} or 0, so that saved results can be compared"
+        );
         let mut workloads: Vec<&Workload> = WORKLOADS.iter().collect();
         if let Some(unknown) = self
             .workloads
@@ -214,7 +221,7 @@ impl Run {
         self.save
             .iter()
             .try_for_each(|file| results::save(file, &[]))?;
-        let resumed = self.save.as_deref().filter(|_| self.resume);
+        let earlier = self.save.as_deref().map(results::load).transpose()?;
         let schedule = Schedule {
             binaries: &binaries,
             origin,
@@ -225,7 +232,8 @@ impl Run {
             },
             limit: Duration::from_secs(self.limit),
             file: self.save.as_deref(),
-            earlier: resumed.map(results::load).transpose()?.unwrap_or_default(),
+            earlier: earlier.unwrap_or_default(),
+            resume: self.resume,
         };
         let mut all = Vec::new();
         for workload in workloads {
@@ -319,6 +327,7 @@ mod tests {
             ),
             (&["batch", "--peer=/bin/go --b=c"], "NAME takes"),
             (&["--resume"], "--save"),
+            (&["--save=a", "--floor=1"], "needs --floor 16"),
         ] {
             assert!(
                 choose(args).unwrap_err().to_string().contains(cause),

@@ -59,6 +59,9 @@ pub(crate) struct Series {
     pub(crate) origin: Origin,
     /// The timeout in seconds, if a run exceeded it.
     pub(crate) gave_up_after: Option<u64>,
+    /// The error of each run that failed, such as by losing its Lease. A later run of the same origin keeps these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) failures: Vec<String>,
     pub(crate) samples: Vec<Sample>,
 }
 
@@ -161,6 +164,7 @@ pub(crate) mod tests {
                 commit: "abc".into(),
             },
             gave_up_after: None,
+            failures: Vec::new(),
             samples,
         }
     }

@@ -11,7 +11,7 @@ use drover_cluster::{Cluster, Provider};
 use drover_e2e::{TestEnv, manifests, root};
 
 use crate::{
-    Contender, WORKLOADS, Workload,
+    Contender, Sample, WORKLOADS, Workload,
     results::{self, Origin, Series},
 };
 
@@ -25,8 +25,10 @@ pub(crate) struct Schedule<'a> {
     pub(crate) limit: Duration,
     /// The file in which the results are saved after each run.
     pub(crate) file: Option<&'a Path>,
-    /// The results of an interrupted benchmark, which are not measured again.
+    /// The results that the file had at the start.
     pub(crate) earlier: Vec<Series>,
+    /// Whether to skip the runs that `earlier` has.
+    pub(crate) resume: bool,
 }
 
 pub(crate) async fn new_env(provider: &Provider, binaries: &Path) -> Result<TestEnv> {
@@ -36,15 +38,31 @@ pub(crate) async fn new_env(provider: &Provider, binaries: &Path) -> Result<Test
 }
 
 pub(crate) fn machine() -> Result<String> {
-    let processors = fs::read_to_string("/proc/cpuinfo")?;
-    let model = processors
-        .lines()
-        .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-    let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
     Ok(format!(
-        "{model}, {} cores",
+        "{}, {} cores",
+        processor(&fs::read_to_string("/proc/cpuinfo")?),
         thread::available_parallelism()?
     ))
+}
+
+/// Describes the first processor. Virtual machines give several generations one name, so the numbers are included.
+fn processor(cpuinfo: &str) -> String {
+    let fields = [
+        "model name",
+        "cpu family",
+        "model",
+        "CPU implementer",
+        "CPU part",
+    ];
+    let value = |field| {
+        let mut pairs = cpuinfo.lines().filter_map(|line| line.split_once(": "));
+        let (_, value) = pairs.find(|(key, _)| key.trim() == field)?;
+        Some(match field {
+            "model name" => value.to_owned(),
+            _ => format!("{field} {value}"),
+        })
+    };
+    Vec::from_iter(fields.into_iter().filter_map(value)).join(", ")
 }
 
 /// Returns the last commit that has changed anything but the docs, or `None` if there are such changes since.
@@ -124,7 +142,7 @@ impl Schedule<'_> {
         Ok(all.into_iter().map(|(_, series)| series).collect())
     }
 
-    /// Returns the series of an interrupted benchmark, or an empty one.
+    /// Returns the series to which the runs are added.
     fn series(&self, workload: &Workload, size: usize, contender: &Contender) -> Series {
         let new = Series {
             workload: workload.name.into(),
@@ -134,7 +152,11 @@ impl Schedule<'_> {
             ..Series::default()
         };
         let is_same = |it: &&Series| it.has_same_row(&new) && it.origin == new.origin;
-        self.earlier.iter().find(is_same).cloned().unwrap_or(new)
+        match self.earlier.iter().find(is_same).cloned() {
+            Some(earlier) if self.resume => earlier,
+            Some(Series { failures, .. }) => Series { failures, ..new },
+            None => new,
+        }
     }
 
     async fn run_once(
@@ -149,23 +171,31 @@ impl Schedule<'_> {
             Provider::Simulated
         };
         let env = new_env(&provider, self.binaries).await?;
-        let sample = workload
-            .run(env, contender, series.size, self.limit)
-            .await?;
-        let outcome = sample
+        let result = workload.run(env, contender, series.size, self.limit).await;
+        self.record(series, result)
+    }
+
+    /// Adds the result of a run to `series`, and saves the series. The error of a failed run is also returned.
+    fn record(&self, series: &mut Series, result: Result<Option<Sample>>) -> Result<()> {
+        match &result {
+            Ok(Some(sample)) => series.samples.push(sample.clone()),
+            Ok(None) => series.gave_up_after = Some(self.limit.as_secs()),
+            // The further lines are the controller's log.
+            Err(error) => series
+                .failures
+                .extend(error.to_string().lines().next().map(String::from)),
+        }
+        if let Some(file) = self.file {
+            results::save(file, std::slice::from_ref(series))?;
+        }
+        let outcome = result?
             .as_ref()
             .map_or(Ok("did not end".into()), serde_json::to_string)?;
         eprintln!(
             "{} at {}, {}: {outcome}",
-            workload.name, series.size, series.contender
+            series.workload, series.size, series.contender
         );
-        match sample {
-            Some(sample) => series.samples.push(sample),
-            None => series.gave_up_after = Some(self.limit.as_secs()),
-        }
-        self.file
-            .iter()
-            .try_for_each(|file| results::save(file, std::slice::from_ref(series)))
+        Ok(())
     }
 }
 
@@ -191,6 +221,41 @@ mod tests {
         assert!(error(&all).starts_with("sandbox/one-pooled at 1000 lacks runs of drover"));
         all[0].samples.pop();
         assert!(error(&all).starts_with("sandbox/one-pooled at 100 lacks runs of drover"));
+    }
+
+    #[test]
+    fn a_failed_run_stays_in_the_results_when_a_later_one_passes() {
+        for resume in [false, true] {
+            let directory = tempfile::tempdir().unwrap();
+            let file = directory.path().join("results");
+            let run = |result| {
+                let schedule = Schedule {
+                    binaries: directory.path(),
+                    origin: Origin::default(),
+                    repeats: 1,
+                    limit: Duration::ZERO,
+                    file: Some(&file),
+                    earlier: results::load(&file).unwrap(),
+                    resume,
+                };
+                let mut series = schedule.series(&WORKLOADS[0], 1, &Contender::Drover);
+                schedule.record(&mut series, result)
+            };
+            run(Err(anyhow::anyhow!("lost the Lease\nits log"))).unwrap_err();
+            run(Ok(Some(Sample::default()))).unwrap();
+            run(Ok(Some(Sample::default()))).unwrap();
+            let saved = &results::load(&file).unwrap()[0];
+            assert_eq!(saved.failures, ["lost the Lease"]);
+            assert_eq!(saved.samples.len(), if resume { 2 } else { 1 });
+        }
+    }
+
+    #[test]
+    fn processors_of_one_name_differ_by_their_numbers() {
+        assert_eq!(
+            processor("cpu family\t: 26\nmodel\t\t: 2\nmodel name\t: AMD EPYC\n"),
+            "AMD EPYC, cpu family 26, model 2"
+        );
     }
 
     #[test]

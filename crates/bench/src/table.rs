@@ -10,19 +10,25 @@ const MAX_TIME_TO_FLOOR: f64 = 1.4;
 const TIMED_WORKLOADS: [&str; 2] = ["collaset/rollout", "claimset/bind-and-roll"];
 /// The target for the CPU at ten times the usual size, divided by that at the usual size.
 const MAX_CPU_GROWTH: f64 = 11.0;
+/// The targets of single rows: the workload, the size, the measure, its limit and its unit.
+const ROW_TARGETS: [(&str, usize, Measure, f64, &str); 2] = [
+    ("sandbox/one-pooled", 100, REQUESTS, 8.0, "requests"),
+    ("collaset/start-up", 50_000, MEMORY, 256.0, "MiB"),
+];
 
 pub(crate) type Measure = fn(&Sample) -> Option<f64>;
 
 pub(crate) const TIME: Measure = |sample| Some(sample.seconds);
 const CPU: Measure = |sample| sample.cpu_seconds;
+const MEMORY: Measure = |sample| sample.peak_mib;
+const REQUESTS: Measure =
+    |sample| (!sample.requests.is_empty()).then(|| sample.request_count().into());
 
 pub(crate) const MEASURES: [(&str, Measure); 5] = [
     ("Time, s", TIME),
     ("CPU, s", CPU),
-    ("Peak memory, MiB", |sample| sample.peak_mib),
-    ("Requests", |sample| {
-        (!sample.requests.is_empty()).then(|| sample.request_count().into())
-    }),
+    ("Peak memory, MiB", MEMORY),
+    ("Requests", REQUESTS),
     ("Latency, ms", |sample| sample.latency_ms),
 ];
 
@@ -97,6 +103,8 @@ fn notes(series: &Series, group: &[&Series], groups: &[Vec<&Series>]) -> Vec<Str
             .gave_up_after
             .map(|limit| format!("did not end in {limit} s")),
     );
+    let failures = series.failures.len();
+    notes.extend((failures > 0).then(|| format!("**failed runs: {failures}**")));
     let calls = series
         .samples
         .iter()
@@ -126,7 +134,15 @@ fn notes(series: &Series, group: &[&Series], groups: &[Vec<&Series>]) -> Vec<Str
         .iter()
         .find(|it| it[0].workload == series.workload && Some(it[0].size) == usual);
     let growth = smaller.and_then(|smaller| ratio(CPU, smaller, Contender::DROVER));
-    notes.extend(growth.map(|it| against(it, MAX_CPU_GROWTH, "the CPU at a tenth")));
+    let usual_cpu = format!("the CPU at size {}", series.size / 10);
+    notes.extend(growth.map(|it| against(it, MAX_CPU_GROWTH, &usual_cpu)));
+    for (workload, size, measure, limit, unit) in ROW_TARGETS {
+        if (workload, size) == (&series.workload, series.size)
+            && series.spread(measure).is_some_and(|it| it.median > limit)
+        {
+            notes.push(format!("**missed: more than {limit} {unit}**"));
+        }
+    }
     notes
 }
 
@@ -185,7 +201,23 @@ mod tests {
                 series
             }))
         };
-        assert!(table(11.0).contains("| 11 × the CPU at a tenth |"));
-        assert!(table(12.0).contains("| **missed: 12 × the CPU at a tenth** |"));
+        assert!(table(11.0).contains("| 11 × the CPU at size 500 |"));
+        assert!(table(12.0).contains("| **missed: 12 × the CPU at size 500** |"));
+    }
+
+    #[test]
+    fn a_missed_limit_and_a_failed_run_are_marked() {
+        let table = |peak_mib, failures| {
+            let mut series = Series {
+                workload: "collaset/start-up".into(),
+                failures: vec![String::new(); failures],
+                ..series("drover", 50_000, &[1.0])
+            };
+            series.samples[0].peak_mib = Some(peak_mib);
+            render(&[series])
+        };
+        assert!(!table(256.0, 0).contains("**"));
+        assert!(table(257.0, 0).contains("| **missed: more than 256 MiB** |"));
+        assert!(table(256.0, 2).contains("| **failed runs: 2** |"));
     }
 }
