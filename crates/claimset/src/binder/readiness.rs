@@ -49,7 +49,14 @@ pub(super) fn status_change(
         BindingState::NamedPodMissing(_) => Readiness::Working(pod_gone(claim)),
         BindingState::InvalidSpec(cause) => Readiness::Stalled(cause.clone()),
     };
-    StatusChange::Active(failure_readiness(state, failures).unwrap_or(progress))
+    StatusChange::Active(match failure_readiness(state, failures) {
+        // A CNClaimSet halts its rollout when a claim has this reason, so a failure must not replace it.
+        Some(failed) if progress.cause().reason == reasons::POD_NOT_READY => {
+            let message = format!("{}; {}", progress.cause().message, failed.cause().message);
+            Readiness::working(reasons::POD_NOT_READY, message)
+        }
+        failed => failed.unwrap_or(progress),
+    })
 }
 
 /// What failed writes mean for the claim. The reason `BindRefused` takes a claim out of the queue

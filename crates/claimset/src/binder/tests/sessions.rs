@@ -119,6 +119,19 @@ fn a_refused_service_is_reported_and_does_not_hold_up_the_binding() {
 }
 
 #[test]
+fn a_refused_service_does_not_hide_that_the_pod_is_not_ready() {
+    let mut test = Fixture::binder();
+    test.cluster
+        .refuse(Verb::Create, "Service", 403, "exceeded quota");
+    test.add_pod("p", json!({}));
+    test.add_claim("a", with_service()).settle();
+    test.patch("p", json!({"status": {"conditions": []}}));
+    assert_eq!(test.settled("a"), "Bound p PodNotReady");
+    let conditions = test.json("a")["status"]["conditions"].to_string();
+    assert!(conditions.contains("exceeded quota"), "{conditions}");
+}
+
+#[test]
 fn a_claim_cannot_put_its_pod_behind_the_service_of_another() {
     let mut test = Fixture::binder();
     test.add_claim("a", json!({"additionalPodLabels": {service::LABEL: "b"}}));
